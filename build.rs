@@ -1,0 +1,25 @@
+//! Picks the back end for the target and records build facts for reports.
+
+use std::env;
+use std::process::Command;
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    println!(r#"cargo::rustc-check-cfg=cfg(backend, values(none(), "linux", "macos"))"#);
+
+    let var = |name: &str| env::var(name).unwrap_or_default();
+    let os = var("CARGO_CFG_TARGET_OS");
+    let known_cpu = matches!(var("CARGO_CFG_TARGET_ARCH").as_str(), "x86_64" | "aarch64")
+        && var("CARGO_CFG_TARGET_POINTER_WIDTH") == "64"
+        && var("CARGO_CFG_TARGET_ENDIAN") == "little";
+    if known_cpu && os == "linux" {
+        println!("cargo::rustc-cfg=backend");
+        println!("cargo::rustc-cfg=backend=\"{os}\"");
+    }
+
+    let compiler = Command::new(var("RUSTC")).arg("--version").output();
+    let compiler = compiler.map(|output| output.stdout).unwrap_or_default();
+    let compiler = String::from_utf8_lossy(&compiler);
+    println!("cargo::rustc-env=LASTGASP_RUSTC={}", compiler.trim());
+    println!("cargo::rustc-env=LASTGASP_TARGET={}", var("TARGET"));
+}

@@ -1,0 +1,85 @@
+//! From what was captured to a report. The reporter and the command line both run this.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::hosts::Findings;
+use crate::process::{self, Module};
+use crate::report::{self, Frame, Report};
+use crate::symbols::{Detail, Symbolizer};
+use crate::unwind::{FoundBy, RawFrame, Stack};
+
+/// The minidump stream that holds [`Evidence`] as JSON.
+pub(crate) const EVIDENCE_STREAM: u32 = 0x4c47_0001;
+/// The minidump stream that holds a copy of `report.json`.
+pub(crate) const REPORT_STREAM: u32 = 0x4c47_0002;
+
+/// Everything that is known before any address has a name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Evidence {
+    /// A report whose threads have no frames yet, and whose heap stacks have addresses only.
+    pub facts: Report,
+    /// By thread id.
+    pub stacks: BTreeMap<u64, Stack>,
+    #[serde(default)]
+    pub findings: Findings,
+}
+
+impl Evidence {
+    /// Names every frame and lets the hosts add theirs.
+    pub fn report(&self, modules: &[Module], symbols: &Symbolizer, detail: Detail) -> Report {
+        let mut report = self.facts.clone();
+        for thread in &mut report.threads {
+            let Some(stack) = self.stacks.get(&thread.id) else {
+                continue;
+            };
+            let mut guess = false;
+            for raw in &stack.frames {
+                guess |= raw.found_by.is_guess();
+                thread.frames.extend(name_frame(raw, guess, modules, symbols, detail));
+            }
+        }
+        self.findings.explain(&mut report);
+        report.missing.extend(symbols.missing());
+        report::finish(&mut report);
+        report
+    }
+}
+
+fn name_frame(
+    raw: &RawFrame,
+    guess: bool,
+    modules: &[Module],
+    symbols: &Symbolizer,
+    detail: Detail,
+) -> Vec<Frame> {
+    let module = process::module_at(modules, raw.code_address());
+    let mut calls =
+        module.map_or_else(Vec::new, |module| symbols.resolve(module, raw.code_address(), detail));
+    calls.resize_with(calls.len().max(1), Default::default);
+    let outermost = calls.len() - 1;
+    let frames = calls.into_iter().enumerate().map(|(depth, symbol)| Frame {
+        function: symbol.function,
+        file: symbol.file,
+        line: symbol.line,
+        module: module.map(Module::name),
+        inlined: depth < outermost,
+        repeat: raw.repeat,
+        guess,
+        address: Some(raw.pc),
+        offset: module.map(|module| process::Address(raw.pc - module.base)),
+        stack_pointer: Some(raw.sp),
+        note: note(raw).filter(|_| depth == 0),
+        ..Frame::default()
+    });
+    frames.collect()
+}
+
+fn note(raw: &RawFrame) -> Option<String> {
+    if raw.skipped > 0 {
+        return Some(format!("{} frames are left out above this one", raw.skipped));
+    }
+    matches!(raw.found_by, FoundBy::SignalFrame { .. })
+        .then(|| "interrupted by a signal".to_owned())
+}

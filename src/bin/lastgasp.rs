@@ -1,0 +1,5 @@
+//! The `lastgasp` command.
+
+fn main() -> std::process::ExitCode {
+    lastgasp::cli::main()
+}

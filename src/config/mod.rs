@@ -1,0 +1,220 @@
+//! Settings, from code and from the environment.
+
+mod parse;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// Settings for [`init`](crate::init). Each has a `LASTGASP_*` environment variable, which wins.
+///
+/// ```
+/// # let dir = std::env::temp_dir().join(format!("lastgasp-doc-{}", std::process::id()));
+/// lastgasp::Config::new().dir(&dir).max_reports(10).init()?;
+/// # std::fs::remove_dir(dir).ok();
+/// # Ok::<(), lastgasp::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "a Config does nothing until `init` is called"]
+pub struct Config {
+    pub(crate) dir: Option<PathBuf>,
+    pub(crate) settings: Settings,
+}
+
+/// The settings that travel to the reporter.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub deadline: Duration,
+    pub max_dump_size: u64,
+    pub max_reports: usize,
+    pub max_total_size: u64,
+    pub keep_environment: bool,
+    pub keep_command_line: bool,
+    pub scrub_stacks: bool,
+    pub keep_arguments: bool,
+    pub watch_memory: bool,
+    pub memory_limit: Option<u64>,
+    pub snapshot_signal: Option<i32>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            deadline: Duration::from_secs(10),
+            max_dump_size: 16 << 20,
+            max_reports: 50,
+            max_total_size: 256 << 20,
+            keep_environment: false,
+            keep_command_line: false,
+            scrub_stacks: false,
+            keep_arguments: false,
+            watch_memory: true,
+            memory_limit: None,
+            snapshot_signal: None,
+        }
+    }
+}
+
+/// Room for the crashed thread and the module list.
+const SMALLEST_DUMP: u64 = 256 << 10;
+/// Offsets in a minidump have 32 bits.
+const LARGEST_DUMP: u64 = 1 << 30;
+const LONGEST_DEADLINE: Duration = Duration::from_secs(3600);
+
+impl Config {
+    /// The default settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where reports go (`LASTGASP_DIR`). The default is `$XDG_STATE_HOME/lastgasp`.
+    pub fn dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.dir = Some(dir.into());
+        self
+    }
+
+    /// How long a report may delay the end of the process (`LASTGASP_DEADLINE`): 10 s by default,
+    /// an hour at most.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.settings.deadline = deadline;
+        self
+    }
+
+    /// The cap on `crash.dmp` in bytes (`LASTGASP_MAX_DUMP_SIZE`): 16 MiB by default, from 256 KiB
+    /// to 1 GiB.
+    pub fn max_dump_size(mut self, bytes: u64) -> Self {
+        self.settings.max_dump_size = bytes;
+        self
+    }
+
+    /// How many reports the directory keeps (`LASTGASP_MAX_REPORTS`): 50 by default.
+    pub fn max_reports(mut self, count: usize) -> Self {
+        self.settings.max_reports = count;
+        self
+    }
+
+    /// How many bytes of reports the directory keeps (`LASTGASP_MAX_TOTAL_SIZE`): 256 MiB by default.
+    pub fn max_total_size(mut self, bytes: u64) -> Self {
+        self.settings.max_total_size = bytes;
+        self
+    }
+
+    /// Keeps the whole environment in reports, secrets included (`LASTGASP_KEEP_ENVIRONMENT`).
+    pub fn keep_environment(mut self, keep: bool) -> Self {
+        self.settings.keep_environment = keep;
+        self
+    }
+
+    /// Keeps the whole command line in reports, secrets included (`LASTGASP_KEEP_COMMAND_LINE`).
+    pub fn keep_command_line(mut self, keep: bool) -> Self {
+        self.settings.keep_command_line = keep;
+        self
+    }
+
+    /// Blanks every word of stack memory that is not an address (`LASTGASP_SCRUB_STACKS`).
+    pub fn scrub_stacks(mut self, scrub: bool) -> Self {
+        self.settings.scrub_stacks = scrub;
+        self
+    }
+
+    /// Keeps the Erlang terms that a NIF was called with (`LASTGASP_KEEP_ARGUMENTS`).
+    pub fn keep_arguments(mut self, keep: bool) -> Self {
+        self.settings.keep_arguments = keep;
+        self
+    }
+
+    /// Whether to write a report ahead of the kernel's OOM killer (`LASTGASP_WATCH_MEMORY`): on by
+    /// default.
+    pub fn watch_memory(mut self, watch: bool) -> Self {
+        self.settings.watch_memory = watch;
+        self
+    }
+
+    /// Reports and aborts when the process holds more than this many bytes (`LASTGASP_MEMORY_LIMIT`).
+    pub fn memory_limit(mut self, bytes: u64) -> Self {
+        self.settings.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Takes a snapshot whenever the process gets this signal (`LASTGASP_SNAPSHOT_SIGNAL`).
+    pub fn snapshot_signal(mut self, signal: i32) -> Self {
+        self.settings.snapshot_signal = Some(signal);
+        self
+    }
+
+    /// Lays the environment's settings over these, and checks the result.
+    pub(crate) fn resolve(mut self, lookup: Lookup<'_>) -> Result<Self, Error> {
+        let environment = Environment(lookup);
+        if let Some(dir) = lookup("LASTGASP_DIR").and_then(parse::path) {
+            self.dir = Some(dir);
+        }
+        let s = &mut self.settings;
+        environment.read("LASTGASP_DEADLINE", &mut s.deadline, parse::duration)?;
+        environment.read("LASTGASP_MAX_DUMP_SIZE", &mut s.max_dump_size, parse::size)?;
+        environment.read("LASTGASP_MAX_REPORTS", &mut s.max_reports, parse::count)?;
+        environment.read("LASTGASP_MAX_TOTAL_SIZE", &mut s.max_total_size, parse::size)?;
+        environment.read("LASTGASP_KEEP_ENVIRONMENT", &mut s.keep_environment, parse::switch)?;
+        environment.read("LASTGASP_KEEP_COMMAND_LINE", &mut s.keep_command_line, parse::switch)?;
+        environment.read("LASTGASP_SCRUB_STACKS", &mut s.scrub_stacks, parse::switch)?;
+        environment.read("LASTGASP_KEEP_ARGUMENTS", &mut s.keep_arguments, parse::switch)?;
+        environment.read("LASTGASP_WATCH_MEMORY", &mut s.watch_memory, parse::switch)?;
+        environment.read("LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, |text| {
+            parse::size(text).map(Some)
+        })?;
+        s.check()?;
+        Ok(self)
+    }
+}
+
+impl Settings {
+    fn check(&self) -> Result<(), Error> {
+        let require = |holds: bool, name, problem: &str| {
+            let problem = problem.to_owned();
+            holds.then_some(()).ok_or(Error::Setting { name, problem })
+        };
+        let deadline_fits = !self.deadline.is_zero() && self.deadline <= LONGEST_DEADLINE;
+        require(deadline_fits, "LASTGASP_DEADLINE", "must be above zero and at most an hour")?;
+        let dump_fits = (SMALLEST_DUMP..=LARGEST_DUMP).contains(&self.max_dump_size);
+        require(dump_fits, "LASTGASP_MAX_DUMP_SIZE", "must be between 256 KiB and 1 GiB")?;
+        require(self.max_reports > 0, "LASTGASP_MAX_REPORTS", "must be at least 1")?;
+        require(self.max_total_size > 0, "LASTGASP_MAX_TOTAL_SIZE", "must be above zero")?;
+        require(self.memory_limit != Some(0), "LASTGASP_MEMORY_LIMIT", "must be above zero")
+    }
+}
+
+/// Reads one environment variable. Tests pass their own.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+/// Whether `LASTGASP_DISABLE` is on.
+pub(crate) fn is_disabled(lookup: Lookup<'_>) -> Result<bool, Error> {
+    let mut disabled = false;
+    Environment(lookup).read("LASTGASP_DISABLE", &mut disabled, parse::switch)?;
+    Ok(disabled)
+}
+
+struct Environment<'a>(Lookup<'a>);
+
+impl Environment<'_> {
+    /// Leaves `setting` alone when the variable is unset or blank.
+    fn read<T>(
+        &self,
+        name: &'static str,
+        setting: &mut T,
+        parse: fn(&str) -> Result<T, &'static str>,
+    ) -> Result<(), Error> {
+        let value = self.0(name).unwrap_or_default();
+        let value = value.to_string_lossy();
+        let value = value.trim();
+        if !value.is_empty() {
+            *setting = parse(&value.to_ascii_lowercase()).map_err(|expected| Error::Setting {
+                name,
+                problem: format!("{value:?} is not {expected}"),
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! The frames and facts that a native unwinder cannot name. Each host is one module.
+
+mod beam;
+mod lean;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Settings;
+use crate::process::{Memory, Module, Process};
+use crate::report::{Kind, Report};
+use crate::symbols::Symbolizer;
+use crate::unwind::{Bridge, Stack, Unwinder};
+
+/// How to tell, inside `exit`, that a host is dying rather than finishing.
+pub(crate) struct FatalExit {
+    /// Exported functions that only call `exit` on the way to a death.
+    pub callers: &'static [&'static std::ffi::CStr],
+    /// Any further test. It runs in the exiting process, at every exit, so it is quick.
+    pub deadly: fn() -> bool,
+}
+
+pub(crate) const FATAL_EXITS: [FatalExit; 2] = [beam::FATAL_EXIT, lean::FATAL_EXIT];
+
+/// A stopped process, as a host may read it.
+pub(crate) struct Scene<'a> {
+    pub process: &'a Process<'a>,
+    /// One for each of the process's threads, in the same order.
+    pub stacks: &'a [Stack],
+    pub crashed_thread: u64,
+    /// The cause as the signal alone tells it. A fatal `exit` arrives as [`Kind::Abort`].
+    pub kind: Kind,
+    /// The real arguments, secrets included.
+    pub command_line: &'a [String],
+    pub settings: &'a Settings,
+    pub symbols: &'a Symbolizer,
+    pub unwinder: &'a Unwinder<'a>,
+}
+
+/// The hosts found in a process, ready to read it.
+pub(crate) struct Inspectors {
+    beam: Option<beam::Inspector>,
+    lean: Option<lean::Inspector>,
+}
+
+impl Inspectors {
+    /// Does the slow work, such as finding symbols. The process may still be running.
+    pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Self {
+        Self {
+            beam: beam::Inspector::prepare(modules, memory, symbols),
+            lean: lean::Inspector::prepare(modules, memory, symbols),
+        }
+    }
+
+    pub fn bridge(&self) -> Option<&dyn Bridge> {
+        let beam = self.beam.as_ref().and_then(beam::Inspector::bridge);
+        beam.or_else(|| self.lean.as_ref().and_then(lean::Inspector::bridge))
+    }
+
+    /// Reads the hosts' state. The process is stopped meanwhile, so this is quick.
+    pub fn inspect(&self, scene: &Scene<'_>) -> Findings {
+        Findings {
+            beam: self.beam.as_ref().map(|host| host.inspect(scene)),
+            lean: self.lean.as_ref().map(|host| host.inspect(scene)),
+        }
+    }
+}
+
+/// What the hosts read. The minidump stores it, so a field is never renamed or removed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Findings {
+    beam: Option<beam::Findings>,
+    lean: Option<lean::Findings>,
+}
+
+impl Findings {
+    /// Adds frames and facts to a report whose native frames are named, and may correct its cause.
+    pub fn explain(&self, report: &mut Report) {
+        if let Some(beam) = &self.beam {
+            beam.explain(report);
+        }
+        if let Some(lean) = &self.lean {
+            lean.explain(report);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A process as analysis sees it, whether it is stopped in front of us or was read from a dump.
+
+mod address;
+mod memory;
+mod registers;
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+pub(crate) use address::Address;
+pub(crate) use memory::{Memory, Regions};
+pub(crate) use registers::{Arch, Registers};
+
+/// Threads, modules and memory at one instant.
+pub(crate) struct Process<'a> {
+    pub id: u32,
+    pub os: Os,
+    pub arch: Arch,
+    pub threads: &'a [Thread],
+    /// Sorted by address.
+    pub modules: &'a [Module],
+    /// Sorted by address. Empty where the source has no memory map.
+    pub mappings: &'a [Mapping],
+    pub memory: &'a dyn Memory,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Os {
+    Linux,
+    MacOs,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Thread {
+    pub id: u64,
+    pub name: Option<String>,
+    /// `None` for a thread that could not be stopped.
+    pub registers: Option<Registers>,
+    /// The base of thread-local storage: `fs_base` or `tpidr_el0`.
+    pub thread_pointer: Option<Address>,
+}
+
+/// An executable or shared library in memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Module {
+    /// Where the file's first loaded segment, and so its header, is mapped.
+    pub base: Address,
+    pub size: u64,
+    /// The path it was loaded from, which may name another file by now.
+    pub path: PathBuf,
+    /// The GNU build id or Mach-O UUID; empty where there is none.
+    pub build_id: Vec<u8>,
+    /// A path known to open the very file that is mapped, even if it was deleted or replaced since.
+    pub mapped_file: Option<PathBuf>,
+}
+
+impl Module {
+    pub fn range(&self) -> Range<Address> {
+        self.base..self.base + self.size
+    }
+
+    /// The file's name without its directory.
+    pub fn name(&self) -> String {
+        let name = self.path.file_name().unwrap_or(self.path.as_os_str());
+        name.to_string_lossy().into_owned()
+    }
+}
+
+/// One line of the memory map.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Mapping {
+    pub range: Range<Address>,
+    pub readable: bool,
+    pub writable: bool,
+    pub executable: bool,
+    pub file_offset: u64,
+    /// A path, a label such as `[stack]`, or empty.
+    pub name: PathBuf,
+}
+
+/// The module that holds `address`, among modules sorted by address.
+pub(crate) fn module_at(modules: &[Module], address: Address) -> Option<&Module> {
+    let after = modules.partition_point(|module| module.base <= address);
+    modules[..after].last().filter(|module| module.range().contains(&address))
+}
+
+/// The mapping that holds `address`, among mappings sorted by address.
+pub(crate) fn mapping_at(mappings: &[Mapping], address: Address) -> Option<&Mapping> {
+    let after = mappings.partition_point(|mapping| mapping.range.start <= address);
+    mappings[..after].last().filter(|mapping| mapping.range.contains(&address))
+}

@@ -1,0 +1,70 @@
+//! General registers of either architecture, on any machine.
+
+use super::Address;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arch {
+    X86_64,
+    Aarch64,
+}
+
+impl Arch {
+    /// Register names in the order of [`Registers::values`]: by DWARF number, then the flags.
+    pub fn register_names(self) -> &'static [&'static str] {
+        match self {
+            Self::X86_64 => &[
+                "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11",
+                "r12", "r13", "r14", "r15", "rip", "eflags",
+            ],
+            Self::Aarch64 => &[
+                "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12",
+                "x13", "x14", "x15", "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24",
+                "x25", "x26", "x27", "x28", "fp", "lr", "sp", "pc", "cpsr",
+            ],
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64",
+            Self::Aarch64 => "aarch64",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Registers {
+    pub arch: Arch,
+    /// In the order of [`Arch::register_names`].
+    pub values: [u64; 34],
+}
+
+impl Registers {
+    pub fn pc(&self) -> Address {
+        self.either(self.values[16], self.values[32])
+    }
+
+    pub fn sp(&self) -> Address {
+        self.either(self.values[7], self.values[31])
+    }
+
+    pub fn fp(&self) -> Address {
+        self.either(self.values[6], self.values[29])
+    }
+
+    /// The link register; zero on x86_64.
+    pub fn lr(&self) -> Address {
+        self.either(0, self.values[30])
+    }
+
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.arch.register_names().iter().copied().zip(self.values)
+    }
+
+    fn either(&self, x86_64: u64, aarch64: u64) -> Address {
+        Address(match self.arch {
+            Arch::X86_64 => x86_64,
+            Arch::Aarch64 => aarch64,
+        })
+    }
+}

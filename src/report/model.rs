@@ -1,0 +1,285 @@
+//! The facts of a report. Their JSON form is `report.json`, so a field is never renamed or removed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::process::Address;
+
+/// The value of [`Report::format`] that this version writes, and the highest it reads.
+pub(crate) const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub format: u32,
+    pub kind: Kind,
+    /// The cause in plain words.
+    pub message: String,
+    /// The same for the same bug across runs, machines and load addresses.
+    pub signature: String,
+    /// UTC, in RFC 3339 form with microseconds.
+    #[serde(default)]
+    pub time: Option<String>,
+    #[serde(default)]
+    pub signal: Option<Signal>,
+    /// The rung of the ladder that wrote this report.
+    #[serde(default)]
+    pub written_by: Rung,
+    #[serde(default)]
+    pub process: ProcessFacts,
+    /// The crashed thread comes first.
+    pub threads: Vec<Thread>,
+    #[serde(default)]
+    pub hosts: Vec<HostFacts>,
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
+    /// Oldest first.
+    #[serde(default)]
+    pub breadcrumbs: Vec<Breadcrumb>,
+    #[serde(default)]
+    pub memory: MemoryFacts,
+    #[serde(default)]
+    pub modules: Vec<Module>,
+    /// `lastgasp`, `rustc`, `target`, `os` and the like.
+    #[serde(default)]
+    pub versions: BTreeMap<String, String>,
+    /// Each thing that could not be collected, and why.
+    pub missing: Vec<String>,
+}
+
+impl Report {
+    pub fn crashed_thread(&self) -> Option<&Thread> {
+        self.threads.iter().find(|thread| thread.crashed)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    Segfault,
+    BusError,
+    IllegalInstruction,
+    Arithmetic,
+    Trap,
+    BadSyscall,
+    Abort,
+    Panic,
+    StackOverflow,
+    OutOfMemory,
+    MemoryPressure,
+    #[default]
+    Snapshot,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Rung {
+    /// The reporter, in a fresh address space.
+    Exec,
+    /// The reporter, in a copy of the process.
+    Fork,
+    /// The signal handler alone: one thread, and no names.
+    Handler,
+    /// The command line, from a minidump.
+    #[default]
+    Dump,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Signal {
+    /// Such as `SIGSEGV`.
+    pub name: String,
+    pub number: i32,
+    pub code: i32,
+    /// The address that faulted, where the kernel gave one.
+    pub address: Option<Address>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct ProcessFacts {
+    pub id: u32,
+    pub executable: Option<String>,
+    /// Secrets are replaced unless the user opted in.
+    pub command_line: Vec<String>,
+    /// The allow-list only, unless the user opted in.
+    pub environment: BTreeMap<String, String>,
+    /// Tells this process from a later one with the same id.
+    pub instance: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Thread {
+    pub id: u64,
+    pub name: Option<String>,
+    pub crashed: bool,
+    /// What the host was doing on this thread, such as its Erlang process.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub facts: Vec<Fact>,
+    /// Of the crashed thread only.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub registers: BTreeMap<String, Address>,
+    /// Innermost first.
+    pub frames: Vec<Frame>,
+}
+
+/// One call. A native frame with inlined calls becomes several, which share their addresses.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Frame {
+    pub language: Language,
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub module: Option<String>,
+    /// This call was inlined into the next frame.
+    pub inlined: bool,
+    /// How many times the recursion that this frame belongs to went round; otherwise 1.
+    pub repeat: u64,
+    /// The frame's address was not proved by an unwind table, or comes after one that was not.
+    pub guess: bool,
+    /// The program counter or return address.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<Address>,
+    /// `address`, from the base of the module.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<Address>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack_pointer: Option<Address>,
+    /// Said beside the frame: "JIT code", "signal handler called", "about 90000 frames left out above".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    /// The text of `line`, for the frame that the summary leads with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// Abort, panic or interpreter plumbing, which the summary folds away.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub machinery: bool,
+    /// Code that the user wrote, as best we can tell.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub own_code: bool,
+}
+
+impl Default for Frame {
+    fn default() -> Self {
+        Self {
+            language: Language::Native,
+            function: None,
+            file: None,
+            line: None,
+            module: None,
+            inlined: false,
+            repeat: 1,
+            guess: false,
+            address: None,
+            offset: None,
+            stack_pointer: None,
+            note: None,
+            source: None,
+            machinery: false,
+            own_code: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Language {
+    Native,
+    Erlang,
+    Lean,
+}
+
+/// The runtime that the process belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct HostFacts {
+    /// `beam` or `lean`.
+    pub name: String,
+    pub facts: Vec<Fact>,
+}
+
+/// A named piece of text. The name is in snake case; the summary prints it with spaces.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Fact {
+    pub name: String,
+    pub value: String,
+}
+
+impl Fact {
+    pub fn new(name: &str, value: impl Into<String>) -> Self {
+        Self { name: name.to_owned(), value: value.into() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Breadcrumb {
+    /// In the form of [`Report::time`].
+    pub time: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Module {
+    pub name: String,
+    pub path: String,
+    pub base: Address,
+    pub size: u64,
+    /// In lower-case hexadecimal.
+    pub build_id: Option<String>,
+}
+
+/// Sizes are in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct MemoryFacts {
+    /// By kind: `anonymous`, `file`, `shared`, `swap`.
+    pub resident: BTreeMap<String, u64>,
+    /// The limit that was hit, or the nearest one.
+    pub limit: Option<MemoryLimit>,
+    /// The size of the allocation that failed.
+    pub failed_allocation: Option<u64>,
+    pub largest_mappings: Vec<LargeMapping>,
+    /// Oldest first.
+    pub growth: Vec<MemorySample>,
+    /// Live allocations by stack, largest first.
+    pub heap: Vec<HeapStack>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct MemoryLimit {
+    /// Such as "cgroup /app" or "RLIMIT_AS (ulimit -v)".
+    pub name: String,
+    pub bytes: u64,
+    pub used: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct LargeMapping {
+    pub start: Address,
+    pub size: u64,
+    pub resident: Option<u64>,
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct MemorySample {
+    pub milliseconds_before: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct HeapStack {
+    /// Estimated from samples.
+    pub bytes: u64,
+    pub allocations: u64,
+    /// Innermost first.
+    pub frames: Vec<Frame>,
+}

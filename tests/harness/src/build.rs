@@ -1,0 +1,53 @@
+//! Builds the programs that get crashed, as a user would: in release mode.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+/// The root of the repository.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/harness has a root")
+}
+
+/// A file of the release build of the workspace's fixtures, such as `liblastgasp_plugin.so`.
+///
+/// `LASTGASP_TEST_FIXTURES` names a directory of files built earlier, for a machine without Cargo.
+pub fn fixture(name: &str) -> PathBuf {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    let dir = BUILT.get_or_init(|| {
+        if let Some(dir) = env::var_os("LASTGASP_TEST_FIXTURES") {
+            return dir.into();
+        }
+        // One command for all, so that features unify once and the library is compiled once.
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.args(["build", "--release", "--workspace", "--exclude", "harness"]);
+        succeed(cargo.current_dir(root()));
+        target_dir().join("release")
+    });
+    let path = dir.join(name);
+    assert!(path.exists(), "{} was not built", path.display());
+    path
+}
+
+/// Cargo's output directory.
+pub fn target_dir() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// Compiles one C or C++ file, given from the root of the repository, with `-O2 -g` and `flags`.
+pub fn compile(source: &str, output: &Path, flags: &[&str]) {
+    let compiler = if source.ends_with(".cpp") { "c++" } else { "cc" };
+    let mut command = Command::new(compiler);
+    command.args(["-O2", "-g", "-pthread"]).arg(root().join(source));
+    succeed(command.arg("-o").arg(output).args(flags));
+}
+
+/// Runs a build step or a tool, and returns its standard output. Panics with its errors if it fails.
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let (stdout, stderr) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}\n{stderr}", output.status);
+    stdout.into_owned()
+}

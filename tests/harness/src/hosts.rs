@@ -1,0 +1,36 @@
+//! Finds the real hosts and tools. One that is absent skips its test aloud, and fails it in CI.
+
+use std::env;
+use std::io::Write;
+use std::path::PathBuf;
+
+/// Where the set-up script puts what the system's packages lack: one prefix each, such as `otp29`.
+pub fn prefixes() -> PathBuf {
+    let home =
+        || PathBuf::from(env::var_os("HOME").unwrap_or_default()).join(".cache/lastgasp-hosts");
+    env::var_os("LASTGASP_TEST_HOSTS").map_or_else(home, PathBuf::from)
+}
+
+/// A program in one of the [`prefixes`].
+pub fn installed(prefix: &str, program: &str) -> Option<PathBuf> {
+    let path = prefixes().join(prefix).join("bin").join(program);
+    path.exists()
+        .then_some(path)
+        .or_else(|| skip(&format!("{program} from {prefix} is not installed")))
+}
+
+/// A program on `PATH`, or else in the prefix `tools`.
+pub fn tool(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).map(|dir| dir.join(program)).find(|path| path.is_file());
+    found.or_else(|| installed("tools", program))
+}
+
+/// Says that the current test cannot run here, and returns `None`. In CI it panics.
+pub fn skip<T>(reason: &str) -> Option<T> {
+    assert!(env::var_os("CI").is_none(), "{reason}, and CI may skip nothing");
+    let thread = std::thread::current();
+    // Straight to the descriptor, since the test runner hides what `eprintln!` prints.
+    writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test")).ok();
+    None
+}
