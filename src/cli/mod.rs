@@ -1,6 +1,73 @@
 //! The command line, one file per command. Not part of the library's API.
 
+mod completions;
+mod failure;
+mod input;
+mod progress;
+
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use failure::{Context, Failure, Result};
+use progress::Progress;
+
+const EXAMPLES: &str = "\
+Examples:
+  lastgasp list                              What has crashed, and how often
+  lastgasp show                              The newest report
+  lastgasp show crash.dmp --symbols debug/   A dump from a stripped build
+
+Exit status: 0 done, 1 bad input or failure, 2 bad usage.";
+
+/// Reads the crash reports that the lastgasp library leaves
+#[derive(Parser)]
+#[command(name = "lastgasp", version, after_help = EXAMPLES, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Completions(completions::Args),
+}
+
+impl Command {
+    fn run(self, out: &mut dyn Write) -> Result {
+        match self {
+            Self::Completions(args) => completions::run(args, out),
+        }
+    }
+}
+
 /// Runs the command named by the process's arguments.
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::from(2)
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let result = command.run(&mut out);
+    let flushed = out.flush().map_err(Failure::from);
+    result.and(flushed).map_or_else(Failure::announce, |()| ExitCode::SUCCESS)
+}
+
+/// Says something on standard error, which may be closed.
+fn warn(message: impl std::fmt::Display) {
+    let message = message.to_string();
+    writeln!(io::stderr(), "lastgasp: {}", crate::report::Plain(&message)).ok();
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn every_command_has_examples_in_its_help() {
+        let cli = super::Cli::command();
+        for command in cli.get_subcommands() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(help.contains(&format!("lastgasp {}", command.get_name())), "{command}");
+        }
+        cli.debug_assert();
+    }
 }

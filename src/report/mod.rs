@@ -1,8 +1,10 @@
 //! The report: its model, its text and JSON, and the directory on disk.
 
+mod display;
 mod model;
 pub(crate) mod store;
 
+pub(crate) use display::{Bytes, Plain};
 pub(crate) use model::*;
 
 /// Sets `signature`, `Frame::machinery` and `Frame::own_code`, once every frame has its name.
