@@ -1,7 +1,28 @@
 //! From an address to function, file and line, and from a name to an address.
 
+mod advice;
+mod compression;
+mod dwarf;
+mod files;
+mod image;
+mod lookup;
+mod names;
+mod ranges;
+mod search;
+mod table;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
+
+use files::Files;
+use image::Image;
+use lookup::Lookup;
+use search::Search;
+pub(crate) use search::hex;
 
 use crate::process::{Address, Module};
 
@@ -15,7 +36,7 @@ pub(crate) struct Symbol {
 }
 
 /// How much work a lookup may do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Detail {
     /// The symbol table only: quick at any size.
     Names,
@@ -28,36 +49,75 @@ pub(crate) type FileBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Finds, checks and caches the files of modules.
 #[derive(Default)]
-pub(crate) struct Symbolizer {}
+pub(crate) struct Symbolizer {
+    search: Rc<Search>,
+    deadline: Option<Instant>,
+    modules: RefCell<BTreeMap<(Address, PathBuf), Rc<Known>>>,
+}
+
+/// A module that has been asked about. Threads share most of their frames, so answers are kept.
+struct Known {
+    lookup: Lookup,
+    answers: RefCell<BTreeMap<(Address, Detail), Vec<Symbol>>>,
+}
 
 impl Symbolizer {
     /// Looks in `search_dirs` as well as at each module's own path and in the system's debug directories.
-    pub fn new(_search_dirs: Vec<PathBuf>) -> Self {
-        Self {}
+    pub fn new(search_dirs: Vec<PathBuf>) -> Self {
+        Self { search: Rc::new(Search::new(search_dirs)), ..Self::default() }
+    }
+
+    /// For the reporter, which a process is waiting on. It takes only names from large compressed
+    /// debug files, and from every file once `deadline` has passed.
+    pub fn until(deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..Self::default() }
     }
 
     /// The functions at `address`, innermost first; all but the last were inlined. Empty if unknown.
-    pub fn resolve(&self, _module: &Module, _address: Address, _detail: Detail) -> Vec<Symbol> {
-        Vec::new()
+    pub fn resolve(&self, module: &Module, address: Address, detail: Detail) -> Vec<Symbol> {
+        let Known { lookup, answers } = &*self.known(module);
+        let look_up = || {
+            let found = lookup.at(lookup.base().wrapping_add(address - module.base), detail);
+            found.into_iter().map(|located| located.symbol).collect()
+        };
+        answers.borrow_mut().entry((address, detail)).or_insert_with(look_up).clone()
     }
 
     /// Where the function or variable with this linker name is in the process, and its size.
-    pub fn find(&self, _module: &Module, _name: &str) -> Option<(Address, u64)> {
-        None
+    pub fn find(&self, module: &Module, name: &str) -> Option<(Address, u64)> {
+        let lookup = &self.known(module).lookup;
+        let (address, size) = lookup.find(name)?;
+        Some((module.base + address - lookup.base(), size))
     }
 
     /// The module's own file, proved to be the one that was loaded.
-    pub fn binary(&self, _module: &Module) -> Option<FileBytes> {
-        None
+    pub fn binary(&self, module: &Module) -> Option<FileBytes> {
+        self.known(module).lookup.files.binary().map(bytes_of)
     }
 
     /// The module's separate debug file.
-    pub fn debug_file(&self, _module: &Module) -> Option<FileBytes> {
-        None
+    pub fn debug_file(&self, module: &Module) -> Option<FileBytes> {
+        self.known(module).lookup.files.separate().map(bytes_of)
     }
 
     /// Why modules that were asked about gave no names or no lines, each with how to get more.
     pub fn missing(&self) -> Vec<String> {
-        Vec::new()
+        advice::missing(self.modules.borrow().values().map(|known| &known.lookup))
     }
+
+    fn known(&self, module: &Module) -> Rc<Known> {
+        let new = || {
+            let files = Files::new(module.clone(), self.search.clone());
+            Rc::new(Known {
+                lookup: Lookup::new(files, self.deadline),
+                answers: RefCell::default(),
+            })
+        };
+        let key = (module.base, module.path.clone());
+        self.modules.borrow_mut().entry(key).or_insert_with(new).clone()
+    }
+}
+
+fn bytes_of(image: &Image) -> FileBytes {
+    Arc::new(image.bytes)
 }

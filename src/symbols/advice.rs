@@ -1,0 +1,106 @@
+//! Says why names or lines are missing, and how to get them: one line for each cause.
+
+use std::path::Path;
+
+use super::image::Image;
+use super::lookup::Lookup;
+
+/// Libraries below these belong to the operating system, and nobody expects lines from them.
+const SYSTEM_DIRS: [&str; 9] = [
+    "/lib",
+    "/lib64",
+    "/bin",
+    "/sbin",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/bin",
+    "/usr/sbin",
+    "/System",
+];
+/// How many modules one line names.
+const MAX_NAMED: usize = 6;
+
+/// What is missing, and its cause and cure. Modules with the same two share a line.
+type Gap = (&'static str, String);
+
+pub(super) fn missing<'a>(lookups: impl Iterator<Item = &'a Lookup>) -> Vec<String> {
+    let mut groups: Vec<(Gap, Vec<String>)> = Vec::new();
+    for lookup in lookups {
+        let Some(gap) = gap(lookup) else { continue };
+        let name = lookup.files.module.name();
+        match groups.iter_mut().find(|(known, _)| *known == gap) {
+            Some((_, names)) => names.push(name),
+            None => groups.push((gap, vec![name])),
+        }
+    }
+    let lines = groups.into_iter().map(|((what, why), mut names)| {
+        let others = names.drain(names.len().min(MAX_NAMED)..).count();
+        names.extend((others > 0).then(|| format!("{others} more")));
+        format!("{what} in {}: {why}", names.join(", "))
+    });
+    lines.collect()
+}
+
+fn gap(lookup: &Lookup) -> Option<Gap> {
+    let (files, shortfall) = (&lookup.files, lookup.shortfall.borrow());
+    let info = lookup.debug_info.get().and_then(Option::as_ref);
+    if shortfall.time {
+        let why = "reading them would have kept the process waiting; `lastgasp show` adds them";
+        return Some(("some lines", why.into()));
+    } else if let Some(reason) = shortfall.unreadable {
+        return Some(("lines", format!("the debug info was not read, because {reason}")));
+    } else if let Some(error) = info.and_then(|info| info.damage.get()) {
+        return Some(("some lines", format!("the debug info is damaged ({error})")));
+    } else if let Some(path) =
+        info.and_then(|info| info.lost_split_file.get()).or(shortfall.shared_file.as_ref())
+    {
+        let why = "is absent or from another build; pass its directory to `--symbols`";
+        return Some(("inlined calls", format!("{} {why}", path.display())));
+    } else if !shortfall.names && !shortfall.lines {
+        return None;
+    }
+
+    let (module, binary) = (&files.module, files.binary());
+    let is_rust = binary.is_some_and(Image::is_rust);
+    let is_system = !is_rust && SYSTEM_DIRS.iter().any(|dir| module.path.starts_with(dir));
+    // Stubs and the kernel's own code (the vDSO) have no names to find.
+    let is_complete = files.with_dwarf().is_some() && !shortfall.lines;
+    if is_complete || binary.is_none() && is_vdso(&module.path) {
+        return None;
+    }
+    let what = if shortfall.names { "names and lines" } else { "lines" };
+    let refused = files.refused.borrow();
+    // On another machine every system library differs, which is not worth a line each.
+    let mut refused = refused.iter().filter(|(path, _)| !is_system || *path != module.path);
+    let why = if let Some((path, reason)) = refused.next_back() {
+        format!("{} was not used, because {reason}", path.display())
+    } else if let Some(error) = files.download_error.get() {
+        error.clone()
+    } else if is_system && !shortfall.names {
+        return None;
+    } else if let Err(reason) = files.embedded() {
+        reason.into()
+    } else if is_system {
+        "install the system's debug packages, or set DEBUGINFOD_URLS, then run `lastgasp show`"
+            .into()
+    } else if binary.is_none() && module.build_id.is_empty() {
+        "no build id proves which file was loaded; link with `-Wl,--build-id`".into()
+    } else if binary.is_none() {
+        "the file was not found; pass a directory with a copy to `lastgasp show --symbols`".into()
+    } else {
+        let fix = match binary {
+            Some(image) if image.is_mach_o => "keep the dSYM beside it",
+            _ if is_rust => {
+                "set `debug = \"line-tables-only\"` and no `strip` under [profile.release]"
+            }
+            _ => "build with `-g` and do not strip",
+        };
+        format!("no debug info; {fix}, or pass its debug file to `lastgasp show --symbols`")
+    };
+    Some((what, why))
+}
+
+fn is_vdso(path: &Path) -> bool {
+    let name = path.to_string_lossy();
+    ["[vdso]", "linux-vdso", "linux-gate"].iter().any(|prefix| name.starts_with(prefix))
+}

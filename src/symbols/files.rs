@@ -1,0 +1,174 @@
+//! The files of one module, each opened when first needed and proved to belong to it.
+
+use std::cell::{OnceCell, RefCell};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::compression;
+use super::dwarf::SplitFiles;
+use super::image::Image;
+use super::search::{self, Role, SYSTEM_DEBUG_DIR, Search, hex, path_from, with_suffix};
+use crate::process::Module;
+
+pub(super) struct Files {
+    pub module: Module,
+    search: Rc<Search>,
+    binary: OnceCell<Option<Image>>,
+    separate: OnceCell<Option<Image>>,
+    embedded: OnceCell<Result<Option<Image>, &'static str>>,
+    /// Files that looked right and were not, each with the reason.
+    pub refused: RefCell<Vec<(PathBuf, String)>>,
+    pub download_error: OnceCell<String>,
+}
+
+impl Files {
+    pub fn new(module: Module, search: Rc<Search>) -> Self {
+        Self {
+            module,
+            search,
+            binary: OnceCell::new(),
+            separate: OnceCell::new(),
+            embedded: OnceCell::new(),
+            refused: RefCell::default(),
+            download_error: OnceCell::new(),
+        }
+    }
+
+    /// The file that was loaded, or a copy of it.
+    pub fn binary(&self) -> Option<&Image> {
+        let Module { path, build_id, mapped_file, .. } = &self.module;
+        let find = || {
+            let mapped = mapped_file.as_ref().and_then(|file| Image::open(file, build_id).ok());
+            mapped.or_else(|| {
+                let named = |_: &Search| vec![path.clone()];
+                self.find(build_id, Role::Binary, &named, &|image| image.has_code)
+            })
+        };
+        self.binary.get_or_init(find).as_ref()
+    }
+
+    /// A file with the debug info, or at least the names, that the binary lacks.
+    pub fn separate(&self) -> Option<&Image> {
+        let find = || {
+            let binary = self.binary();
+            if binary.is_some_and(Image::has_dwarf) {
+                return None;
+            }
+            let id = binary.map_or(&self.module.build_id, |binary| &binary.build_id);
+            let named = |search: &Search| self.named_debug_files(search);
+            self.find(id, Role::Debug, &named, &Image::has_dwarf).or_else(|| {
+                let names = &Image::has_full_symbol_table;
+                let lacks_names = !binary.is_some_and(names);
+                lacks_names.then(|| self.find_here(id, Role::Debug, &named, names))?
+            })
+        };
+        self.separate.get_or_init(find).as_ref()
+    }
+
+    pub fn with_dwarf(&self) -> Option<&Image> {
+        self.separate().or(self.binary()).filter(|image| image.has_dwarf())
+    }
+
+    /// The symbol table that some distributions compress into a stripped file (MiniDebugInfo).
+    pub fn embedded(&self) -> Result<Option<&Image>, &'static str> {
+        let expand = || {
+            let binary = self.binary().filter(|binary| binary.has_section(".gnu_debugdata"));
+            let Some(binary) = binary.filter(|_| self.separate().is_none()) else {
+                return Ok(None);
+            };
+            let bytes = compression::xz(binary.section(".gnu_debugdata")?)?;
+            Image::parse(&binary.path, bytes).map(Some).or(Err("its MiniDebugInfo is damaged"))
+        };
+        self.embedded.get_or_init(expand).as_ref().map(Option::as_ref).map_err(|reason| *reason)
+    }
+
+    /// The file that `image` shares debug info with. The error is its path, if it was not found.
+    pub fn shared(&self, image: &Image) -> Result<Option<Image>, PathBuf> {
+        let Some((path, build_id)) = image.alt_link else { return Ok(None) };
+        let path = real_directory(&image.path).join(path_from(path));
+        let named = |search: &Search| [vec![path.clone()], search.named_like(&path)].concat();
+        self.find(build_id, Role::Debug, &named, &|_| true).map(Some).ok_or(path)
+    }
+
+    /// Where to look for the `.dwo` and `.dwp` files of `image`.
+    pub fn split_files(&self, image: &Image) -> SplitFiles {
+        let mut packages = vec![with_suffix(&self.module.path, ".dwp")];
+        packages.extend((image.path != self.module.path).then(|| with_suffix(&image.path, ".dwp")));
+        let (search, beside) = (self.search.clone(), real_directory(&self.module.path));
+        let places = move |path: &Path| {
+            let mut places =
+                vec![path.to_owned(), beside.join(path.file_name().unwrap_or_default())];
+            places.dedup();
+            [places, search.named_like(path)].concat()
+        };
+        SplitFiles::new(packages, Box::new(places))
+    }
+
+    /// The places that gdb and lldb would try.
+    fn named_debug_files(&self, search: &Search) -> Vec<PathBuf> {
+        let (path, dir) = (&self.module.path, real_directory(&self.module.path));
+        let mut places = vec![with_suffix(path, ".debug")];
+        places.extend(search::children(&with_suffix(path, ".dSYM/Contents/Resources/DWARF")));
+        places.extend(search.named_like(&with_suffix(path, ".debug")));
+        if let Some((name, _)) = self.binary().and_then(|binary| binary.debug_link) {
+            let name = path_from(name);
+            let mirror = Path::new(SYSTEM_DEBUG_DIR).join(dir.strip_prefix("/").unwrap_or(&dir));
+            places.extend([dir.join(&name), dir.join(".debug").join(&name), mirror.join(&name)]);
+            places.extend(search.named_like(&name));
+        }
+        places
+    }
+
+    fn find(&self, id: &[u8], role: Role, named: Named, wanted: Wanted) -> Option<Image> {
+        self.find_here(id, role, named, wanted).or_else(|| {
+            let fetched = self.search.download.get().filter(|_| !id.is_empty())?(id, role);
+            let path = fetched.map_err(|reason| self.download_error.set(reason)).ok()??;
+            self.check(&path, id).filter(wanted)
+        })
+    }
+
+    /// Tries the cheap places first: the last one opens every file below the search directories.
+    fn find_here(&self, id: &[u8], role: Role, named: Named, wanted: Wanted) -> Option<Image> {
+        let first = |paths: Vec<PathBuf>| {
+            paths
+                .iter()
+                .filter(|path| path.exists())
+                .find_map(|it| self.check(it, id).filter(wanted))
+        };
+        first(self.search.in_trees(id, role))
+            .or_else(|| first(named(&self.search)))
+            .or_else(|| first(self.search.named_like(&self.module.path)))
+            .or_else(|| first(self.search.with_build_id(id)))
+    }
+
+    fn check(&self, path: &Path, id: &[u8]) -> Option<Image> {
+        let reason = match Image::open(path, id) {
+            Ok(image) if search::is_same_build(id, &image.build_id) => return Some(image),
+            Ok(image) if id.is_empty() && self.has_linked_checksum(&image) => return Some(image),
+            Ok(_) if id.is_empty() => "the module has no build id to check it against".to_owned(),
+            Ok(image) if image.build_id.is_empty() => format!("it lacks the build id {}", hex(id)),
+            Ok(image) => format!("its build id is {}, not {}", hex(&image.build_id), hex(id)),
+            Err(reason) => reason,
+        };
+        let mut refused = self.refused.borrow_mut();
+        if refused.iter().all(|(known, _)| known != path) {
+            refused.push((path.to_owned(), reason));
+        }
+        None
+    }
+
+    /// Without a build id, the checksum in `.gnu_debuglink` is the only proof.
+    fn has_linked_checksum(&self, image: &Image) -> bool {
+        let link = self.binary.get().and_then(|binary| binary.as_ref()?.debug_link);
+        link.is_some_and(|(_, checksum)| crc32fast::hash(image.bytes) == checksum)
+    }
+}
+
+type Named<'a> = &'a dyn Fn(&Search) -> Vec<PathBuf>;
+type Wanted<'a> = &'a dyn Fn(&Image) -> bool;
+
+/// The directory of a file after links are followed, which is where relative links start.
+fn real_directory(file: &Path) -> PathBuf {
+    let file = file.canonicalize().unwrap_or_else(|_| file.to_owned());
+    file.parent().map(Path::to_owned).unwrap_or_default()
+}
