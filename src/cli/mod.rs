@@ -1,9 +1,11 @@
 //! The command line, one file per command. Not part of the library's API.
 
 mod completions;
+mod debuginfod;
 mod failure;
 mod input;
 mod progress;
+mod symbolize;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
@@ -31,12 +33,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Symbolize(symbolize::Args),
     Completions(completions::Args),
 }
 
 impl Command {
     fn run(self, out: &mut dyn Write) -> Result {
         match self {
+            Self::Symbolize(args) => symbolize::run(args, out),
             Self::Completions(args) => completions::run(args, out),
         }
     }
@@ -44,7 +48,12 @@ impl Command {
 
 /// Runs the command named by the process's arguments.
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    // Through a link with that name, it stands in for addr2line in jeprof and the like.
+    if arguments.first().is_some_and(|name| name.as_encoded_bytes().ends_with(b"addr2line")) {
+        arguments.insert(1, "symbolize".into());
+    }
+    let command = Cli::parse_from(arguments).command;
     let mut out = BufWriter::new(io::stdout().lock());
     let result = command.run(&mut out);
     let flushed = out.flush().map_err(Failure::from);

@@ -7,8 +7,8 @@ use memmap2::Mmap;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::read::macho::{FatArch, MachOFatFile32, MachOFatFile64, MachOFile64};
 use object::{
-    CompressedData, CompressionFormat, FileKind, LittleEndian, Object, ObjectKind, ObjectSection,
-    ObjectSegment, SectionKind,
+    Architecture, CompressedData, CompressionFormat, FileKind, LittleEndian, Object, ObjectKind,
+    ObjectSection, ObjectSegment, SectionKind,
 };
 
 use super::compression;
@@ -53,7 +53,8 @@ impl Image {
     /// Of a universal file, takes the architecture with `build_id`, or else the first.
     pub fn open(path: &Path, build_id: &[u8]) -> Result<Self, String> {
         let slices = architectures(Box::leak(Box::new(map(path)?)));
-        let wanted = slices.iter().find(|slice| slices.len() > 1 && id_of(slice) == build_id);
+        let has_id = |slice: &&&[u8]| identity(slice).is_some_and(|(_, id)| id == build_id);
+        let wanted = slices.iter().filter(|_| slices.len() > 1).find(has_id);
         Self::parse(path, wanted.or(slices.first()).copied().unwrap_or_default())
     }
 
@@ -161,10 +162,10 @@ impl Image {
     }
 }
 
-/// The build ids in a file: several for a universal one, none for anything foreign.
-pub(super) fn build_ids(path: &Path) -> Vec<Vec<u8>> {
+/// The architecture and build id of each part of a file. Only a universal file has several.
+pub(super) fn identities(path: &Path) -> Vec<(&'static str, Vec<u8>)> {
     let Ok(bytes) = map(path) else { return Vec::new() };
-    architectures(&bytes).into_iter().map(id_of).filter(|id| !id.is_empty()).collect()
+    architectures(&bytes).into_iter().filter_map(identity).collect()
 }
 
 fn map(path: &Path) -> Result<Mmap, String> {
@@ -190,9 +191,16 @@ fn architectures(bytes: &[u8]) -> Vec<&[u8]> {
     universal.ok().filter(|slices| !slices.is_empty()).unwrap_or_else(|| vec![bytes])
 }
 
-fn id_of(bytes: &[u8]) -> Vec<u8> {
-    let elf = Elf::parse(bytes).map(|file| build_id(&file));
-    elf.or_else(|_| MachO::parse(bytes).map(|file| build_id(&file))).unwrap_or_default()
+fn identity(bytes: &[u8]) -> Option<(&'static str, Vec<u8>)> {
+    let elf = Elf::parse(bytes).map(|file| (file.architecture(), build_id(&file)));
+    let mach_o = |_| MachO::parse(bytes).map(|file| (file.architecture(), build_id(&file)));
+    let (architecture, id) = elf.or_else(mach_o).ok()?;
+    let name = match architecture {
+        Architecture::Aarch64 => "arm64",
+        Architecture::X86_64 => "x86_64",
+        _ => "another architecture",
+    };
+    Some((name, id))
 }
 
 fn build_id<'a>(file: &impl Object<'a>) -> Vec<u8> {

@@ -9,6 +9,8 @@ mod lookup;
 mod names;
 mod ranges;
 mod search;
+#[cfg(feature = "cli")]
+mod standalone;
 mod table;
 
 use std::cell::RefCell;
@@ -23,6 +25,12 @@ use image::Image;
 use lookup::Lookup;
 use search::Search;
 pub(crate) use search::hex;
+#[cfg(feature = "cli")]
+pub(crate) use {
+    lookup::Located,
+    search::Role,
+    standalone::{Standalone, has_build_id},
+};
 
 use crate::process::{Address, Module};
 

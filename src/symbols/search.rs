@@ -56,8 +56,8 @@ impl Search {
     pub fn with_build_id(&self, build_id: &[u8]) -> Vec<PathBuf> {
         let known = self.build_ids.get_or_init(|| {
             let ids = |file: &PathBuf| {
-                let ids = image::build_ids(file).into_iter();
-                ids.map(|id| (id, file.clone())).collect::<Vec<_>>()
+                let ids = image::identities(file).into_iter();
+                ids.map(|(_, id)| (id, file.clone())).collect::<Vec<_>>()
             };
             self.files().iter().flat_map(ids).collect()
         });

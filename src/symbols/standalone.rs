@@ -1,0 +1,60 @@
+//! A file that the user names on the command line, with no process around it.
+
+use std::path::Path;
+
+use super::files::Files;
+use super::image::{self, Image};
+use super::lookup::{Located, Lookup};
+use super::search::Download;
+use super::{Detail, Symbolizer, advice};
+use crate::process::Module;
+
+/// An executable, library or debug file, with the debug files that belong to it.
+pub(crate) struct Standalone(Lookup);
+
+impl Symbolizer {
+    /// Asks `download` for each file that is not on this machine.
+    pub fn downloading(self, download: Download) -> Self {
+        self.search.download.set(download).ok();
+        self
+    }
+
+    /// `arch` picks one part of a universal Mach-O file.
+    pub fn open(&self, path: &Path, arch: Option<&str>) -> Result<Standalone, String> {
+        let parts = image::identities(path);
+        let names = parts.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" and ");
+        let wanted = arch.map(|arch| arch.to_lowercase().replace("aarch64", "arm64"));
+        let part = parts.iter().find(|(name, _)| wanted.as_ref().is_none_or(|arch| arch == name));
+        if parts.len() > 1 && arch.is_none() || !parts.is_empty() && part.is_none() {
+            return Err(format!("it holds code for {names}; choose with --arch"));
+        }
+        let image = Image::open(path, part.map_or(&[], |(_, id)| id))?;
+        if image.is_relocatable {
+            return Err("it is an object file, whose addresses are not final; link it first".into());
+        }
+        let module = Module {
+            path: path.to_owned(),
+            mapped_file: Some(path.to_owned()),
+            build_id: image.build_id,
+            ..Module::default()
+        };
+        Ok(Standalone(Lookup::new(Files::new(module, self.search.clone()), None)))
+    }
+}
+
+impl Standalone {
+    /// The functions at an address of the file, innermost first.
+    pub fn at(&self, address: u64) -> Vec<Located> {
+        self.0.at(address, Detail::Lines)
+    }
+
+    /// As [`Symbolizer::missing`].
+    pub fn missing(&self) -> Vec<String> {
+        advice::missing([&self.0].into_iter())
+    }
+}
+
+/// Whether the file at `path` is the build with this id.
+pub(crate) fn has_build_id(path: &Path, build_id: &[u8]) -> bool {
+    image::identities(path).iter().any(|(_, id)| super::search::is_same_build(build_id, id))
+}
