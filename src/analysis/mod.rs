@@ -80,6 +80,11 @@ fn note(raw: &RawFrame) -> Option<String> {
     if raw.skipped > 0 {
         return Some(format!("{} frames are left out above this one", raw.skipped));
     }
-    matches!(raw.found_by, FoundBy::SignalFrame { .. })
-        .then(|| "interrupted by a signal".to_owned())
+    match raw.found_by {
+        FoundBy::SignalFrame { .. } => Some("interrupted by a signal".to_owned()),
+        FoundBy::PastGap { bytes } => {
+            Some(format!("the frames in {bytes} bytes of stack above this one are not counted"))
+        }
+        _ => None,
+    }
 }

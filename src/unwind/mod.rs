@@ -1,7 +1,27 @@
 //! Native stacks, by framehop over the read-memory interface.
+//!
+//! `code` says what is at an address, `step` goes from a frame to its caller, `walk` repeats that
+//! and `fold` shortens the result. docs/unwinding.md gives the order in which methods are tried.
+
+mod code;
+mod cursor;
+mod elf;
+mod fold;
+mod guess;
+mod hop;
+mod instructions;
+mod ordinary;
+mod row;
+mod signal;
+mod step;
+mod tables;
+mod walk;
+mod window;
 
 use serde::{Deserialize, Serialize};
 
+use self::code::Code;
+use self::walk::Walk;
 use crate::process::{Address, Arch, Mapping, Memory, Module, Os, Registers};
 use crate::symbols::Symbolizer;
 
@@ -27,12 +47,14 @@ pub(crate) struct RawFrame {
 }
 
 impl RawFrame {
+    /// Whether the frame was stopped at `pc`, as opposed to waiting for a call to return there.
+    fn is_interrupted(&self) -> bool {
+        matches!(self.found_by, FoundBy::Registers | FoundBy::SignalFrame { .. })
+    }
+
     /// An address inside the instruction that was running: a return address is one past its call.
     pub fn code_address(&self) -> Address {
-        match self.found_by {
-            FoundBy::Registers | FoundBy::SignalFrame { .. } => self.pc,
-            _ => self.pc - 1,
-        }
+        if self.is_interrupted() { self.pc } else { self.pc - 1 }
     }
 }
 
@@ -50,11 +72,15 @@ pub(crate) enum FoundBy {
     Host,
     FramePointer,
     Scan,
+    /// A scan, after this many bytes of stack that could not be walked. Their frames are not counted.
+    PastGap {
+        bytes: u64,
+    },
 }
 
 impl FoundBy {
     pub fn is_guess(self) -> bool {
-        matches!(self, Self::FramePointer | Self::Scan)
+        matches!(self, Self::FramePointer | Self::Scan | Self::PastGap { .. })
     }
 }
 
@@ -66,26 +92,24 @@ pub(crate) trait Bridge {
 
 /// Walks stacks of one process. A module's tables are loaded when a stack first reaches it.
 pub(crate) struct Unwinder<'a> {
-    modules: &'a [Module],
+    code: Code<'a>,
 }
 
 impl<'a> Unwinder<'a> {
     /// Tables come from the files that `files` finds, else from `memory`.
     pub fn new(
-        _os: Os,
-        _arch: Arch,
+        os: Os,
+        arch: Arch,
         modules: &'a [Module],
-        _mappings: &'a [Mapping],
-        _memory: &'a dyn Memory,
-        _files: &'a Symbolizer,
+        mappings: &'a [Mapping],
+        memory: &'a dyn Memory,
+        files: &'a Symbolizer,
     ) -> Self {
-        Self { modules }
+        Self { code: Code::new(os, arch, modules, mappings, memory, files) }
     }
 
     /// Never fails, and its time is bounded whatever the registers, stack and tables hold.
-    pub fn walk(&self, registers: &Registers, _bridge: Option<&dyn Bridge>) -> Stack {
-        let (pc, sp, fp) = (registers.pc(), registers.sp(), registers.fp());
-        let first = RawFrame { pc, sp, fp, found_by: FoundBy::Registers, repeat: 1, skipped: 0 };
-        Stack { frames: vec![first], cut_short: None }
+    pub fn walk(&self, registers: &Registers, bridge: Option<&dyn Bridge>) -> Stack {
+        fold::stack(Walk::new(&self.code, registers, bridge))
     }
 }

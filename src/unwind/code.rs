@@ -1,0 +1,154 @@
+//! What the process has at a code address. Answers are kept, since threads share most of them.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::RawFrame;
+use super::cursor::Masks;
+use super::instructions::{self, Call, LONGEST_CALL};
+use super::ordinary::Caches;
+use super::row::{Row, Scratch};
+use super::tables::Tables;
+use crate::process::{self, Address, Arch, Mapping, Memory, Module, Os};
+use crate::symbols::Symbolizer;
+
+/// No user address is higher on either architecture.
+const USER_SPACE_END: Address = Address(1 << 56);
+
+/// How to leave the function at an address.
+pub(super) enum Rule {
+    Table(Row),
+    SignalReturn,
+    Unknown,
+}
+
+pub(super) struct Code<'a> {
+    os: Os,
+    pub arch: Arch,
+    pub masks: Masks,
+    pub modules: &'a [Module],
+    pub mappings: &'a [Mapping],
+    pub memory: &'a dyn Memory,
+    files: &'a Symbolizer,
+    /// One for each module.
+    tables: Vec<OnceCell<Option<Box<Tables<'a>>>>>,
+    /// By pc, and whether the frame was interrupted there.
+    rules: RefCell<BTreeMap<(Address, bool), Rc<Rule>>>,
+    scratch: RefCell<Scratch>,
+    pub framehop_caches: RefCell<Caches>,
+}
+
+impl<'a> Code<'a> {
+    pub fn new(
+        os: Os,
+        arch: Arch,
+        modules: &'a [Module],
+        mappings: &'a [Mapping],
+        memory: &'a dyn Memory,
+        files: &'a Symbolizer,
+    ) -> Self {
+        let ranges = mappings.iter().map(|mapping| mapping.range.clone());
+        let last_bytes = ranges.chain(modules.iter().map(Module::range)).map(|range| range.end - 1);
+        let highest = last_bytes.filter(|&last| last < USER_SPACE_END).max().unwrap_or_default();
+        Self {
+            os,
+            arch,
+            masks: Masks::new(arch, highest),
+            modules,
+            mappings,
+            memory,
+            files,
+            tables: modules.iter().map(|_| OnceCell::new()).collect(),
+            rules: RefCell::default(),
+            scratch: RefCell::default(),
+            framehop_caches: RefCell::default(),
+        }
+    }
+
+    pub fn rule(&self, frame: &RawFrame) -> Rc<Rule> {
+        self.rule_at(frame.pc, frame.is_interrupted())
+    }
+
+    pub fn rule_on_return(&self, pc: Address) -> Rc<Rule> {
+        self.rule_at(pc, false)
+    }
+
+    fn rule_at(&self, pc: Address, interrupted: bool) -> Rc<Rule> {
+        let mut rules = self.rules.borrow_mut();
+        let rule = rules.entry((pc, interrupted));
+        rule.or_insert_with(|| Rc::new(self.find_rule(pc, interrupted))).clone()
+    }
+
+    fn find_rule(&self, pc: Address, interrupted: bool) -> Rule {
+        let [load, call] = instructions::sigreturn(self.arch);
+        let holds = |address, expected: &[u8]| {
+            let found = &mut [0; LONGEST_CALL][..expected.len()];
+            self.read(address, found).is_some() && found == expected
+        };
+        let starts_at = |start| holds(start, load) && holds(start + load.len() as u64, call);
+        let linux = self.os == Os::Linux;
+        if linux && (starts_at(pc) || (interrupted && starts_at(pc - load.len() as u64))) {
+            return Rule::SignalReturn;
+        }
+        let address = if interrupted { pc } else { pc - 1 };
+        let tables = self.tables(address);
+        let row = tables.and_then(|tables| tables.row(address, &mut self.scratch.borrow_mut()));
+        row.map_or(Rule::Unknown, Rule::Table)
+    }
+
+    /// How many bytes of table entries have been interpreted so far.
+    pub fn table_bytes_read(&self) -> u64 {
+        self.scratch.borrow().bytes_read
+    }
+
+    fn tables(&self, address: Address) -> Option<&Tables<'a>> {
+        let module = process::module_at(self.modules, address)?;
+        let index = self.modules.partition_point(|module| module.base <= address) - 1;
+        let open = || Tables::open(self.arch, module, self.memory, self.files).map(Box::new);
+        self.tables[index].get_or_init(open).as_deref()
+    }
+
+    /// Instructions, from the module's file where there is one: a dump holds few of them.
+    fn read(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
+        let image = self.tables(address).map(|tables| &tables.image);
+        let section =
+            image.and_then(|image| image.read(image.linked(address)?, buffer.len() as u64));
+        match section.filter(|section| section.bytes.len() == buffer.len()) {
+            Some(section) => buffer.copy_from_slice(&section.bytes),
+            None => self.memory.read(address, buffer)?,
+        }
+        Some(())
+    }
+
+    /// Without a memory map, only modules are known to hold code.
+    pub fn is_executable(&self, address: Address) -> bool {
+        match self.mappings {
+            [] => process::module_at(self.modules, address).is_some(),
+            mappings => {
+                process::mapping_at(mappings, address).is_some_and(|found| found.executable)
+            }
+        }
+    }
+
+    /// The call that would return to `address`. Code that cannot be read has the benefit of the doubt.
+    pub fn call_returning_to(&self, address: Address) -> Option<Call> {
+        if !self.is_executable(address - 1) {
+            return None;
+        }
+        let mut before = [0; LONGEST_CALL];
+        if self.read(address - LONGEST_CALL as u64, &mut before).is_none() {
+            return Some(Call::Indirect);
+        }
+        instructions::call_before(self.arch, &before, address).filter(|call| match *call {
+            Call::To(target) => self.is_executable(target),
+            Call::Indirect => true,
+        })
+    }
+
+    pub fn is_return_address(&self, address: Address) -> bool {
+        self.call_returning_to(address).is_some()
+            || (self.is_executable(address)
+                && matches!(*self.rule_on_return(address), Rule::SignalReturn))
+    }
+}

@@ -1,0 +1,113 @@
+//! One frame's registers, as far as they are known.
+
+use super::window::Window;
+use super::{FoundBy, RawFrame};
+use crate::process::{Address, Arch, Registers};
+
+/// DWARF numbers of the general registers are below this on both architectures.
+pub(super) const REGISTER_COUNT: usize = 33;
+
+/// The DWARF numbers of the registers that have a role in unwinding.
+#[derive(Clone, Copy)]
+pub(super) struct Numbers {
+    pub fp: u16,
+    pub sp: u16,
+    pub pc: u16,
+    pub return_address: u16,
+}
+
+impl Numbers {
+    pub fn of(arch: Arch) -> Self {
+        match arch {
+            Arch::X86_64 => Self { fp: 6, sp: 7, pc: 16, return_address: 16 },
+            Arch::Aarch64 => Self { fp: 29, sp: 31, pc: 32, return_address: 30 },
+        }
+    }
+}
+
+/// Takes the bits that are no part of an address off a pointer.
+#[derive(Clone, Copy)]
+pub(super) struct Masks {
+    code: u64,
+    data: u64,
+}
+
+impl Masks {
+    /// A signature fills the bits above the address space, whose size only `highest` betrays.
+    pub fn new(arch: Arch, highest: Address) -> Self {
+        /// The fewest address bits that arm64 kernels use in practice.
+        const SMALLEST_SPACE: u64 = (1 << 39) - 1;
+        match arch {
+            Arch::X86_64 => Self { code: u64::MAX, data: u64::MAX },
+            Arch::Aarch64 => Self {
+                code: u64::MAX >> highest.0.max(SMALLEST_SPACE).leading_zeros(),
+                data: u64::MAX >> 8,
+            },
+        }
+    }
+
+    /// Without pointer authentication's signature.
+    #[inline]
+    pub fn code(self, pointer: u64) -> Address {
+        Address(pointer & self.code)
+    }
+
+    /// Without the tag in the top byte.
+    #[inline]
+    pub fn data(self, pointer: u64) -> Address {
+        Address(pointer & self.data)
+    }
+}
+
+/// A register's value. One that was saved is read only if a table asks for it, which is rare.
+#[derive(Clone, Copy)]
+pub(super) enum Slot {
+    Unknown,
+    Value(u64),
+    SavedAt(Address),
+}
+
+impl Slot {
+    pub fn value(self, stack: &mut Window) -> Option<u64> {
+        match self {
+            Self::Unknown => None,
+            Self::Value(value) => Some(value),
+            Self::SavedAt(address) => stack.word(address),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Cursor {
+    pub frame: RawFrame,
+    /// By DWARF number. For pc, sp and fp, `frame` is what counts.
+    pub slots: [Slot; REGISTER_COUNT],
+}
+
+impl Cursor {
+    /// A frame of which only pc, sp and fp are known.
+    pub fn bare(pc: Address, sp: Address, fp: Address, found_by: FoundBy) -> Self {
+        let frame = RawFrame { pc, sp, fp, found_by, repeat: 1, skipped: 0 };
+        Self { frame, slots: [Slot::Unknown; REGISTER_COUNT] }
+    }
+
+    /// A frame that was stopped with all its registers.
+    pub fn interrupted(registers: &Registers, masks: Masks, found_by: FoundBy) -> Self {
+        let (sp, fp) = (masks.data(registers.sp().0), masks.data(registers.fp().0));
+        let mut cursor = Self::bare(registers.pc(), sp, fp, found_by);
+        let count = usize::from(Numbers::of(registers.arch).pc);
+        for (slot, &value) in cursor.slots.iter_mut().zip(&registers.values[..count]) {
+            *slot = Slot::Value(value);
+        }
+        cursor
+    }
+
+    pub fn register(&self, number: u16, numbers: Numbers) -> Slot {
+        match number {
+            _ if number == numbers.pc => Slot::Value(self.frame.pc.0),
+            _ if number == numbers.sp => Slot::Value(self.frame.sp.0),
+            _ if number == numbers.fp => Slot::Value(self.frame.fp.0),
+            _ => self.slots.get(usize::from(number)).copied().unwrap_or(Slot::Unknown),
+        }
+    }
+}

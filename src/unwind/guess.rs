@@ -1,0 +1,170 @@
+//! Callers that no table proves. A guess must follow a call instruction, and the tables of the
+//! frames above it must lead somewhere.
+
+use super::code::Rule;
+use super::cursor::Cursor;
+use super::hop::Hop;
+use super::instructions::Call;
+use super::step::{Stepper, Stop};
+use super::{FoundBy, RawFrame};
+use crate::process::{self, Address, Arch};
+
+/// How far above sp a scan looks.
+const SCAN_BYTES: u64 = 64 << 10;
+/// How many callers of a candidate are checked.
+const PROOF_DEPTH: usize = 8;
+/// How far into a function with no table a program counter is taken to be, at most.
+const LONGEST_FUNCTION: u64 = 64 << 10;
+/// The smallest piece of a stack that is looked for beyond a gap, and the widest gap.
+const PROBE_BYTES: u64 = 4096;
+const WIDEST_GAP: u64 = 16 << 30;
+/// Enough for a thread's local storage and the frames that led into a recursion.
+const OUTER_END_BYTES: u64 = 256 << 10;
+
+impl Stepper<'_, '_> {
+    pub fn guess_caller(&mut self, callee: &Cursor, stop: Stop) -> Result<Cursor, Stop> {
+        let frame = &callee.frame;
+        let by_registers = match stop {
+            Stop::NoTable | Stop::NotCode => {
+                self.as_leaf(callee).or_else(|| self.by_frame_pointer(frame))
+            }
+            _ => self.by_frame_pointer(frame),
+        };
+        by_registers
+            .or_else(|| self.by_scan(frame.sp, frame.fp, FoundBy::Scan))
+            .or_else(|| self.past_gap(frame))
+            .ok_or(match stop {
+                // The ABIs mark a thread's first frame so, and musl's have no table.
+                Stop::NoTable if frame.fp.0 == 0 && !frame.is_interrupted() => Stop::Outermost,
+                _ => stop,
+            })
+    }
+
+    fn as_leaf(&mut self, callee: &Cursor) -> Option<Cursor> {
+        let caller = self.as_if_just_called(callee, FoundBy::Scan)?;
+        let (pc, return_address) = (callee.frame.pc, caller.frame.pc);
+        if self.code.arch == Arch::Aarch64 {
+            // The link register outlives its use: it may be saved already, or be from a call since.
+            let saved = self.stack.word(callee.frame.fp + 8).map(|word| self.code.masks.code(word));
+            let from_elsewhere = match self.code.call_returning_to(return_address) {
+                Some(Call::To(target)) if pc - target < LONGEST_FUNCTION => {
+                    !(target..=pc).contains(&return_address)
+                }
+                _ => !matches!(*self.code.rule_on_return(return_address), Rule::Unknown),
+            };
+            if saved == Some(return_address) || !from_elsewhere {
+                return None;
+            }
+        }
+        self.leads_somewhere(&caller).then_some(caller)
+    }
+
+    fn by_frame_pointer(&mut self, frame: &RawFrame) -> Option<Cursor> {
+        let sp_is_wild = self.stack.word(frame.sp).is_none();
+        if !frame.fp.0.is_multiple_of(8) || (frame.fp < frame.sp && !sp_is_wild) {
+            return None;
+        }
+        let record = RawFrame { sp: frame.fp, ..*frame };
+        let core = Hop::FRAME_POINTER.caller((&record).into(), self.code.masks, &mut self.stack)?;
+        self.candidate(core.pc, core.sp, core.fp, FoundBy::FramePointer)
+    }
+
+    fn by_scan(&mut self, from: Address, fp: Address, found_by: FoundBy) -> Option<Cursor> {
+        let from = Address(from.0 & !7);
+        let slots = (0..SCAN_BYTES).step_by(8).map(|offset| from + offset);
+        // After an overflow, sp is in the guard page below the stack.
+        let end = self.stack_end(from).unwrap_or(Address(u64::MAX));
+        let mut below = None;
+        for slot in slots.take_while(|&slot| slot < end) {
+            self.work += u64::from(slot.0.is_multiple_of(64));
+            let word = match (self.stack.word(slot), below) {
+                (Some(word), _) => word,
+                (None, None) if slot - from < PROBE_BYTES => continue,
+                (None, _) => break,
+            };
+            // The callee either pushed the caller's fp next to the return address, or left it alone.
+            let pushed = below.replace(word).map(|word| self.code.masks.data(word));
+            let pc = self.code.masks.code(word);
+            if !self.code.is_executable(pc) {
+                continue;
+            }
+            let pushed = pushed.filter(|&pushed| pushed > slot).unwrap_or(fp);
+            let kept_first = self.code.arch == Arch::X86_64 && fp > slot;
+            for fp in if kept_first { [fp, pushed] } else { [pushed, fp] } {
+                if let Some(caller) = self.candidate(pc, slot + 8, fp, found_by) {
+                    return Some(caller);
+                }
+            }
+        }
+        None
+    }
+
+    /// A dump holds only the two ends of a long stack. This finds a frame in the outer one.
+    fn past_gap(&mut self, frame: &RawFrame) -> Option<Cursor> {
+        let length = (self.stack_end(frame.sp)? - frame.sp).min(WIDEST_GAP);
+        let memory = self.code.memory;
+        let held = |address: &Address| memory.read_u64(*address).is_some();
+        let start = Address(frame.sp.0 & !7);
+        let mut probes = (0..length).step_by(PROBE_BYTES as usize).map(|offset| start + offset);
+        // Only a gap that the scan ran into explains why the walk stopped.
+        probes.by_ref().take((SCAN_BYTES / PROBE_BYTES) as usize).find(|probe| !held(probe))?;
+        self.work += length / PROBE_BYTES / 4;
+        let inside = probes.find(held)?;
+        let piece = (0..PROBE_BYTES / 8).rev().map(|back| inside - 8 * back).find(held)?;
+        self.resume_at(piece, frame)
+    }
+
+    /// A frame near the outer end of a stack that is too long to walk.
+    pub fn near_outer_end(&mut self, frame: &RawFrame) -> Option<Cursor> {
+        let start = self.stack_end(frame.sp)? - OUTER_END_BYTES;
+        self.resume_at(start.max(frame.sp), frame)
+    }
+
+    fn resume_at(&mut self, start: Address, frame: &RawFrame) -> Option<Cursor> {
+        let mut caller = self.by_scan(start, Address(0), FoundBy::Scan)?;
+        caller.frame.found_by = FoundBy::PastGap { bytes: caller.frame.sp - frame.sp };
+        Some(caller)
+    }
+
+    /// The end of the stack that `sp` is in, or has just run off.
+    fn stack_end(&self, sp: Address) -> Option<Address> {
+        let mut mappings = [sp, sp + PROBE_BYTES, sp + SCAN_BYTES]
+            .into_iter()
+            .filter_map(|address| process::mapping_at(self.code.mappings, address));
+        mappings.find(|mapping| mapping.writable).map(|mapping| mapping.range.end)
+    }
+
+    /// The frame that returns to `pc`, if it is believable. `sp` is just above where `pc` was found.
+    fn candidate(&mut self, pc: Address, sp: Address, fp: Address, by: FoundBy) -> Option<Cursor> {
+        self.work += 1;
+        if !self.code.is_return_address(pc) {
+            return None;
+        }
+        let mut caller = Cursor::bare(pc, sp, fp, by);
+        // An aarch64 frame record can lie anywhere in its frame, so it does not give the caller's
+        // sp. The caller's own record does, with its table.
+        if self.code.arch == Arch::Aarch64
+            && let Rule::Table(row) = &*self.code.rule_on_return(pc)
+            && let Some(Hop { from_fp: false, size, fp_at: Some(fp_at), .. }) = row.hop
+        {
+            caller.frame.sp = sp.max(fp - fp_at as u64 - size as u64);
+        }
+        self.leads_somewhere(&caller).then_some(caller)
+    }
+
+    /// Whether the tables, followed from `start`, give only return addresses for as long as they last.
+    fn leads_somewhere(&mut self, start: &Cursor) -> bool {
+        let mut at = start.clone();
+        for depth in 0..PROOF_DEPTH {
+            match self.proved_caller(&at) {
+                Ok(caller) if caller.frame.found_by != FoundBy::UnwindTable => return true,
+                Ok(caller) if self.code.is_return_address(caller.frame.pc) => at = caller,
+                Err(Stop::Outermost | Stop::NoTable) => return true,
+                // A dump's piece of the stack may end here.
+                Err(Stop::Unreadable) => return depth > 1,
+                Ok(_) | Err(_) => return false,
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,125 @@
+//! From one frame to its caller, by the most trustworthy method that works.
+
+use super::code::{Code, Rule};
+use super::cursor::{Cursor, Numbers, Slot};
+use super::row::Row;
+use super::window::Window;
+use super::{Bridge, FoundBy, RawFrame, signal};
+use crate::process::{self, Address, Arch};
+
+/// Why a frame has no caller.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Stop {
+    Outermost,
+    NoTable,
+    NotCode,
+    Unreadable,
+    NullReturn,
+    Loop,
+    TooLong,
+}
+
+pub(super) struct Stepper<'w, 'a> {
+    pub code: &'w Code<'a>,
+    pub stack: Window<'a>,
+    pub bridge: Option<&'w dyn Bridge>,
+    /// Roughly, in ordinary steps.
+    pub work: u64,
+}
+
+impl Stepper<'_, '_> {
+    pub fn caller(&mut self, callee: &Cursor) -> Result<Cursor, Stop> {
+        self.proved_caller(callee).or_else(|stop| match stop {
+            Stop::Outermost => Err(stop),
+            _ => self.guess_caller(callee, stop),
+        })
+    }
+
+    pub fn proved_caller(&mut self, callee: &Cursor) -> Result<Cursor, Stop> {
+        self.work += 1;
+        let frame = &callee.frame;
+        match &*self.code.rule(frame) {
+            Rule::Table(row) => self.by_table(row, callee),
+            Rule::SignalReturn => self.by_signal_frame(frame),
+            Rule::Unknown => {
+                if let Some(caller) = self.after_bad_call(callee).or_else(|| self.by_bridge(frame))
+                {
+                    Ok(caller)
+                } else if !self.code.is_executable(frame.code_address()) {
+                    Err(Stop::NotCode)
+                } else if !frame.is_interrupted()
+                    && signal::is_frame_at(self.code.arch, frame.sp, &mut self.stack)
+                {
+                    self.by_signal_frame(frame)
+                } else {
+                    Err(Stop::NoTable)
+                }
+            }
+        }
+    }
+
+    fn by_table(&mut self, row: &Row, callee: &Cursor) -> Result<Cursor, Stop> {
+        /// What a row with expressions can cost, in ordinary steps.
+        const UNUSUAL_ROW: u64 = 4;
+        if row.is_outermost() {
+            return Err(Stop::Outermost);
+        }
+        let (masks, stack) = (self.code.masks, &mut self.stack);
+        let caches = &mut self.code.framehop_caches.borrow_mut();
+        let by_framehop = row
+            .framehop
+            .as_ref()
+            .and_then(|framehop| framehop.caller(&callee.frame, caches, stack));
+        // framehop also gives up at a saved fp of zero, and at a move to a lower stack.
+        let core = by_framehop.or_else(|| {
+            self.work += UNUSUAL_ROW;
+            row.evaluate(callee, masks, stack)
+        });
+        let caller = row.complete(core.ok_or(Stop::Unreadable)?, callee, masks, stack);
+        if caller.frame.pc.0 == 0 { Err(Stop::NullReturn) } else { Ok(caller) }
+    }
+
+    fn by_signal_frame(&mut self, trampoline: &RawFrame) -> Result<Cursor, Stop> {
+        let context = signal::context_at(self.code.arch, trampoline.sp);
+        let registers = signal::registers(self.code.arch, context, &mut self.stack);
+        let found_by = FoundBy::SignalFrame { context };
+        Ok(Cursor::interrupted(&registers.ok_or(Stop::Unreadable)?, self.code.masks, found_by))
+    }
+
+    fn by_bridge(&self, frame: &RawFrame) -> Option<Cursor> {
+        if process::module_at(self.code.modules, frame.pc).is_some() {
+            return None;
+        }
+        let caller = self.bridge?.caller(frame, self.code.memory)?;
+        Some(Cursor::bare(caller.pc, caller.sp, caller.fp, caller.found_by))
+    }
+
+    /// No instruction has run at an address that holds no code, so the call's traces are intact.
+    fn after_bad_call(&mut self, callee: &Cursor) -> Option<Cursor> {
+        /// Never mapped, so bad even where there is no memory map to say so.
+        const NEAR_NULL: Address = Address(0x1_0000);
+        let pc = callee.frame.pc;
+        let proved = pc < NEAR_NULL || !self.code.mappings.is_empty();
+        if !proved || self.code.is_executable(pc) {
+            return None;
+        }
+        self.as_if_just_called(callee, FoundBy::BadCall)
+    }
+
+    /// The caller of an interrupted function that has not touched the stack.
+    pub fn as_if_just_called(&mut self, callee: &Cursor, found_by: FoundBy) -> Option<Cursor> {
+        let frame = &callee.frame;
+        if !frame.is_interrupted() {
+            return None;
+        }
+        let link = usize::from(Numbers::of(self.code.arch).return_address);
+        let (pc, sp) = match self.code.arch {
+            Arch::X86_64 => (Slot::SavedAt(frame.sp), frame.sp + 8),
+            Arch::Aarch64 => (callee.slots[link], frame.sp),
+        };
+        let pc = self.code.masks.code(pc.value(&mut self.stack)?);
+        let mut caller = Cursor { frame: RawFrame { pc, sp, found_by, ..*frame }, ..*callee };
+        caller.slots[link] = Slot::Unknown;
+        self.code.is_return_address(pc).then_some(caller)
+    }
+}

@@ -1,0 +1,172 @@
+//! A thread's frames one after another, with no loop and a bound on the work.
+
+use super::code::{Code, Rule};
+use super::cursor::Cursor;
+use super::hop::{self, Core, Hop, Recent};
+use super::step::{Stepper, Stop};
+use super::window::Window;
+use super::{Bridge, FoundBy, RawFrame};
+use crate::process::{self, Address, Registers};
+
+/// The work allowed for one thread, in ordinary steps. Hops are free: each climbs readable memory.
+const MOST_WORK: u64 = 1 << 20;
+const OUTER_END_WORK: u64 = 1 << 17;
+/// Interpreting this much of a table costs as much as one step.
+const TABLE_BYTES_PER_STEP: u64 = 32;
+/// Signals, coroutines and JITs move to other stacks, which may lie lower.
+const MOST_DESCENTS: usize = 256;
+
+/// A place in a walk, to which it can be taken back.
+#[derive(Clone)]
+pub(super) struct Position {
+    /// The frame to be given next, or why there is none and the frame that had no caller.
+    next: Result<Cursor, (Stop, RawFrame)>,
+    /// Where the walk stood each time it failed to climb. To do so twice from one place is a loop.
+    descents: Vec<(Address, Address)>,
+    work: u64,
+    /// Whether the work ran out, and the walk went on near the outer end.
+    leapt: bool,
+    /// Whether a frame given so far was a guess.
+    pub guessed: bool,
+}
+
+pub(super) struct Walk<'w, 'a> {
+    stepper: Stepper<'w, 'a>,
+    pub position: Position,
+    recent: Option<Recent>,
+}
+
+impl<'w, 'a> Walk<'w, 'a> {
+    pub fn new(code: &'w Code<'a>, registers: &Registers, bridge: Option<&'w dyn Bridge>) -> Self {
+        let first = Cursor::interrupted(registers, code.masks, FoundBy::Registers);
+        Self {
+            stepper: Stepper { code, stack: Window::new(code.memory), bridge, work: 0 },
+            position: Position {
+                next: Ok(first),
+                descents: Vec::new(),
+                work: 0,
+                leapt: false,
+                guessed: false,
+            },
+            recent: None,
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.position.next.is_err()
+    }
+
+    /// The hop that leaves each frame of `cycle`, if all have one.
+    pub fn hops(&self, cycle: &[RawFrame]) -> Option<Vec<(Address, Hop)>> {
+        let callers = cycle.iter().cycle().skip(1);
+        let hops = cycle.iter().zip(callers).map(|(frame, caller)| match caller.found_by {
+            FoundBy::UnwindTable => Some((frame.pc, hop_at(self.stepper.code, frame.pc)?)),
+            FoundBy::FramePointer => Some((frame.pc, Hop::FRAME_POINTER)),
+            _ => None,
+        });
+        // On aarch64 a frame record does not give the sp that a table's hop would start from.
+        hops.collect::<Option<_>>()
+            .filter(|_| cycle.iter().all(|at| at.found_by == cycle[0].found_by))
+    }
+
+    /// Passes over whole rounds of a cycle, and returns how many.
+    pub fn skip_rounds(&mut self, cycle: &[(Address, Hop)]) -> u64 {
+        let Ok(cursor) = &mut self.position.next else { return 0 };
+        let mut core = Core::from(&cursor.frame);
+        let Stepper { code, stack, .. } = &mut self.stepper;
+        let rounds = hop::over_rounds(&mut core, cycle, code.masks, stack);
+        if rounds > 0 {
+            *cursor = Cursor::bare(core.pc, core.sp, core.fp, cursor.frame.found_by);
+        }
+        rounds
+    }
+
+    /// Passes over `limit` frames or all that are left, and returns how many.
+    pub fn skip_frames(&mut self, limit: u64) -> u64 {
+        let mut count = 0;
+        while count < limit && self.next().is_some() {
+            count += 1;
+            if let Ok(cursor) = &mut self.position.next
+                && cursor.frame.found_by == FoundBy::UnwindTable
+            {
+                let Stepper { code, stack, .. } = &mut self.stepper;
+                let mut core = Core::from(&cursor.frame);
+                let recent = self.recent.get_or_insert_with(Recent::new);
+                let find = &mut |pc| hop_at(code, pc);
+                let hopped = recent.over_frames(&mut core, limit - count, code.masks, stack, find);
+                if hopped > 0 {
+                    *cursor = Cursor::bare(core.pc, core.sp, core.fp, FoundBy::UnwindTable);
+                    count += hopped;
+                }
+            }
+        }
+        count
+    }
+
+    /// Why the walk ended before the thread's first frame.
+    pub fn cut_short(&self) -> Option<String> {
+        let &(stop, frame) = self.position.next.as_ref().err()?;
+        let RawFrame { pc, sp, .. } = frame;
+        let code = self.stepper.code;
+        let place = match process::module_at(code.modules, frame.code_address()) {
+            Some(module) => format!("{}+{:#x}", module.name(), pc - module.base),
+            None => pc.to_string(),
+        };
+        Some(match stop {
+            Stop::Outermost => return None,
+            Stop::NoTable => format!("no unwind table covers {place}"),
+            Stop::NotCode => format!("{place} is not in any code"),
+            Stop::Unreadable if code.memory.read_u64(sp).is_none() => {
+                format!("the stack at {sp} cannot be read")
+            }
+            Stop::Unreadable => format!("the return address of {place} cannot be read"),
+            Stop::NullReturn => format!("the return address of {place} is zero"),
+            Stop::Loop => format!("the callers of {place} go round in a loop"),
+            Stop::TooLong => "it is too deep to walk to its end, so counts are lower bounds".into(),
+        })
+    }
+}
+
+impl Iterator for Walk<'_, '_> {
+    type Item = RawFrame;
+
+    fn next(&mut self) -> Option<RawFrame> {
+        let Position { next, descents, work, leapt, guessed } = &mut self.position;
+        let callee = next.as_ref().ok()?;
+        let frame = callee.frame;
+        *guessed |= frame.found_by.is_guess();
+        let table_bytes = self.stepper.code.table_bytes_read();
+        let caller = match *work {
+            ..MOST_WORK => self.stepper.caller(callee),
+            _ if std::mem::replace(leapt, true) => Err(Stop::TooLong),
+            _ => {
+                *work = MOST_WORK - OUTER_END_WORK;
+                self.stepper.near_outer_end(&frame).ok_or(Stop::TooLong)
+            }
+        };
+        *work += std::mem::take(&mut self.stepper.work);
+        *work += (self.stepper.code.table_bytes_read() - table_bytes) / TABLE_BYTES_PER_STEP;
+        let caller = caller.and_then(|caller| {
+            let place = (caller.frame.pc, caller.frame.sp);
+            // A leaf on aarch64 shares its caller's sp.
+            let is_leaf = frame.is_interrupted() && !caller.frame.is_interrupted();
+            if caller.frame.sp < frame.sp || (caller.frame.sp == frame.sp && !is_leaf) {
+                let stuck = place == (frame.pc, frame.sp) || descents.contains(&place);
+                if stuck || descents.len() == MOST_DESCENTS {
+                    return Err(Stop::Loop);
+                }
+                descents.push(place);
+            }
+            Ok(caller)
+        });
+        *next = caller.map_err(|stop| (stop, frame));
+        Some(frame)
+    }
+}
+
+fn hop_at(code: &Code, return_address: Address) -> Option<Hop> {
+    match &*code.rule_on_return(return_address) {
+        Rule::Table(row) => row.hop,
+        _ => None,
+    }
+}
