@@ -2,6 +2,63 @@
 
 use std::fmt::{self, Display, Write};
 
+use super::{Frame, Language};
+
+/// The function as its language spells it, else module and offset, else the bare address.
+pub(crate) fn frame_name(frame: &Frame) -> String {
+    match (&frame.function, &frame.module, frame.offset, frame.address) {
+        (Some(function), ..) if frame.language == Language::Erlang => {
+            as_elixir(function).unwrap_or_else(|| function.clone())
+        }
+        (Some(function), ..) => function.clone(),
+        (None, Some(module), Some(offset), _) => format!("{module}+{offset}"),
+        (None, Some(module), None, _) => module.clone(),
+        (None, None, _, Some(address)) => address.to_string(),
+        (None, None, _, None) => "??".to_owned(),
+    }
+}
+
+/// `Elixir.MyApp.Index:merge/2` as `MyApp.Index.merge/2`.
+fn as_elixir(mfa: &str) -> Option<String> {
+    let (module, function) = mfa.split_once(':')?;
+    let module = module.trim_matches('\'').strip_prefix("Elixir.")?;
+    let (function, arity) = function.rsplit_once('/')?;
+    let function = function.trim_matches('\'');
+    Some(match function.strip_prefix('-').and_then(|name| name.split_once("-fun-")) {
+        Some((parent, _)) => format!("anonymous fn/{arity} in {module}.{parent}"),
+        None => format!("{module}.{function}/{arity}"),
+    })
+}
+
+/// `file:line`, without the directories that only say where a compiler or a crate was unpacked.
+pub(crate) fn frame_place(frame: &Frame) -> Option<String> {
+    let file = frame.file.as_deref()?;
+    let unpacked = ["/rustc/", "/registry/src/"].iter().find_map(|root| file.split_once(root));
+    let file = unpacked.and_then(|(_, rest)| rest.split_once('/')).map_or(file, |(_, rest)| rest);
+    Some(frame.line.map_or_else(|| file.to_owned(), |line| format!("{file}:{line}")))
+}
+
+/// The first `limit` characters of `text`, and an ellipsis if there were more.
+pub(crate) fn shortened(text: &str, limit: usize) -> String {
+    text.char_indices()
+        .nth(limit)
+        .map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+/// Such as `1 frame` or `12,345 frames`.
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    let mut text = count.to_string();
+    for comma in (1..text.len()).rev().skip(2).step_by(3) {
+        text.insert(comma, ',');
+    }
+    format!("{text} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A report's time to the second, such as `2026-03-04 05:06:07`.
+pub(crate) fn clock(time: &str) -> String {
+    time.split(['.', 'Z']).next().unwrap_or_default().replacen('T', " ", 1)
+}
+
 /// Text from the crashed process, on one line and with nothing that a terminal would obey.
 pub(crate) struct Plain<'a>(pub &'a str);
 
@@ -45,6 +102,21 @@ mod tests {
     fn controls_become_text() {
         let text = Plain("a\x1b[2J\n\u{9b}\u{202e}é\\").to_string();
         assert_eq!(text, r"a\u{1b}[2J\n\u{9b}\u{202e}é\");
+    }
+
+    #[test]
+    fn elixir_reads_as_elixir() {
+        let name = |mfa| frame_name(&crate::report::samples::erlang(mfa, 1));
+        assert_eq!(name("Elixir.MyApp.Index:merge/2"), "MyApp.Index.merge/2");
+        assert_eq!(name("'Elixir.A':'ok?'/0"), "A.ok?/0");
+        assert_eq!(name("Elixir.A:-run/1-fun-0-/2"), "anonymous fn/2 in A.run/1");
+        assert_eq!(name("lists:map/2"), "lists:map/2");
+    }
+
+    #[test]
+    fn counts_are_grouped_in_thousands() {
+        let counts = [1, 999, 1000, 1_234_567].map(|count| counted(count, "time"));
+        assert_eq!(counts, ["1 time", "999 times", "1,000 times", "1,234,567 times"]);
     }
 
     #[test]

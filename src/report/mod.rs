@@ -2,25 +2,49 @@
 
 mod display;
 mod model;
+mod roles;
+#[cfg(test)]
+pub(crate) mod samples;
+mod signature;
+mod source;
 pub(crate) mod store;
+pub(crate) mod summary;
 
-pub(crate) use display::{Bytes, Plain};
+use std::path::Path;
+
+pub(crate) use display::*;
 pub(crate) use model::*;
 
-/// Sets `signature`, `Frame::machinery` and `Frame::own_code`, once every frame has its name.
-pub(crate) fn finish(_report: &mut Report) {}
+/// Sets `signature`, `Frame::machinery`, `Frame::own_code` and `Frame::source`, once every frame
+/// has its name.
+pub(crate) fn finish(report: &mut Report) {
+    roles::assign(report);
+    report.signature = signature::of(report);
+    source::fill(report);
+}
+
+/// The frame to look at first: the user's innermost, else the innermost that is not plumbing.
+pub(crate) fn lead_index(frames: &[Frame]) -> Option<usize> {
+    let first = |test: fn(&Frame) -> bool| frames.iter().position(test);
+    first(|frame| frame.own_code && !frame.machinery)
+        .or_else(|| first(|frame| !frame.machinery && frame.function.is_some() && !frame.guess))
+        .or_else(|| first(|frame| !frame.machinery))
+        .or_else(|| first(|_| true))
+}
 
 /// The text of `summary.txt`.
 pub(crate) fn summary(report: &Report) -> String {
-    report.message.clone()
+    summary::page(report, summary::Options::default()).text()
 }
 
 /// What standard error gets: the cause, the top frames, and where the report is, if anywhere.
-pub(crate) fn brief(report: &Report, _dir: Option<&std::path::Path>) -> String {
-    report.message.clone()
+pub(crate) fn brief(report: &Report, dir: Option<&Path>) -> String {
+    summary::brief(report, dir).text()
 }
 
 /// The text of `report.json`.
 pub(crate) fn json(report: &Report) -> Vec<u8> {
-    serde_json::to_vec(report).unwrap_or_default()
+    let mut json = serde_json::to_vec(report).unwrap_or_default();
+    json.push(b'\n');
+    json
 }

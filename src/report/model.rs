@@ -71,6 +71,26 @@ pub(crate) enum Kind {
     Snapshot,
 }
 
+impl Kind {
+    /// As `report.json` spells it.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Segfault => "segfault",
+            Self::BusError => "bus_error",
+            Self::IllegalInstruction => "illegal_instruction",
+            Self::Arithmetic => "arithmetic",
+            Self::Trap => "trap",
+            Self::BadSyscall => "bad_syscall",
+            Self::Abort => "abort",
+            Self::Panic => "panic",
+            Self::StackOverflow => "stack_overflow",
+            Self::OutOfMemory => "out_of_memory",
+            Self::MemoryPressure => "memory_pressure",
+            Self::Snapshot => "snapshot",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Rung {

@@ -1,0 +1,262 @@
+//! Whose code each frame is: the user's, a library's, or plumbing that the summary folds away.
+
+use super::{Frame, Language, Module, Report};
+
+/// The C library's and the C++ runtime's ways to end a process, and to start one or a thread.
+const C_MACHINERY: &str = "raise gsignal abort pthread_kill pthread_kill_implementation \
+    pthread_kill_internal assert_fail assert_fail_base assert_rtn libc_message libc_message_impl \
+    libc_message_wrapper libc_fatal malloc_printerr fortify_fail stack_chk_fail chk_fail exit \
+    run_exit_handlers cxa_throw cxa_rethrow cxa_call_terminate gxx_personality_v0 restore_rt \
+    kernel_rt_sigreturn sigtramp start libc_start_main libc_start_main_impl libc_start_call_main \
+    start_thread thread_start pthread_start clone clone3";
+
+/// How the names of Rust's and C++'s own plumbing begin.
+const MACHINERY_PREFIXES: &str = "std::panicking:: std::panic:: core::panicking:: core::panic:: \
+    std::rt:: std::sys::backtrace:: std::sys_common::backtrace:: std::process::abort \
+    std::process::exit std::sys::pal::unix::abort_internal std::sys::pal::unix::os::exit \
+    std::sys::exit:: std::thread::lifecycle:: std::thread::Builder::spawn \
+    std::sys::thread::unix::Thread::new std::sys::pal::unix::thread::Thread::new \
+    std::alloc::rust_oom std::alloc::default_alloc_error_hook alloc::alloc::handle_alloc_error \
+    alloc::raw_vec::handle_error core::ops::function:: core::result::unwrap_failed \
+    core::option::unwrap_failed core::option::expect_failed panic_abort:: panic_unwind:: \
+    rust_begin_unwind rust_panic __rust_start_panic __rust_abort __rust_try __rustc:: _Unwind_ \
+    __rust_alloc_error_handler std::terminate __cxxabiv1:: __gnu_cxx::__verbose_terminate_handler";
+
+/// The same plumbing by its file in Rust's `library/`, since an inlined call may have a bare name.
+const MACHINERY_FILES: &str = "std/src/panicking.rs std/src/panic.rs std/src/rt.rs \
+    std/src/sys/backtrace.rs std/src/thread/lifecycle.rs core/src/panicking.rs core/src/panic.rs \
+    core/src/panic/unwind_safe.rs core/src/ops/function.rs";
+
+const LIBRARY_CRATES: &str = "std core alloc hashbrown compiler_builtins rustler __gnu_cxx";
+const LIBRARY_PATHS: &str = "/rustc/ /rust/deps/ /rustlib/src/ /registry/src/ /git/checkouts/ \
+    /usr/include/ /include/c++/ /include/lean/";
+
+const SYSTEM_MODULES: &str = "libc. libc- libm. libdl. libpthread librt. ld-linux ld-musl \
+    libgcc_s. libstdc++. libc++ libunwind. libjemalloc. linux-vdso linux-gate [vdso] libsystem_ \
+    libdyld. dyld";
+const SYSTEM_DIRS: &str = "/lib /lib64 /usr/lib /usr/lib64 /usr/lib/system";
+const RUNTIME_MODULES: &str = "beam. libleanshared libInit_shared libLake_shared libjvm.";
+const RUNTIME_PROGRAMS: &str = "lean lake java";
+
+/// The modules of OTP and Elixir that most often stand between a user's code and a NIF.
+const ERLANG_LIBRARY: &str = "erlang erts_internal init code_server erl_eval escript shell lists \
+    maps timer proc_lib gen gen_server gen_statem gen_event supervisor application_master rpc erpc \
+    elixir elixir_compiler Elixir.Enum Elixir.Stream Elixir.Code Elixir.Kernel.CLI Elixir.Task \
+    Elixir.Task.Supervised Elixir.Agent.Server Elixir.Mix.Task Elixir.ExUnit.Runner";
+const LEAN_LIBRARY: &str = "Lean. Init. Std. Lake.";
+
+fn words(list: &'static str) -> impl Iterator<Item = &'static str> {
+    list.split_ascii_whitespace()
+}
+
+fn is_among(name: &str, list: &'static str) -> bool {
+    words(list).any(|word| word == name)
+}
+
+fn starts_with_any(name: &str, list: &'static str) -> bool {
+    words(list).any(|word| name.starts_with(word))
+}
+
+/// Adds to the `machinery` and `own_code` marks that the hosts have set.
+pub(super) fn assign(report: &mut Report) {
+    let system = SystemModules::of(&report.modules);
+    let threads = report.threads.iter_mut().map(|thread| &mut thread.frames);
+    let heap = report.memory.heap.iter_mut().map(|stack| &mut stack.frames);
+    for frames in threads.chain(heap) {
+        mark(frames, &system);
+    }
+}
+
+fn mark(frames: &mut [Frame], system: &SystemModules) {
+    // Outermost first, so that an inlined call knows the function that it is part of.
+    let (mut within_ours, mut within_machinery) = (false, false);
+    for frame in frames.iter_mut().rev() {
+        if frame.language != Language::Native {
+            frame.own_code |= !frame.machinery && !is_host_library(frame);
+            continue;
+        }
+        let in_system = system.holds(frame);
+        within_ours = is_ours(frame) || (frame.inlined && within_ours);
+        let library = in_system || is_library(frame);
+        frame.machinery |= within_ours
+            || is_machinery(frame, in_system)
+            || (frame.inlined && within_machinery && library);
+        within_machinery = frame.machinery;
+        frame.own_code |= !frame.machinery && !library;
+    }
+    fold_callees_of_machinery(frames, system);
+}
+
+/// What `abort` or a panic calls is plumbing too, even where it has no name.
+fn fold_callees_of_machinery(frames: &mut [Frame], system: &SystemModules) {
+    let is_support = |frame: &Frame| frame.machinery || system.holds(frame) || is_standard(frame);
+    let top = frames.iter().take_while(|frame| is_support(frame)).count();
+    // A fault inside `malloc` stays in view, though our allocator called it.
+    let ends_process = |frame: &Frame| {
+        let name = frame.function.as_deref().unwrap_or_default();
+        let marks = ["abort", "raise", "panic_fmt", "assert_fail", "terminate", "snapshot"];
+        frame.machinery && marks.iter().any(|mark| name.contains(mark))
+    };
+    if let Some(last) = frames[..top].iter().rposition(ends_process) {
+        frames[..last].iter_mut().for_each(|frame| frame.machinery = true);
+    }
+}
+
+fn is_ours(frame: &Frame) -> bool {
+    let name = frame.function.as_deref().unwrap_or_default().trim_start_matches('<');
+    let in_our_sources = |file: &str| {
+        let package = file.split_once("/src/").map_or("", |(package, _)| package);
+        package.ends_with("/lastgasp") && frame.inlined && !name.contains("::")
+    };
+    name.starts_with("lastgasp::")
+        || frame.module.as_deref().is_some_and(|module| module.starts_with("liblastgasp_plugin."))
+        || frame.file.as_deref().is_some_and(in_our_sources)
+}
+
+fn is_machinery(frame: &Frame, in_system: bool) -> bool {
+    let name = frame.function.as_deref().unwrap_or_default();
+    let c_name = name.trim_start_matches("__GI_").trim_start_matches('_');
+    let c_name = c_name.split(['@', '.']).next().unwrap_or_default();
+    let standard_file = frame.file.as_deref().and_then(|file| file.rsplit_once("/library/"));
+    // A user's function may well be called `start` or `raise`.
+    (in_system && is_among(c_name, C_MACHINERY))
+        || name == "_start"
+        || starts_with_any(name.trim_start_matches('<'), MACHINERY_PREFIXES)
+        || standard_file.is_some_and(|(_, file)| is_among(file, MACHINERY_FILES))
+}
+
+/// In a library without symbols every frame counts as the user's: nothing says otherwise.
+fn is_library(frame: &Frame) -> bool {
+    let in_runtime = |module: &str| {
+        starts_with_any(module, RUNTIME_MODULES) || is_among(module, RUNTIME_PROGRAMS)
+    };
+    let in_dependency = |file: &str| words(LIBRARY_PATHS).any(|path| file.contains(path));
+    frame.module.as_deref().is_none_or(in_runtime)
+        || frame.file.as_deref().is_some_and(in_dependency)
+        || is_standard(frame)
+}
+
+fn is_standard(frame: &Frame) -> bool {
+    frame.file.as_deref().is_some_and(|file| file.starts_with("/rustc/"))
+        || frame.function.as_deref().is_some_and(has_library_name)
+}
+
+/// `<Type as Trait>::method` is the user's if either the type or the trait is.
+fn has_library_name(name: &str) -> bool {
+    let in_library = |path: &str| {
+        let path = path.trim_start_matches(['<', '&', '*', '[', '(']);
+        let path =
+            ["mut ", "const ", "dyn "].iter().fold(path, |p, word| p.trim_start_matches(word));
+        path.split_once("::").map(|(root, _)| is_among(root, LIBRARY_CRATES))
+    };
+    match name.strip_prefix('<').and_then(|name| name.split_once(" as ")) {
+        Some((kind, interface)) => {
+            in_library(kind) != Some(false) && in_library(interface) == Some(true)
+        }
+        None => in_library(name) == Some(true) || name.starts_with("__rdl_"),
+    }
+}
+
+fn is_host_library(frame: &Frame) -> bool {
+    let Some(name) = frame.function.as_deref() else { return true };
+    match frame.language {
+        Language::Erlang => {
+            is_among(name.split(':').next().unwrap_or_default().trim_matches('\''), ERLANG_LIBRARY)
+        }
+        _ => {
+            let compiled_in = frame.module.as_deref().unwrap_or_default();
+            starts_with_any(name, LEAN_LIBRARY) || starts_with_any(compiled_in, RUNTIME_MODULES)
+        }
+    }
+}
+
+/// The names of the operating system's own libraries in one process.
+pub(super) struct SystemModules(Vec<String>);
+
+impl SystemModules {
+    pub fn of(modules: &[Module]) -> Self {
+        let is_system = |module: &&Module| {
+            let dir = module.path.rsplit_once('/').map_or("", |(dir, _)| dir);
+            is_among(dir, SYSTEM_DIRS) || dir.ends_with("-linux-gnu") || dir.starts_with("/System/")
+        };
+        Self(modules.iter().filter(is_system).map(|module| module.name.clone()).collect())
+    }
+
+    pub fn holds(&self, frame: &Frame) -> bool {
+        frame.module.as_ref().is_some_and(|module| {
+            starts_with_any(module, SYSTEM_MODULES) || self.0.contains(module)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::samples::{native, unnamed};
+    use super::*;
+
+    /// One letter a frame: `m` for machinery, `o` for own code, `-` for neither.
+    fn roles(mut frames: Vec<Frame>) -> String {
+        mark(&mut frames, &SystemModules(Vec::new()));
+        let letter = |frame: &Frame| match (frame.machinery, frame.own_code) {
+            (true, _) => 'm',
+            (_, true) => 'o',
+            _ => '-',
+        };
+        frames.iter().map(letter).collect()
+    }
+
+    #[test]
+    fn abort_is_folded_even_where_libc_has_no_names() {
+        let libc = |name| native(name, "libc.so.6");
+        let frames = vec![
+            unnamed("libc.so.6", 0x8aeec),
+            libc("raise"),
+            libc("__GI_abort"),
+            libc("free"),
+            native("start", "libmy_nif.so"),
+            native("erts_call_nif", "beam.smp"),
+            libc("start_thread"),
+        ];
+        assert_eq!(roles(frames), "mmm-o-m");
+    }
+
+    #[test]
+    fn a_fault_below_our_allocator_stays_in_view() {
+        let ours = "<lastgasp::Allocator as core::alloc::GlobalAlloc>::alloc";
+        let frames = vec![native("_int_malloc", "libc.so.6"), native(ours, "libmy_nif.so")];
+        assert_eq!(roles(frames), "-m");
+    }
+
+    #[test]
+    fn a_stripped_library_is_the_users_and_a_stripped_host_is_not() {
+        let frames = vec![unnamed("libmy_nif.so", 16), unnamed("beam.smp", 32), Frame::default()];
+        assert_eq!(roles(frames), "o--");
+    }
+
+    #[test]
+    fn either_half_of_a_trait_impl_makes_it_the_users() {
+        let names = [
+            "<alloc::vec::Vec<T> as core::ops::Drop>::drop",
+            "<&mut T as core::fmt::Debug>::fmt",
+            "<my_nif::Cell as core::ops::Drop>::drop",
+            "<alloc::vec::Vec<T> as my_nif::Store>::put",
+            "lastgasp_demo::run",
+        ];
+        assert_eq!(roles(names.map(|name| native(name, "libmy_nif.so")).into()), "--ooo");
+    }
+
+    #[test]
+    fn the_users_closure_inlined_into_plumbing_stays_the_users() {
+        let inlined = |name, file: &str| Frame {
+            inlined: true,
+            file: Some(file.into()),
+            ..native(name, "libmy_nif.so")
+        };
+        let frames = vec![
+            inlined("{closure#0}", "/app/src/lib.rs"),
+            inlined("map<u8>", "/rustc/5980761/library/core/src/option.rs"),
+            native("std::panicking::catch_unwind", "libmy_nif.so"),
+        ];
+        assert_eq!(roles(frames), "omm");
+    }
+}

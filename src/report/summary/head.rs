@@ -1,0 +1,199 @@
+//! The first ten lines: what happened, in whose code, called from where, and what to try.
+
+use super::{Page, Style, memory, stack, threads};
+use crate::report::{
+    Frame, Kind, Language, Report, Rung, clock, counted, frame_name, lead_index, shortened,
+};
+
+const LINES: usize = 10;
+const LONGEST_CAUSE: usize = 400;
+const NEAR_NULL: u64 = 64 << 10;
+
+pub(super) fn write(page: &mut Page, report: &Report) {
+    page.section(&title(report));
+    row(page, "Cause").add(Style::Cause, &cause(report));
+    let thread = report.crashed_thread();
+    let frames = thread.map_or(&[][..], |thread| &thread.frames);
+    let lead = lead_index(frames);
+    if let Some(lead) = lead {
+        places(page, frames, lead);
+    }
+    match report.kind {
+        Kind::StackOverflow => recursion(page, frames),
+        Kind::OutOfMemory | Kind::MemoryPressure => memory::headline(page, &report.memory),
+        _ => {}
+    }
+    let advice = advice(report, lead.map(|lead| &frames[lead]));
+    if let Some(thread) = thread {
+        row(page, "Thread").add(Style::Normal, &threads::label(thread));
+        let used = 1 + page.sections[0].lines.len() + advice.len();
+        for fact in thread.facts.iter().take(LINES.saturating_sub(used).max(1)) {
+            let name = format!("{}: ", fact.name.replace('_', " "));
+            row(page, "").add(Style::Faint, &name).add(Style::Normal, &shortened(&fact.value, 200));
+        }
+    }
+    for (label, advice) in ["Try", ""].into_iter().zip(advice) {
+        row(page, label).add(Style::Normal, &advice);
+    }
+}
+
+pub(super) fn row<'a>(page: &'a mut Page, label: &str) -> &'a mut Page {
+    page.line(Style::Faint, &format!("{label:8}"))
+}
+
+/// The message as it was, where one line could not hold it.
+pub(super) fn whole_message(page: &mut Page, report: &Report) {
+    if cause(report) != report.message {
+        page.section("Message");
+        for line in report.message.lines() {
+            page.line(Style::Normal, line);
+        }
+    }
+}
+
+fn cause(report: &Report) -> String {
+    let lines: Vec<_> = report.message.lines().map(str::trim).collect();
+    shortened(&lines.join(" "), LONGEST_CAUSE)
+}
+
+fn title(report: &Report) -> String {
+    let what = match report.kind {
+        Kind::Segfault => "Segmentation fault in",
+        Kind::BusError => "Bus error in",
+        Kind::IllegalInstruction => "Illegal instruction in",
+        Kind::Arithmetic => "Arithmetic fault in",
+        Kind::Trap => "Trap in",
+        Kind::BadSyscall => "Bad system call in",
+        Kind::Abort => "Abort in",
+        Kind::Panic => "Fatal panic in",
+        Kind::StackOverflow => "Stack overflow in",
+        Kind::OutOfMemory => "Out of memory in",
+        Kind::MemoryPressure => "Memory nearly exhausted in",
+        Kind::Snapshot => "Snapshot of",
+    };
+    let program = report.process.executable.as_deref().and_then(|path| path.rsplit('/').next());
+    let mut title = match (program, report.process.id) {
+        (Some(program), 0) => format!("{what} {program}"),
+        (Some(program), id) => format!("{what} {program} (pid {id})"),
+        (None, 0) => format!("{what} a process"),
+        (None, id) => format!("{what} process {id}"),
+    };
+    if let Some(time) = &report.time {
+        title += &format!(" at {} UTC", clock(time));
+    }
+    title
+}
+
+/// The user's frame, the library function that it was in, and its Erlang or Lean caller.
+fn places(page: &mut Page, frames: &[Frame], lead: usize) {
+    // Here its module says more than that it was inlined.
+    stack::describe(row(page, "In"), &Frame { inlined: false, ..frames[lead].clone() }, false);
+    let is_call = |frame: &&Frame| !frame.machinery && !frame.inlined;
+    if let Some(inner) = frames[..lead].iter().find(is_call) {
+        stack::describe(row(page, "Inside"), inner, false);
+    }
+    let in_cycle = |frame: &Frame| frame.repeat > 1 && frames[lead].language != Language::Native;
+    let callers = frames[lead + 1..].iter().filter(|frame| {
+        let same = frame.function == frames[lead].function;
+        frame.language != Language::Native && !frame.machinery && !same && !in_cycle(frame)
+    });
+    // A NIF's own stub has no line, and the caller after it is the one to name.
+    if let Some(caller) = callers.min_by_key(|frame| (!frame.own_code, frame.line.is_none())) {
+        stack::describe(row(page, "From"), caller, false);
+    }
+}
+
+fn recursion(page: &mut Page, frames: &[Frame]) {
+    let shown = || frames.iter().filter(|frame| !frame.machinery && frame.repeat > 1);
+    let Some(rounds) = shown().max_by_key(|frame| (frame.own_code, frame.repeat)) else { return };
+    let cycle = shown().filter(|f| f.repeat == rounds.repeat && f.own_code == rounds.own_code);
+    let mut names: Vec<_> = cycle.rev().map(|frame| shortened(&frame_name(frame), 60)).collect();
+    names.dedup();
+    let names = shortened(&names.join(" -> "), 240);
+    row(page, "Cycle").add(Style::Normal, &format!("{names}, {}", counted(rounds.repeat, "time")));
+}
+
+/// At most two lines.
+fn advice(report: &Report, lead: Option<&Frame>) -> Vec<String> {
+    if report.written_by == Rung::Handler && lead.is_none_or(|frame| frame.function.is_none()) {
+        return vec!["Run `lastgasp show` on this report to name its frames.".to_owned()];
+    }
+    let mut advice = vec![for_cause(report, lead).to_owned()];
+    let lacks_line = |f: &&Frame| f.own_code && f.language == Language::Native && f.line.is_none();
+    if let Some(module) = lead.filter(lacks_line).and_then(|frame| frame.module.as_ref()) {
+        advice.push(format!(
+            "For a file and line, give `lastgasp show --symbols DIR` the debug info of {module}."
+        ));
+    }
+    advice
+}
+
+fn for_cause(report: &Report, lead: Option<&Frame>) -> &'static str {
+    let frames = report.crashed_thread().map_or(&[][..], |thread| &thread.frames);
+    let calls = |name: &str| {
+        frames
+            .iter()
+            .take(24)
+            .any(|frame| frame.function.as_ref().is_some_and(|f| f.contains(name)))
+    };
+    let says = |words: &[&str]| words.iter().any(|word| report.message.contains(word));
+    let signal = report.signal.as_ref();
+    let address = signal.and_then(|signal| signal.address);
+    let bad_jump = address.is_some() && frames.first().is_some_and(|top| top.address == address);
+    // `si_code` is at most zero when a process sent the signal, not the CPU.
+    let sent = signal.is_some_and(|signal| signal.code <= 0 && address.is_none());
+    let in_lean = lead.is_some_and(|frame| frame.language == Language::Lean);
+    let in_users_native_code =
+        frames.iter().any(|frame| frame.own_code && frame.language == Language::Native);
+    let in_runtime = !in_users_native_code && !report.hosts.is_empty();
+    match report.kind {
+        Kind::Snapshot => "Take another snapshot and compare: a stack that has not moved is stuck.",
+        Kind::StackOverflow if frames.iter().all(|frame| frame.repeat == 1) => {
+            "Move large local variables to the heap, or give the thread a larger stack."
+        }
+        Kind::StackOverflow if in_lean => {
+            "Check that the recursion ends; if it does, make it tail-recursive or raise `lean --tstack`."
+        }
+        Kind::StackOverflow => "Check that the recursion ends; if it does, turn it into a loop.",
+        Kind::OutOfMemory | Kind::MemoryPressure if !report.memory.heap.is_empty() => {
+            "See who holds the memory under Heap below, or draw it with `lastgasp heap`."
+        }
+        Kind::OutOfMemory | Kind::MemoryPressure => {
+            "Look for something in this code that grows without bound, or raise the limit."
+        }
+        Kind::Panic => {
+            "Handle this case, or stop the panic with `catch_unwind` before it leaves Rust."
+        }
+        Kind::Abort
+            if calls("malloc_printerr")
+                || says(&["free()", "malloc()", "double free", "corrupted"]) =>
+        {
+            "The heap was damaged before this point. Run the same input under valgrind or ASan."
+        }
+        Kind::Abort if calls("stack_chk_fail") => "Look for a write past the end of a local array.",
+        _ if in_runtime && !sent || in_runtime && report.kind == Kind::Abort => {
+            "No native code of yours is on this stack. Suspect earlier damage, or a bug in the runtime."
+        }
+        Kind::Abort if says(&["ssertion"]) => "Find out why the asserted condition was false.",
+        Kind::Abort => "Read what the process wrote to standard error just before it ended.",
+        _ if sent => "The signal was sent, not caused by an instruction. Find out who sent it.",
+        Kind::Segfault | Kind::BusError if bad_jump => {
+            "Look for a function pointer that is null or stale, or an overwritten return address."
+        }
+        Kind::Segfault
+            if address.is_some_and(|address| address.0 < NEAR_NULL) && says(&["null"]) =>
+        {
+            "Look for a null pointer here. A small address is the offset of a field or an element."
+        }
+        Kind::Segfault => {
+            "Look for a dangling pointer or an index out of bounds; valgrind or ASan can find it."
+        }
+        Kind::BusError => "Check whether a mapped file was truncated, or its disk is full.",
+        Kind::IllegalInstruction => {
+            "Look for code marked unreachable, or a build that needs a newer CPU than this one."
+        }
+        Kind::Arithmetic => "Look for an integer division by zero, or of the least integer by -1.",
+        Kind::Trap => "Look for a breakpoint left in the code, or a check that ends in a trap.",
+        Kind::BadSyscall => "Allow this system call in the seccomp filter, or avoid it.",
+    }
+}

@@ -1,0 +1,78 @@
+//! How much memory the process had, how it grew, and who holds it.
+
+use super::{Page, Style, head, stack};
+use crate::report::{Bytes, MemoryFacts, MemoryLimit, MemorySample, counted, lead_index};
+
+const GROWTH_ROWS: usize = 8;
+const BAR_WIDTH: u128 = 40;
+const HEAP_STACKS: usize = 5;
+const HEAP_FRAMES: usize = 5;
+
+/// One line for the head.
+pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
+    let holder = memory.heap.first().and_then(|top| Some((top, lead_index(&top.frames)?)));
+    if let Some((top, lead)) = holder {
+        head::row(page, "Holder").add(Style::Normal, &format!("{} from ", Bytes(top.bytes)));
+        stack::describe(page, &top.frames[lead], false);
+    } else if let Some(limit) = &memory.limit {
+        head::row(page, "Limit").add(Style::Normal, &describe(limit));
+    }
+}
+
+pub(super) fn write(page: &mut Page, memory: &MemoryFacts) {
+    page.section("Memory");
+    let resident = memory.resident.iter().map(|(kind, &bytes)| format!("{} {kind}", Bytes(bytes)));
+    let rows = [
+        (
+            "failed allocation",
+            memory.failed_allocation.map(|n| format!("{} ({n} bytes)", Bytes(n))),
+        ),
+        ("limit", memory.limit.as_ref().map(describe)),
+        ("resident", resident.reduce(|list, next| format!("{list}, {next}"))),
+    ];
+    super::facts::known(page, &rows);
+    growth(page, &memory.growth);
+    if !memory.largest_mappings.is_empty() {
+        page.line(Style::Faint, "largest mappings (size, resident, start)");
+    }
+    for mapping in &memory.largest_mappings {
+        let resident = mapping.resident.map_or("?".to_owned(), |bytes| Bytes(bytes).to_string());
+        let (size, name) = (Bytes(mapping.size), mapping.name.as_deref().unwrap_or("anonymous"));
+        page.line(Style::Normal, &format!("{size:>12} {resident:>10}  {}  {name}", mapping.start));
+    }
+
+    page.section("Heap (live allocations, estimated from samples)");
+    for holder in memory.heap.iter().take(HEAP_STACKS) {
+        let allocations = counted(holder.allocations, "allocation");
+        page.line(Style::Cause, &format!("{} in {allocations}", Bytes(holder.bytes)));
+        let from_lead = holder.frames.iter().skip(lead_index(&holder.frames).unwrap_or(0));
+        for frame in from_lead.filter(|frame| !frame.machinery).take(HEAP_FRAMES) {
+            stack::describe(page.line(Style::Normal, "      "), frame, false);
+        }
+    }
+    if let Some(rest @ [_, ..]) = memory.heap.get(HEAP_STACKS..) {
+        let bytes = Bytes(rest.iter().fold(0, |sum: u64, holder| sum.saturating_add(holder.bytes)));
+        let stacks = counted(rest.len() as u64, "more stack");
+        page.line(Style::Faint, &format!("({bytes} in {stacks}: see `lastgasp heap`)"));
+    }
+}
+
+fn describe(limit: &MemoryLimit) -> String {
+    let used = limit.used.map_or(String::new(), |used| format!("{} used of ", Bytes(used)));
+    format!("{used}{}, set by {}", Bytes(limit.bytes), limit.name)
+}
+
+/// Samples spread evenly from the first to the last, as bars.
+fn growth(page: &mut Page, samples: &[MemorySample]) {
+    let Some(peak @ 1..) = samples.iter().map(|sample| sample.bytes).max() else { return };
+    page.line(Style::Faint, "growth");
+    let rows = samples.len().min(GROWTH_ROWS);
+    for row in 0..rows {
+        let sample = &samples[row * (samples.len() - 1) / (rows - 1).max(1)];
+        let (seconds, rest) =
+            (sample.milliseconds_before / 1000, sample.milliseconds_before % 1000);
+        let bar = "#".repeat((u128::from(sample.bytes) * BAR_WIDTH / u128::from(peak)) as usize);
+        let row = format!("{seconds:6}.{rest:03} s before {:>10}  {bar}", Bytes(sample.bytes));
+        page.line(Style::Normal, &row);
+    }
+}

@@ -1,0 +1,82 @@
+//! One stack, with its plumbing folded and each recursion as a cycle.
+
+use super::{Page, Style};
+use crate::report::{Frame, Language, counted, frame_name, frame_place, shortened};
+
+const LONGEST_NAME: usize = 160;
+
+/// Frames keep their numbers in `report.json`, so a gap shows where some were folded.
+/// Beyond `room` frames, the middle of the stack is left out.
+pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
+    if frames.is_empty() {
+        page.line(Style::Doubt, "no frames");
+        return;
+    }
+    let unfold = all || frames.iter().all(|frame| frame.machinery);
+    let has_news = |frame: &Frame| frame.note.is_some() && frame.module.is_some();
+    let is_shown = |&index: &usize| unfold || !frames[index].machinery || has_news(&frames[index]);
+    let shown: Vec<_> = (0..frames.len()).filter(is_shown).collect();
+    let cut = match shown.len() > room + 1 && !all {
+        true => room - room / 4..shown.len() - room / 4,
+        false => 0..0,
+    };
+
+    let mut previous = None;
+    for (position, &index) in shown.iter().enumerate() {
+        if cut.contains(&position) {
+            if position == cut.start {
+                aside(page, &format!("{} not shown", counted(cut.len() as u64, "frame")));
+            }
+            previous = None;
+            continue;
+        }
+        let frame = &frames[index];
+        if frame.repeat > 1 && previous != Some(frame.repeat) {
+            let rounds = format!("recursion, {}:", counted(frame.repeat, "time"));
+            page.line(Style::Faint, "      ").add(Style::Cause, &rounds);
+        }
+        previous = Some(frame.repeat);
+        let bar = if frame.repeat > 1 { "| " } else { "" };
+        describe(page.line(Style::Faint, &format!("{index:4}  {bar}")), frame, all);
+    }
+    if shown.len() < frames.len() {
+        let folded = counted((frames.len() - shown.len()) as u64, "frame");
+        aside(page, &format!("{folded} of machinery folded"));
+    }
+}
+
+fn aside(page: &mut Page, text: &str) {
+    page.line(Style::Faint, &format!("      ({text})"));
+}
+
+/// Adds a frame's name, place and remarks to the last line.
+pub(super) fn describe(page: &mut Page, frame: &Frame, whole_name: bool) {
+    let style = match frame {
+        Frame { machinery: true, .. } => Style::Faint,
+        Frame { own_code: true, .. } => Style::OwnCode,
+        _ => Style::Normal,
+    };
+    let limit = if whole_name { usize::MAX } else { LONGEST_NAME };
+    page.add(style, &shortened(&frame_name(frame), limit));
+    if let Some(place) = frame_place(frame) {
+        page.add(Style::Faint, " at ").add(Style::Place, &place);
+    }
+    let origin = match frame.language {
+        Language::Native if frame.inlined => Some("inlined"),
+        Language::Native => frame.function.as_ref().and(frame.module.as_deref()),
+        Language::Erlang if frame_name(frame) != frame.function.as_deref().unwrap_or_default() => {
+            Some("Elixir")
+        }
+        Language::Erlang => Some("Erlang"),
+        Language::Lean => Some("Lean"),
+    };
+    if let Some(origin) = origin {
+        page.add(Style::Faint, &format!(" [{origin}]"));
+    }
+    if frame.guess {
+        page.add(Style::Doubt, " (a guess)");
+    }
+    if let Some(note) = &frame.note {
+        page.add(Style::Doubt, &format!(" ({note})"));
+    }
+}

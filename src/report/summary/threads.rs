@@ -1,0 +1,78 @@
+//! The threads that did not crash, grouped by identical stack.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use super::{Options, Page, Style, stack};
+use crate::report::{Report, Thread, counted};
+
+const MOST_GROUPS: usize = 40;
+const MOST_NAMED_IN_GROUP: usize = 6;
+const FRAMES: usize = 24;
+
+pub(super) fn label(thread: &Thread) -> String {
+    match &thread.name {
+        Some(name) => format!("{} \"{name}\"", thread.id),
+        None => thread.id.to_string(),
+    }
+}
+
+pub(super) fn others(page: &mut Page, report: &Report, options: Options) {
+    let threads: Vec<_> = report.threads.iter().filter(|thread| !thread.crashed).collect();
+    page.section(&format!("Other threads ({})", threads.len()));
+    let (groups, most, room) = match options.all_threads {
+        true => (threads.iter().map(|&thread| vec![thread]).collect(), usize::MAX, usize::MAX - 1),
+        false => (grouped(&threads), MOST_GROUPS, FRAMES),
+    };
+    for (index, group) in groups.iter().take(most).enumerate() {
+        if index > 0 {
+            page.line(Style::Normal, "");
+        }
+        heading(page, group);
+        stack::write(page, &group[0].frames, room, options.all_frames);
+    }
+    if groups.len() > most {
+        let rest =
+            counted(groups[most..].iter().map(Vec::len).sum::<usize>() as u64, "more thread");
+        page.line(Style::Faint, &format!("({rest}: see `lastgasp show --all-threads`)"));
+    }
+}
+
+/// Groups that run the user's code come first.
+fn grouped<'a>(threads: &[&'a Thread]) -> Vec<Vec<&'a Thread>> {
+    let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), BTreeMap::new());
+    for &thread in threads {
+        let mut key = String::new();
+        for frame in &thread.frames {
+            let (address, line) = (frame.address.unwrap_or_default(), frame.line.unwrap_or(0));
+            let name = crate::report::frame_name(frame);
+            writeln!(key, "{name} {line} {address} {} {}", frame.repeat, frame.guess).ok();
+        }
+        let index = *indexes.entry(key).or_insert(groups.len() as u64) as usize;
+        groups.resize_with(groups.len().max(index + 1), Vec::new);
+        groups[index].push(thread);
+    }
+    let runs_own_code = |group: &Vec<&Thread>| group[0].frames.iter().any(|frame| frame.own_code);
+    let (mut own, rest): (Vec<_>, Vec<_>) = groups.into_iter().partition(runs_own_code);
+    own.extend(rest);
+    own
+}
+
+fn heading(page: &mut Page, group: &[&Thread]) {
+    let named = &group[..group.len().min(MOST_NAMED_IN_GROUP)];
+    let labels = named.iter().map(|thread| label(thread)).collect::<Vec<_>>().join(", ");
+    page.line(
+        Style::Normal,
+        &match (group.len(), group.len() - named.len()) {
+            (1, _) => format!("Thread {labels}"),
+            (count, 0) => format!("{count} threads: {labels}"),
+            (count, more) => format!("{count} threads: {labels} and {more} more"),
+        },
+    );
+    for thread in named.iter().filter(|thread| !thread.facts.is_empty()) {
+        let facts =
+            thread.facts.iter().map(|f| format!("{}: {}", f.name.replace('_', " "), f.value));
+        let owner = if group.len() > 1 { format!("{}: ", thread.id) } else { String::new() };
+        page.line(Style::Faint, &format!("  {owner}{}", facts.collect::<Vec<_>>().join("; ")));
+    }
+}
