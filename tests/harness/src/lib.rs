@@ -1,10 +1,12 @@
 //! Starts, limits and judges the processes that the tests and benchmarks crash.
 
 pub mod build;
+mod cgroup;
 pub mod hosts;
 mod report;
 mod run;
 
+pub use cgroup::Cgroup;
 pub use report::Report;
 pub use run::{Ending, Outcome, Run, Running};
 pub use tempfile::{TempDir, tempdir};
