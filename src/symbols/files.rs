@@ -108,7 +108,7 @@ impl Files {
     fn named_debug_files(&self, search: &Search) -> Vec<PathBuf> {
         let (path, dir) = (&self.module.path, real_directory(&self.module.path));
         let mut places = vec![with_suffix(path, ".debug")];
-        places.extend(search::children(&with_suffix(path, ".dSYM/Contents/Resources/DWARF")));
+        places.extend(search::children(&with_suffix(path, ".dSYM").join(search::INSIDE_DSYM)));
         places.extend(search.named_like(&with_suffix(path, ".debug")));
         if let Some((name, _)) = self.binary().and_then(|binary| binary.debug_link) {
             let name = path_from(name);

@@ -10,6 +10,8 @@ use super::image;
 
 /// Where distributions install debug files.
 pub(super) const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
+/// Where a dSYM bundle keeps its debug file.
+pub(super) const INSIDE_DSYM: &str = "Contents/Resources/DWARF";
 /// Limits on the walk below the search directories, which also end a loop of links.
 const MAX_DEPTH: usize = 12;
 const MAX_ENTRIES: usize = 200_000;

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::files::Files;
 use super::image::{self, Image};
 use super::lookup::{Located, Lookup};
-use super::search::Download;
+use super::search::{self, Download};
 use super::{Detail, Symbolizer, advice};
 use crate::process::Module;
 
@@ -21,6 +21,8 @@ impl Symbolizer {
 
     /// `arch` picks one part of a universal Mach-O file.
     pub fn open(&self, path: &Path, arch: Option<&str>) -> Result<Standalone, String> {
+        let in_bundle = search::children(&path.join(search::INSIDE_DSYM)).next();
+        let path = in_bundle.as_deref().unwrap_or(path);
         let parts = image::identities(path);
         let names = parts.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" and ");
         let wanted = arch.map(|arch| arch.to_lowercase().replace("aarch64", "arm64"));
@@ -56,5 +58,5 @@ impl Standalone {
 
 /// Whether the file at `path` is the build with this id.
 pub(crate) fn has_build_id(path: &Path, build_id: &[u8]) -> bool {
-    image::identities(path).iter().any(|(_, id)| super::search::is_same_build(build_id, id))
+    image::identities(path).iter().any(|(_, id)| search::is_same_build(build_id, id))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use gimli::{DwarfPackage, SectionId};
 
-use super::units::{Units, section};
+use super::units::Units;
 use super::{Dwarf, Reader, Unit};
 use crate::symbols::image::Image;
 use crate::symbols::search::path_from;
@@ -64,5 +64,6 @@ impl SplitFiles {
 
 /// A section that cannot be read counts as empty, so the file fails to match and is named.
 fn part(image: &Image, id: SectionId) -> gimli::Result<Reader> {
-    Ok(id.dwo_name().and_then(|name| section(image, id, name).ok()).unwrap_or_default())
+    let bytes = id.dwo_name().and_then(|name| image.section(name).ok());
+    Ok(Reader::new(bytes.unwrap_or_default(), gimli::LittleEndian))
 }

@@ -10,11 +10,10 @@ use super::{Dwarf, Reader, Unit};
 use crate::symbols::image::Image;
 
 /// The sections that lead from an address to a line. The others are never decompressed.
-const NEEDED: [SectionId; 12] = [
+const NEEDED: [SectionId; 10] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
     SectionId::DebugAranges,
-    SectionId::DebugCuIndex,
     SectionId::DebugInfo,
     SectionId::DebugLine,
     SectionId::DebugLineStr,
@@ -22,18 +21,11 @@ const NEEDED: [SectionId; 12] = [
     SectionId::DebugRngLists,
     SectionId::DebugStr,
     SectionId::DebugStrOffsets,
-    SectionId::DebugTuIndex,
 ];
 
 /// How many bytes must be decompressed before the first lookup in `image`.
 pub(in crate::symbols) fn cost_of_opening(image: &Image) -> u64 {
     NEEDED.iter().map(|id| image.cost_of(id.name())).fold(0, u64::saturating_add)
-}
-
-/// The section `id`, which `image` calls `name`.
-pub(super) fn section(image: &Image, id: SectionId, name: &str) -> Result<Reader, &'static str> {
-    let bytes = if NEEDED.contains(&id) { image.section(name)? } else { &[] };
-    Ok(Reader::new(bytes, gimli::LittleEndian))
 }
 
 pub(super) struct Units {
@@ -51,7 +43,11 @@ impl Units {
     }
 
     pub fn load(image: &Image, shared: Option<&Image>) -> Result<Self, &'static str> {
-        let mut units = Self::new(Dwarf::load(|id| section(image, id, id.name()))?);
+        let dwarf = Dwarf::load(|id| {
+            let bytes = if NEEDED.contains(&id) { image.section(id.name())? } else { &[] };
+            Ok(Reader::new(bytes, gimli::LittleEndian))
+        });
+        let mut units = Self::new(dwarf?);
         if let Some(shared) = shared {
             let shared = Self::load(shared, None)?;
             // Through this copy gimli reads the shared strings, and nothing else.
