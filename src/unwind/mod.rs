@@ -15,6 +15,8 @@ mod row;
 mod signal;
 mod step;
 mod tables;
+#[cfg(all(test, backend = "linux"))]
+mod tests;
 mod walk;
 mod window;
 

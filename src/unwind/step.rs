@@ -45,14 +45,14 @@ impl Stepper<'_, '_> {
                 if let Some(caller) = self.after_bad_call(callee).or_else(|| self.by_bridge(frame))
                 {
                     Ok(caller)
-                } else if !self.code.is_executable(frame.code_address()) {
-                    Err(Stop::NotCode)
-                } else if !frame.is_interrupted()
+                } else if self.code.is_executable(frame.pc)
                     && signal::is_frame_at(self.code.arch, frame.sp, &mut self.stack)
                 {
                     self.by_signal_frame(frame)
-                } else {
+                } else if self.code.is_executable(frame.code_address()) {
                     Err(Stop::NoTable)
+                } else {
+                    Err(Stop::NotCode)
                 }
             }
         }
@@ -61,6 +61,14 @@ impl Stepper<'_, '_> {
     fn by_table(&mut self, row: &Row, callee: &Cursor) -> Result<Cursor, Stop> {
         /// What a row with expressions can cost, in ordinary steps.
         const UNUSUAL_ROW: u64 = 4;
+        // A runtime may bring its own trampoline, known only by the mark on its table.
+        if row.is_signal_trampoline
+            && let Ok(caller) = self.by_signal_frame(&callee.frame)
+            && let Some(core) = row.evaluate(callee, self.code.masks, &mut self.stack)
+            && core.pc == caller.frame.pc
+        {
+            return Ok(caller);
+        }
         if row.is_outermost() {
             return Err(Stop::Outermost);
         }

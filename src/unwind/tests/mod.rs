@@ -1,0 +1,8 @@
+//! Real programs of both architectures are sampled, then unwound here. The truth comes from libgcc
+//! or from a record of calls and returns: see tests/fixtures/unwind.
+
+mod damage;
+mod programs;
+mod recording;
+mod stacks;
+mod tables;
