@@ -2,9 +2,14 @@
 
 mod completions;
 mod debuginfod;
+mod dump;
 mod failure;
 mod input;
+mod list;
+mod load;
 mod progress;
+mod render;
+mod show;
 mod symbolize;
 
 use std::io::{self, BufWriter, Write};
@@ -33,6 +38,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    List(list::Args),
+    Show(show::Args),
     Symbolize(symbolize::Args),
     Completions(completions::Args),
 }
@@ -40,6 +47,8 @@ enum Command {
 impl Command {
     fn run(self, out: &mut dyn Write) -> Result {
         match self {
+            Self::List(args) => list::run(args, out),
+            Self::Show(args) => show::run(args, out),
             Self::Symbolize(args) => symbolize::run(args, out),
             Self::Completions(args) => completions::run(args, out),
         }

@@ -71,6 +71,22 @@ impl Display for Plain<'_> {
     }
 }
 
+/// The same JSON with a final newline, and escapes for the controls that JSON lets stand.
+pub(crate) fn terminal_safe_json(json: String) -> String {
+    let needs_escape = |c: char| c > '~' && is_unprintable(c);
+    if !json.contains(needs_escape) {
+        return json + "\n";
+    }
+    let mut safe = String::with_capacity(json.len());
+    for c in json.chars() {
+        match needs_escape(c) {
+            true => safe += &format!("\\u{:04x}", u32::from(c)),
+            false => safe.push(c),
+        }
+    }
+    safe + "\n"
+}
+
 /// Controls, the marks that reorder or break a line, and the two characters that XML forbids.
 fn is_unprintable(c: char) -> bool {
     c.is_control()

@@ -34,17 +34,15 @@ pub(crate) fn lead_index(frames: &[Frame]) -> Option<usize> {
 
 /// The text of `summary.txt`.
 pub(crate) fn summary(report: &Report) -> String {
-    summary::page(report, summary::Options::default()).text()
+    summary::page(report, summary::Options::default()).text(summary::NO_MARKS)
 }
 
 /// What standard error gets: the cause, the top frames, and where the report is, if anywhere.
 pub(crate) fn brief(report: &Report, dir: Option<&Path>) -> String {
-    summary::brief(report, dir).text()
+    summary::brief(report, dir).text(summary::NO_MARKS)
 }
 
 /// The text of `report.json`.
 pub(crate) fn json(report: &Report) -> Vec<u8> {
-    let mut json = serde_json::to_vec(report).unwrap_or_default();
-    json.push(b'\n');
-    json
+    terminal_safe_json(serde_json::to_string(report).unwrap_or_default()).into_bytes()
 }

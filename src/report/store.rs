@@ -76,7 +76,7 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
 }
 
 /// Whether `name` has the form `20261225T051446.123456Z-4711`.
-fn is_id(name: &str) -> bool {
+pub(crate) fn is_id(name: &str) -> bool {
     after_id(name) == Some("")
 }
 

@@ -17,7 +17,7 @@ pub(super) fn source(page: &mut Page, thread: &Thread, context: u32) {
     if !lines.contains(&stored) {
         lines = vec![stored];
     }
-    page.section(&format!("Source ({})", frame_place(lead).unwrap_or_default()));
+    page.section("Source", &format!("({})", frame_place(lead).unwrap_or_default()));
     for (number, text) in lines {
         let (mark, style) =
             if number == line { ('>', Style::OwnCode) } else { (' ', Style::Faint) };
@@ -37,7 +37,7 @@ pub(super) fn known(page: &mut Page, rows: &[(&str, Option<String>)]) {
 }
 
 pub(super) fn registers(page: &mut Page, thread: &Thread) {
-    page.section("Registers");
+    page.section("Registers", "");
     let arch = if thread.registers.contains_key("rip") { Arch::X86_64 } else { Arch::Aarch64 };
     let names = arch.register_names().iter();
     let values = names.filter_map(|&name| Some((name, thread.registers.get(name)?.0)));
@@ -52,14 +52,14 @@ pub(super) fn registers(page: &mut Page, thread: &Thread) {
 /// What the program said about itself.
 pub(super) fn context(page: &mut Page, report: &Report) {
     map(page, "Annotations", &report.annotations);
-    page.section("Breadcrumbs (oldest first)");
+    page.section("Breadcrumbs", "(oldest first)");
     for crumb in &report.breadcrumbs {
         page.line(Style::Faint, &format!("{}  ", crumb.time)).add(Style::Normal, &crumb.message);
     }
 }
 
 pub(super) fn process(page: &mut Page, report: &Report) {
-    page.section("Process");
+    page.section("Process", "");
     let signal = report.signal.as_ref().map(|signal| {
         let address =
             signal.address.map_or(String::new(), |address| format!(", address {address}"));
@@ -81,26 +81,26 @@ pub(super) fn process(page: &mut Page, report: &Report) {
     ];
     known(page, &rows);
     for host in &report.hosts {
-        page.section(&format!("Host ({})", host.name));
+        page.section("Host", &format!("({})", host.name));
         named(page, &host.facts);
     }
     map(page, "Environment", &report.process.environment);
 
-    page.section(&format!("Modules ({})", report.modules.len()));
+    page.section("Modules", &format!("({})", report.modules.len()));
     for module in &report.modules {
         let build_id = module.build_id.as_deref().unwrap_or("no build id");
         page.line(Style::Faint, &format!("{:#014x}  {build_id:40}  ", module.base.0));
         page.add(Style::Normal, &module.path);
     }
     map(page, "Versions", &report.versions);
-    page.section("Missing");
+    page.section("Missing", "");
     for entry in &report.missing {
         page.line(Style::Doubt, "- ").add(Style::Normal, entry);
     }
 }
 
-fn map(page: &mut Page, title: &str, entries: &BTreeMap<String, String>) {
-    page.section(title);
+fn map(page: &mut Page, topic: &'static str, entries: &BTreeMap<String, String>) {
+    page.section(topic, "");
     page.table(
         &entries.iter().map(|(name, value)| (name.clone(), value.clone())).collect::<Vec<_>>(),
     );

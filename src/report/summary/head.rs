@@ -10,7 +10,7 @@ const LONGEST_CAUSE: usize = 400;
 const NEAR_NULL: u64 = 64 << 10;
 
 pub(super) fn write(page: &mut Page, report: &Report) {
-    page.section(&title(report));
+    page.section("", &title(report));
     row(page, "Cause").add(Style::Cause, &cause(report));
     let thread = report.crashed_thread();
     let frames = thread.map_or(&[][..], |thread| &thread.frames);
@@ -44,7 +44,7 @@ pub(super) fn row<'a>(page: &'a mut Page, label: &str) -> &'a mut Page {
 /// The message as it was, where one line could not hold it.
 pub(super) fn whole_message(page: &mut Page, report: &Report) {
     if cause(report) != report.message {
-        page.section("Message");
+        page.section("Message", "");
         for line in report.message.lines() {
             page.line(Style::Normal, line);
         }

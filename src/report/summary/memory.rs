@@ -12,7 +12,7 @@ const HEAP_FRAMES: usize = 5;
 pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
     let holder = memory.heap.first().and_then(|top| Some((top, lead_index(&top.frames)?)));
     if let Some((top, lead)) = holder {
-        head::row(page, "Holder").add(Style::Normal, &format!("{} from ", Bytes(top.bytes)));
+        head::row(page, "Holder").add(Style::Normal, &format!("about {} from ", Bytes(top.bytes)));
         stack::describe(page, &top.frames[lead], false);
     } else if let Some(limit) = &memory.limit {
         head::row(page, "Limit").add(Style::Normal, &describe(limit));
@@ -20,7 +20,7 @@ pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
 }
 
 pub(super) fn write(page: &mut Page, memory: &MemoryFacts) {
-    page.section("Memory");
+    page.section("Memory", "");
     let resident = memory.resident.iter().map(|(kind, &bytes)| format!("{} {kind}", Bytes(bytes)));
     let rows = [
         (
@@ -41,10 +41,10 @@ pub(super) fn write(page: &mut Page, memory: &MemoryFacts) {
         page.line(Style::Normal, &format!("{size:>12} {resident:>10}  {}  {name}", mapping.start));
     }
 
-    page.section("Heap (live allocations, estimated from samples)");
+    page.section("Heap", "(live allocations, estimated from samples)");
     for holder in memory.heap.iter().take(HEAP_STACKS) {
         let allocations = counted(holder.allocations, "allocation");
-        page.line(Style::Cause, &format!("{} in {allocations}", Bytes(holder.bytes)));
+        page.line(Style::Cause, &format!("about {} in {allocations}", Bytes(holder.bytes)));
         let from_lead = holder.frames.iter().skip(lead_index(&holder.frames).unwrap_or(0));
         for frame in from_lead.filter(|frame| !frame.machinery).take(HEAP_FRAMES) {
             stack::describe(page.line(Style::Normal, "      "), frame, false);

@@ -11,7 +11,9 @@ mod threads;
 
 use std::path::Path;
 
-pub(crate) use page::{Marks, Page, Section, Style};
+pub(crate) use page::*;
+#[cfg(feature = "cli")]
+pub(crate) use stack::describe;
 
 use super::{Kind, Report};
 
@@ -19,6 +21,8 @@ use super::{Kind, Report};
 pub(crate) struct Options {
     /// Each thread by itself, in place of groups.
     pub all_threads: bool,
+    /// Every group of threads, however many there are.
+    pub all_groups: bool,
     /// Nothing is folded, shortened or left out of a stack.
     pub all_frames: bool,
     /// How many lines of source to read on each side of the one that the report holds.
@@ -35,7 +39,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
     let crashed = report.crashed_thread();
     if let Some(thread) = crashed {
         facts::source(&mut page, thread, options.source_context);
-        page.section(&format!("Stack of thread {}", threads::label(thread)));
+        page.section("Stack", &format!("of thread {}", threads::label(thread)));
         facts::named(&mut page, &thread.facts);
         stack::write(&mut page, &thread.frames, FRAMES_OF_CRASHED_THREAD, options.all_frames);
     }
@@ -59,7 +63,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
 pub(super) fn brief(report: &Report, dir: Option<&Path>) -> Page {
     let mut page = Page::default();
     head::write(&mut page, report);
-    page.sections[0].title.insert_str(0, "lastgasp: ");
+    page.sections[0].topic = "lastgasp:";
     if let Some(thread) = report.crashed_thread() {
         page.line(Style::Faint, "Stack");
         // Without a report this is all that anyone will see.

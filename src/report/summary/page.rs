@@ -1,7 +1,5 @@
 //! A summary before it is plain text, colour, Markdown or HTML.
 
-use std::fmt::Write;
-
 use crate::report::Plain;
 
 #[derive(Default)]
@@ -12,13 +10,16 @@ pub(crate) struct Page {
 
 /// Every text here has been through [`Plain`].
 pub(crate) struct Section {
-    pub title: String,
+    /// How the title begins, in our own words. The head has none.
+    pub topic: &'static str,
+    rest_of_title: String,
     pub lines: Vec<Vec<(Style, String)>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Style {
     Normal,
+    Title,
     /// Labels, plumbing and other things that the eye may skip.
     Faint,
     Cause,
@@ -27,14 +28,21 @@ pub(crate) enum Style {
     Doubt,
 }
 
+/// What goes before a span of some style, and after it.
+pub(crate) type Marks = fn(Style) -> (&'static str, &'static str);
+
+pub(crate) const NO_MARKS: Marks = |_| ("", "");
+
 impl Page {
-    pub(super) fn section(&mut self, title: &str) {
+    /// Starts a section. One that gets no lines is dropped when the next starts.
+    pub fn section(&mut self, topic: &'static str, rest_of_title: &str) {
         self.sections.pop_if(|section| section.lines.is_empty());
-        self.sections.push(Section { title: Plain(title).to_string(), lines: Vec::new() });
+        let rest_of_title = Plain(rest_of_title).to_string();
+        self.sections.push(Section { topic, rest_of_title, lines: Vec::new() });
     }
 
     /// Starts a line.
-    pub(super) fn line(&mut self, style: Style, text: &str) -> &mut Self {
+    pub fn line(&mut self, style: Style, text: &str) -> &mut Self {
         if let Some(section) = self.sections.last_mut() {
             section.lines.push(Vec::new());
         }
@@ -42,7 +50,7 @@ impl Page {
     }
 
     /// Adds to the last line.
-    pub(super) fn add(&mut self, style: Style, text: &str) -> &mut Self {
+    pub fn add(&mut self, style: Style, text: &str) -> &mut Self {
         if let Some(line) = self.sections.last_mut().and_then(|section| section.lines.last_mut()) {
             line.push((style, Plain(text).to_string()));
         }
@@ -57,29 +65,28 @@ impl Page {
         }
     }
 
-    pub fn text(&self) -> String {
-        self.render(("", ""), &|_| ("", ""))
+    pub fn text(&self, marks: Marks) -> String {
+        self.sections.iter().map(|section| section.text(marks)).collect::<Vec<_>>().join("\n")
+    }
+}
+
+impl Section {
+    pub fn title(&self) -> String {
+        format!("{} {}", self.topic, self.rest_of_title).trim().to_owned()
     }
 
-    /// Text with what `marks` gives around each span, and `title` around each title.
-    pub fn render(&self, title: Marks, marks: &dyn Fn(Style) -> Marks) -> String {
-        let mut text = String::new();
-        for section in &self.sections {
-            let gap = if text.is_empty() { "" } else { "\n" };
-            writeln!(text, "{gap}{}{}{}", title.0, section.title, title.1).ok();
-            for line in &section.lines {
-                text.push_str("  ");
-                for (style, span) in line {
-                    let (before, after) = marks(*style);
-                    text.extend([before, span, after]);
-                }
-                text.truncate(text.trim_end_matches(' ').len());
-                text.push('\n');
+    pub fn text(&self, marks: Marks) -> String {
+        let (before, after) = marks(Style::Title);
+        let mut text = format!("{before}{}{after}\n", self.title());
+        for line in &self.lines {
+            text.push_str("  ");
+            for (style, span) in line {
+                let (before, after) = marks(*style);
+                text.extend([before, span, after]);
             }
+            text.truncate(text.trim_end_matches(' ').len());
+            text.push('\n');
         }
         text
     }
 }
-
-/// What goes before a span, and after it.
-pub(crate) type Marks = (&'static str, &'static str);

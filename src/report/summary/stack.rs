@@ -50,7 +50,7 @@ fn aside(page: &mut Page, text: &str) {
 }
 
 /// Adds a frame's name, place and remarks to the last line.
-pub(super) fn describe(page: &mut Page, frame: &Frame, whole_name: bool) {
+pub(crate) fn describe(page: &mut Page, frame: &Frame, whole_name: bool) {
     let style = match frame {
         Frame { machinery: true, .. } => Style::Faint,
         Frame { own_code: true, .. } => Style::OwnCode,

@@ -19,9 +19,10 @@ pub(super) fn label(thread: &Thread) -> String {
 
 pub(super) fn others(page: &mut Page, report: &Report, options: Options) {
     let threads: Vec<_> = report.threads.iter().filter(|thread| !thread.crashed).collect();
-    page.section(&format!("Other threads ({})", threads.len()));
+    page.section("Other threads", &format!("({})", threads.len()));
     let (groups, most, room) = match options.all_threads {
         true => (threads.iter().map(|&thread| vec![thread]).collect(), usize::MAX, usize::MAX - 1),
+        false if options.all_groups => (grouped(&threads), usize::MAX, usize::MAX - 1),
         false => (grouped(&threads), MOST_GROUPS, FRAMES),
     };
     for (index, group) in groups.iter().take(most).enumerate() {
