@@ -60,7 +60,7 @@ impl Lookup {
         // The symbol table has the full path that `line-tables-only` leaves out of debug info,
         // and the public name (`abort`) where debug info has an internal one (`__GI_abort`).
         if !outermost.linkage_name.as_deref().is_some_and(names::is_mangled) {
-            let in_table = self.table_name(address, outermost.name.as_deref());
+            let in_table = self.table_name(address, &outermost);
             outermost.linkage_name = in_table.or(outermost.linkage_name);
         }
         let name = outermost.linkage_name.as_deref().or(outermost.name.as_deref());
@@ -89,10 +89,13 @@ impl Lookup {
         sources.into_iter().filter_map(|source| source(&self.files))
     }
 
-    /// Among aliases: the most public, then the one that debug info calls `written`.
-    fn table_name(&self, address: u64, written: Option<&str>) -> Option<String> {
-        let written = written.and_then(|name| name.split('<').next()).unwrap_or_default();
+    /// Among aliases: the most public, then the one that debug info means by `call`.
+    fn table_name(&self, address: u64, call: &Call) -> Option<String> {
+        let written = call.name.as_ref().and_then(|it| it.split('<').next()).unwrap_or_default();
+        // Only an exported name can improve on a C function's own, so the large table is spared.
+        let is_enough = call.is_c && call.name.is_some();
         let tables = self.images().flat_map(|image| &image.tables);
+        let tables = tables.filter(|table| table.is_dynamic || !is_enough);
         let aliases = tables.map(|table| table.functions_at(address)).find(|it| !it.is_empty())?;
         let ranked = aliases.into_iter().map(|(name, binding)| {
             let name = String::from_utf8_lossy(name).into_owned();

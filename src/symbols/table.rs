@@ -37,6 +37,8 @@ enum Entries {
 }
 
 pub(super) struct SymbolTable {
+    /// It lists only what the module exports.
+    pub is_dynamic: bool,
     entries: Entries,
     strings: &'static [u8],
     passes: Cell<u32>,
@@ -44,15 +46,15 @@ pub(super) struct SymbolTable {
 }
 
 impl SymbolTable {
-    fn new(entries: Entries, strings: &'static [u8]) -> Self {
-        Self { entries, strings, passes: Cell::new(0), sorted: OnceCell::new() }
+    fn new(entries: Entries, strings: &'static [u8], is_dynamic: bool) -> Self {
+        Self { is_dynamic, entries, strings, passes: Cell::new(0), sorted: OnceCell::new() }
     }
 
     pub fn of_elf(file: &Elf<'static>) -> Vec<Self> {
-        let tables = [file.elf_dynamic_symbol_table(), file.elf_symbol_table()];
-        let tables = tables.into_iter().filter_map(|table| {
+        let tables = [(file.elf_dynamic_symbol_table(), true), (file.elf_symbol_table(), false)];
+        let tables = tables.into_iter().filter_map(|(table, is_dynamic)| {
             let strings = file.section_by_index(table.string_section()).ok()?.data().ok()?;
-            Some(Self::new(Entries::Elf(table.symbols()), strings))
+            Some(Self::new(Entries::Elf(table.symbols()), strings, is_dynamic))
         });
         tables.collect()
     }
@@ -100,7 +102,7 @@ impl SymbolTable {
             let end = bounds.get(bounds.partition_point(|&bound| bound <= entry.start));
             entry.size = end.map_or(0, |end| end - entry.start);
         }
-        Some(Self::new(Entries::MachO(entries), strings?))
+        Some(Self::new(Entries::MachO(entries), strings?, false))
     }
 
     /// The names of the function that holds `address`: more than one if it has aliases.

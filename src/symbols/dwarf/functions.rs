@@ -1,10 +1,13 @@
 //! The functions of one unit, and the calls inlined into them.
 
-use gimli::UnitOffset;
+use gimli::{Abbreviation, Reader as _, UnitOffset};
 
 use super::UnitRef;
 use super::entry::Attributes;
 use crate::symbols::ranges::RangeMap;
+
+/// Compilers number abbreviations from 1 up. Sizes are remembered for this many.
+const REMEMBERED_SIZES: usize = 1024;
 
 /// The entry of each function that has code, by address.
 pub(super) struct Functions(RangeMap);
@@ -13,27 +16,14 @@ impl Functions {
     /// Of a damaged unit, keeps what comes before the damage.
     pub fn read(unit: UnitRef, code_start: u64) -> Self {
         let mut map = RangeMap::default();
-        let mut read_all = || -> gimli::Result<()> {
-            let mut entries = unit.entries_raw(None)?;
-            while !entries.is_empty() {
-                let offset = entries.next_offset().0;
-                let Some(shape) = entries.read_abbreviation()? else { continue };
-                let has_code = shape.tag() == gimli::DW_TAG_subprogram
-                    && (shape.attributes().iter())
-                        .any(|it| matches!(it.name(), gimli::DW_AT_low_pc | gimli::DW_AT_ranges));
-                if !has_code {
-                    entries.skip_attributes(shape.attributes())?;
-                    continue;
+        each_function(unit, &mut |offset, function| {
+            function.each_range(unit, &mut |range| {
+                if range.start >= code_start {
+                    map.insert(range, offset.0);
                 }
-                Attributes::read(&mut entries, shape)?.each_range(unit, &mut |range| {
-                    if range.start >= code_start {
-                        map.insert(range, offset);
-                    }
-                })?;
-            }
-            Ok(())
-        };
-        read_all().ok();
+            })
+        })
+        .ok();
         map.sort();
         Self(map)
     }
@@ -69,4 +59,43 @@ impl Functions {
         }
         Ok(calls)
     }
+}
+
+/// Most of a unit is types and variables, whose entries have a size that their abbreviation fixes.
+/// Jumping over those is several times faster than stepping through their attributes.
+fn each_function(
+    unit: UnitRef,
+    visit: &mut dyn FnMut(UnitOffset, Attributes) -> gimli::Result<()>,
+) -> gimli::Result<()> {
+    let mut sizes = [None::<u16>; REMEMBERED_SIZES];
+    sizes[0] = Some(0);
+    let (mut rest, end) =
+        (unit.header.range_from(unit.root_offset()..)?, unit.length_including_self());
+    while !rest.is_empty() {
+        let offset = UnitOffset(end - rest.len());
+        let mut remembered = sizes.get_mut(rest.read_uleb128()? as usize);
+        if let Some(&mut Some(size)) = remembered {
+            rest.skip(size.into())?;
+            continue;
+        }
+        let mut entries = unit.entries_raw(Some(offset))?;
+        let Some(shape) = entries.read_abbreviation()? else { continue };
+        if has_code(shape) {
+            visit(offset, Attributes::read(&mut entries, shape)?)?;
+        } else {
+            entries.skip_attributes(shape.attributes())?;
+            if let Some(size) = remembered.take() {
+                let each = shape.attributes().iter().map(|it| it.size(&unit.header));
+                *size = each.sum::<Option<usize>>().and_then(|sum| sum.try_into().ok());
+            }
+        }
+        rest.skip(rest.len() - (end - entries.next_offset().0))?;
+    }
+    Ok(())
+}
+
+fn has_code(shape: &Abbreviation) -> bool {
+    let mut names = shape.attributes().iter().map(|attribute| attribute.name());
+    shape.tag() == gimli::DW_TAG_subprogram
+        && names.any(|name| name == gimli::DW_AT_low_pc || name == gimli::DW_AT_ranges)
 }

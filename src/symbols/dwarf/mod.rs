@@ -34,6 +34,13 @@ type UnitRef<'a> = gimli::UnitRef<'a, Reader>;
 const CACHE_SIZE: usize = 96 << 20;
 /// A guess at the memory that a unit takes apart from its line table.
 const UNIT_OVERHEAD: usize = 32 << 10;
+const C_DIALECTS: [gimli::DwLang; 5] = [
+    gimli::DW_LANG_C,
+    gimli::DW_LANG_C89,
+    gimli::DW_LANG_C99,
+    gimli::DW_LANG_C11,
+    gimli::DW_LANG_C17,
+];
 
 /// One function at an address, as debug info describes it.
 #[derive(Default)]
@@ -43,6 +50,8 @@ pub(super) struct Call {
     pub name: Option<String>,
     /// For a Rust function with no linkage name: its name after the module of its file.
     pub rust_path: Option<String>,
+    /// The language has no namespaces, so `name` is the whole name.
+    pub is_c: bool,
     pub file: Option<String>,
     pub line: Option<u32>,
 }
@@ -54,6 +63,7 @@ struct CodeUnit {
     split: Option<(Units, Unit)>,
     functions: Functions,
     lines: Lines,
+    is_c: bool,
 }
 
 pub(super) struct DebugInfo {
@@ -124,7 +134,9 @@ impl DebugInfo {
         let functions = Functions::read(full.unit_ref(&units.dwarf), self.code_start);
         let lines = Lines::read(&unit, self.code_start);
         self.cache_size.set(self.cache_size.get() + lines.heap_size() + UNIT_OVERHEAD);
-        let unit = Rc::new(CodeUnit { unit, split, functions, lines });
+        let language = full.entry(full.root_offset())?.attr_value(gimli::DW_AT_language);
+        let is_c = C_DIALECTS.iter().any(|&c| language == Some(gimli::AttributeValue::Language(c)));
+        let unit = Rc::new(CodeUnit { unit, split, functions, lines, is_c });
         self.cache.borrow_mut().insert(offset, unit.clone());
         Ok(unit)
     }
@@ -155,6 +167,7 @@ impl CodeUnit {
                 linkage_name: text(found.linkage),
                 rust_path: bare.map(|it| names::qualify(it, file.as_deref(), rust_crate.as_ref())),
                 name,
+                is_c: self.is_c,
                 file,
                 line: line.and_then(|line| u32::try_from(line).ok()).filter(|&line| line > 0),
             }
