@@ -1,5 +1,7 @@
 //! From what was captured to a report. The reporter and the command line both run this.
 
+pub(crate) mod heap;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -40,6 +42,7 @@ impl Evidence {
                 thread.frames.extend(name_frame(raw, guess, modules, symbols, detail));
             }
         }
+        heap::name(&mut report.memory.heap, modules, symbols, detail);
         self.findings.explain(&mut report);
         report.missing.extend(symbols.missing());
         report::finish(&mut report);

@@ -4,6 +4,7 @@ mod completions;
 mod debuginfod;
 mod dump;
 mod failure;
+mod heap;
 mod input;
 mod list;
 mod load;
@@ -41,6 +42,7 @@ enum Command {
     List(list::Args),
     Show(show::Args),
     Symbolize(symbolize::Args),
+    Heap(heap::Args),
     Completions(completions::Args),
 }
 
@@ -50,6 +52,7 @@ impl Command {
             Self::List(args) => list::run(args, out),
             Self::Show(args) => show::run(args, out),
             Self::Symbolize(args) => symbolize::run(args, out),
+            Self::Heap(args) => heap::run(args, out),
             Self::Completions(args) => completions::run(args, out),
         }
     }

@@ -14,7 +14,7 @@ addr2line prints for the same flags.
 Examples:
   lastgasp symbolize -e libmy_nif.so 0x1a2b 1A40
   lastgasp symbolize -e stripped.so --symbols debug/ < addresses.txt
-  ln -s \"$(command -v lastgasp)\" addr2line; jeprof --tools=addr2line:./addr2line app heap.prof";
+  ln -s \"$(command -v lastgasp)\" addr2line; jeprof --tools=addr2line:./addr2line,/usr/bin/ app heap.prof";
 
 /// The longest line of standard input, and the most that is read ahead.
 const MAX_LINE: usize = 1 << 20;

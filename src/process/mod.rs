@@ -1,6 +1,7 @@
 //! A process as analysis sees it, whether it is stopped in front of us or was read from a dump.
 
 mod address;
+mod maps;
 mod memory;
 mod registers;
 

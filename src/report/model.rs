@@ -299,6 +299,8 @@ pub(crate) struct MemorySample {
 pub(crate) struct HeapStack {
     /// Estimated from samples.
     pub bytes: u64,
+    /// Of `bytes`. Zero where every allocation was counted.
+    pub standard_error: u64,
     pub allocations: u64,
     /// Innermost first.
     pub frames: Vec<Frame>,

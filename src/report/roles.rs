@@ -136,7 +136,8 @@ fn is_library(frame: &Frame) -> bool {
         || is_standard(frame)
 }
 
-fn is_standard(frame: &Frame) -> bool {
+/// Whether the frame is in Rust's or C++'s standard library.
+pub(crate) fn is_standard(frame: &Frame) -> bool {
     frame.file.as_deref().is_some_and(|file| file.starts_with("/rustc/"))
         || frame.function.as_deref().is_some_and(has_library_name)
 }

@@ -24,7 +24,7 @@ use files::Files;
 use image::Image;
 use lookup::Lookup;
 use search::Search;
-pub(crate) use search::hex;
+pub(crate) use search::{hex, path_from};
 #[cfg(feature = "cli")]
 pub(crate) use {
     lookup::Located,
@@ -106,6 +106,12 @@ impl Symbolizer {
     /// The module's separate debug file.
     pub fn debug_file(&self, module: &Module) -> Option<FileBytes> {
         self.known(module).lookup.files.separate().map(bytes_of)
+    }
+
+    /// A file below the search directories that has the file name of `path`, whatever it holds.
+    #[cfg(feature = "cli")]
+    pub fn file_named_like(&self, path: &std::path::Path) -> Option<PathBuf> {
+        self.search.named_like(path).into_iter().next()
     }
 
     /// Why modules that were asked about gave no names or no lines, each with how to get more.

@@ -114,8 +114,12 @@ fn memory_pressure_with_a_heap_profile() {
     let mut report = crash(Kind::MemoryPressure, "the process is about to be killed", grow());
     let sample =
         |n: u64| MemorySample { milliseconds_before: (20 - n) * 150, bytes: (n * 12) << 20 };
-    let holder =
-        |n: u64| HeapStack { bytes: (200 << 20) / (n * n), allocations: n, frames: grow() };
+    let holder = |n: u64| HeapStack {
+        bytes: (200 << 20) / (n * n),
+        allocations: n,
+        frames: grow(),
+        ..HeapStack::default()
+    };
     let start = Address(0x7f00_0000_0000);
     report.memory = MemoryFacts {
         limit: Some(MemoryLimit {

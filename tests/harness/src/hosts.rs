@@ -26,6 +26,13 @@ pub fn tool(program: &str) -> Option<PathBuf> {
     found.or_else(|| installed("tools", program))
 }
 
+/// A shared library of the system's, by its file name.
+pub fn library(name: &str) -> Option<PathBuf> {
+    let dirs = [&format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64", "/usr/lib"];
+    let found = dirs.iter().map(|dir| PathBuf::from(dir).join(name)).find(|path| path.exists());
+    found.or_else(|| skip(&format!("{name} is not installed")))
+}
+
 /// Says that the current test cannot run here, and returns `None`. In CI it panics.
 pub fn skip<T>(reason: &str) -> Option<T> {
     assert!(env::var_os("CI").is_none(), "{reason}, and CI may skip nothing");

@@ -85,6 +85,15 @@ impl Report {
         self.frames().iter().map(|frame| frame["function"].as_str().unwrap_or_default()).collect()
     }
 
+    /// The bytes in the heap profile whose stacks have a function that contains `name`.
+    pub fn held_by(&self, name: &str) -> u64 {
+        let names = |frame: &Value| frame["function"].as_str().is_some_and(|it| it.contains(name));
+        let stacks = self.json["memory"]["heap"].as_array().expect("a heap profile").iter();
+        let named =
+            stacks.filter(|stack| stack["frames"].as_array().expect("frames").iter().any(names));
+        named.filter_map(|stack| stack["bytes"].as_u64()).sum()
+    }
+
     /// The crashed thread's first frame whose function contains `name`.
     #[track_caller]
     pub fn frame(&self, name: &str) -> &Value {

@@ -1,0 +1,67 @@
+//! Names the stacks of a heap profile, and cuts off the allocator's own frames.
+
+use super::name_frame;
+use crate::process::{Address, Module};
+use crate::report::{Frame, HeapStack};
+use crate::symbols::{Detail, Symbolizer};
+use crate::unwind::{FoundBy, RawFrame};
+
+/// Replaces each frame that has only an address with the calls there, less those of the allocator.
+pub(super) fn name(
+    stacks: &mut [HeapStack],
+    modules: &[Module],
+    symbols: &Symbolizer,
+    detail: Detail,
+) {
+    for stack in stacks {
+        let named = stack.frames.drain(..).flat_map(|frame| match frame.address {
+            Some(address) => name_return_address(address, modules, symbols, detail),
+            None => vec![frame],
+        });
+        let mut frames: Vec<_> = named.collect();
+        frames.drain(..frames.iter().rposition(is_allocator).map_or(0, |last| last + 1));
+        stack.frames = frames;
+    }
+}
+
+/// The calls that `address` returns into, innermost first.
+pub(crate) fn name_return_address(
+    address: Address,
+    modules: &[Module],
+    symbols: &Symbolizer,
+    detail: Detail,
+) -> Vec<Frame> {
+    let (sp, fp, found_by) = (Address(0), Address(0), FoundBy::UnwindTable);
+    let raw = RawFrame { pc: address, sp, fp, found_by, repeat: 1, skipped: 0 };
+    let mut frames = name_frame(&raw, false, modules, symbols, detail);
+    frames.iter_mut().for_each(|frame| frame.stack_pointer = None);
+    frames
+}
+
+/// Whether this frame, and so every frame that it called, belongs to an allocator.
+pub(crate) fn is_allocator(frame: &Frame) -> bool {
+    const ENTRY_POINTS: [&str; 13] = [
+        "malloc",
+        "calloc",
+        "realloc",
+        "mallocx",
+        "rallocx",
+        "xallocx",
+        "posix_memalign",
+        "aligned_alloc",
+        "memalign",
+        "valloc",
+        "__rust_alloc",
+        "__rust_alloc_zeroed",
+        "__rust_realloc",
+    ];
+    let function = frame.function.as_deref().unwrap_or_default();
+    let bare = ["__rustc::", "_rjem_", "je_"]
+        .iter()
+        .fold(function, |name, prefix| name.trim_start_matches(prefix));
+    ENTRY_POINTS.contains(&bare)
+        || function.starts_with("operator new")
+        || function.starts_with("<lastgasp::hooks::allocator::")
+        || frame.file.as_deref().is_some_and(|file| file.ends_with("src/hooks/allocator/mod.rs"))
+        || frame.module.as_deref().is_some_and(|module| module.starts_with("libjemalloc."))
+}
