@@ -1,38 +1,152 @@
-//! The beam host.
+//! The Erlang VM: which process called the NIF, and from where.
+//!
+//! The VM is read from outside, while it is stopped, so a healthy NIF call costs nothing. Its
+//! structures are recognised by their shape and checked against each other. No symbol is needed.
 
-use serde::{Deserialize, Serialize};
+mod arguments;
+mod callback;
+mod code;
+mod emulator;
+mod findings;
+mod globals;
+mod jit;
+mod process;
+mod scheduler;
+mod stack;
+mod terms;
+mod thread;
+mod words;
+
+use code::Code;
+use emulator::Emulator;
+pub(super) use findings::Findings;
+use findings::ThreadFindings;
+use globals::Globals;
+use scheduler::{Schedulers, THREAD_DATA_REACH};
+use terms::Terms;
+use thread::SchedulerThread;
 
 use super::{FatalExit, Scene};
-use crate::process::{Memory, Module};
-use crate::report::Report;
+use crate::process::{Address, Memory, Module, Thread, mapping_at, module_at};
+use crate::report::Fact;
 use crate::symbols::Symbolizer;
-use crate::unwind::Bridge;
+use crate::unwind::{Bridge, RawFrame, Stack};
 
 pub(super) const FATAL_EXIT: FatalExit = FatalExit { callers: &[], deadly: || false };
 
-pub(super) struct Inspector {}
+/// Parts of schedulers' thread names (`erl_process.c`, OTP 25 to 29).
+const SCHEDULER_NAMES: [&str; 4] = ["sched", "_dirty_", "erts_dcpus", "erts_dios"];
+
+pub(super) struct Inspector {
+    emulator: Emulator,
+    globals: Globals,
+    modules: Vec<Module>,
+    nif_libraries: Vec<Module>,
+}
 
 impl Inspector {
-    pub fn prepare(
-        _modules: &[Module],
-        _memory: &dyn Memory,
-        _symbols: &Symbolizer,
-    ) -> Option<Self> {
-        None
+    pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
+        let mut candidates = modules.iter().filter(|module| module.name().starts_with("beam"));
+        let emulator = candidates
+            .find_map(|module| Emulator::read(module, (*symbols.binary(module)?).as_ref()))?;
+        // `load_nif` adds the extension, which spares us the system's versioned libraries.
+        let is_nif = |module: &&Module| {
+            module.name().ends_with(".so") && symbols.find(module, "nif_init").is_some()
+        };
+        Some(Self {
+            globals: Globals::find(&emulator, memory),
+            emulator,
+            modules: modules.to_vec(),
+            nif_libraries: modules.iter().filter(is_nif).cloned().collect(),
+        })
     }
 
     pub fn bridge(&self) -> Option<&dyn Bridge> {
-        None
+        self.emulator.build.jit.then_some(&self.emulator)
     }
 
-    pub fn inspect(&self, _scene: &Scene<'_>) -> Findings {
-        Findings {}
+    pub fn inspect(&self, scene: &Scene<'_>) -> Findings {
+        let build = &self.emulator.build;
+        let terms = match build.unrecognised() {
+            Some(reason) => Err(reason),
+            None => Terms::new(scene.process.memory, build.release, &self.globals)
+                .ok_or_else(|| "the VM's atom table is damaged, or is not made yet".to_owned()),
+        };
+        let mut found = Findings { facts: self.facts(terms.as_ref().ok()), ..Findings::default() };
+        match terms {
+            Ok(terms) => self.inspect_threads(scene, &terms, &mut found),
+            Err(reason) => found.missing.push(format!("Erlang processes and frames: {reason}")),
+        }
+        found
+    }
+
+    fn facts(&self, terms: Option<&Terms<'_>>) -> Vec<Fact> {
+        let build = &self.emulator.build;
+        let mut facts = vec![
+            Fact::new("otp", build.release.to_string()),
+            Fact::new("erts", build.erts.as_str()),
+            Fact::new("flavor", if build.jit { "jit" } else { "emu" }),
+        ];
+        let node = terms.zip(self.globals.node).and_then(|(terms, node)| terms.atom(node));
+        facts.extend(node.map(|node| Fact::new("node", node)));
+        let paths = self.nif_libraries.iter().map(|library| library.path.to_string_lossy());
+        facts.extend(paths.map(|path| Fact::new("nif_library", path)));
+        facts
+    }
+
+    fn inspect_threads(&self, scene: &Scene<'_>, terms: &Terms<'_>, found: &mut Findings) {
+        let mut code = Code::new(terms, &self.globals);
+        let mut known = Schedulers::default();
+        for (thread, native) in scene.process.threads.iter().zip(scene.stacks) {
+            let (id, crashed) = (thread.id, thread.id == scene.crashed_thread);
+            let scheduler = match thread.thread_pointer {
+                Some(pointer) => known.of_thread(terms.memory, pointer),
+                None => near_thread_pointer(scene, native)
+                    .and_then(|near| Schedulers::default().of_thread(terms.memory, near)),
+            };
+            if let Some(scheduler) = scheduler {
+                let keep_arguments = scene.settings.keep_arguments;
+                let thread =
+                    SchedulerThread { vm: self, terms, scheduler, native, crashed, keep_arguments };
+                let thread = thread.inspect(id, &mut code, &mut found.missing);
+                found.threads.push(thread);
+            } else if crashed {
+                self.inspect_other_thread(thread, native, found);
+            }
+        }
+    }
+
+    fn inspect_other_thread(&self, thread: &Thread, native: &Stack, found: &mut Findings) {
+        // At most the wrapper of `enif_thread_create` is between such a thread's start and the library.
+        let mut outermost = native.frames.iter().rev().map(RawFrame::code_address);
+        let mut vm_frames = 0;
+        let in_library = outermost.any(|pc| {
+            vm_frames += usize::from(self.emulator.image.contains(&pc));
+            self.is_in_nif_library(pc)
+        });
+        // A thread that a NIF starts inherits its scheduler's name, so a name alone proves nothing.
+        let name = thread.name.as_deref().unwrap_or_default();
+        let may_be_scheduler = SCHEDULER_NAMES.iter().any(|part| name.contains(part));
+        if in_library && vm_frames <= 1 && (native.cut_short.is_none() || !may_be_scheduler) {
+            let facts = vec![Fact::new("context", "a NIF library's own thread")];
+            found.threads.push(ThreadFindings { id: thread.id, facts, ..Default::default() });
+        } else if may_be_scheduler {
+            let reason = "the Erlang process and its frames: no scheduler was found on this thread";
+            found.missing.push(reason.to_owned());
+        }
+    }
+
+    fn is_in_module(&self, address: Address) -> bool {
+        module_at(&self.modules, address).is_some()
+    }
+
+    fn is_in_nif_library(&self, address: Address) -> bool {
+        module_at(&self.nif_libraries, address).is_some()
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Findings {}
-
-impl Findings {
-    pub fn explain(&self, _report: &mut Report) {}
+/// For a thread that could not be stopped: its data is at the top of its stack's mapping.
+fn near_thread_pointer(scene: &Scene<'_>, native: &Stack) -> Option<Address> {
+    let stack = mapping_at(scene.process.mappings, native.frames.last()?.sp)?;
+    Some(stack.range.end - THREAD_DATA_REACH)
 }

@@ -1,0 +1,97 @@
+//! What was read of the VM, and where it goes in a report.
+
+use serde::{Deserialize, Serialize};
+
+use super::callback::Callback;
+use crate::process::Address;
+use crate::report::{Fact, Frame, HostFacts, Report, Thread};
+
+/// The VM's ways out, which say nothing of the cause.
+const MACHINERY: [&str; 6] = [
+    "erts_exit",
+    "erl_assert_error",
+    "erts_alc_fatal_error",
+    "erts_alloc_enomem",
+    "erts_alloc_n_enomem",
+    "erts_realloc_n_enomem",
+];
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(in crate::hosts) struct Findings {
+    pub(super) facts: Vec<Fact>,
+    pub(super) threads: Vec<ThreadFindings>,
+    pub(super) missing: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct ThreadFindings {
+    pub id: u64,
+    pub facts: Vec<Fact>,
+    /// With the stack pointer of the frame that made the call.
+    pub callback: Option<(Callback, Address)>,
+    pub seam: Seam,
+    /// The Erlang function that the JIT's frame is in.
+    pub running: Option<Frame>,
+    /// Innermost first.
+    pub calls: Vec<Frame>,
+}
+
+/// Where the Erlang frames belong among the native ones, which are known by their stack pointers.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Seam {
+    /// After the JIT's frame. Unless it was `bridged`, what follows it is not the native stack.
+    Jit { sp: Address, bridged: bool },
+    /// Before the scheduler loop.
+    Loop { sp: Address },
+    #[default]
+    End,
+}
+
+impl Findings {
+    pub fn explain(&self, report: &mut Report) {
+        report.hosts.push(HostFacts { name: "beam".to_owned(), facts: self.facts.clone() });
+        report.missing.extend_from_slice(&self.missing);
+        for thread in &mut report.threads {
+            for frame in &mut thread.frames {
+                let name = frame.function.as_deref().unwrap_or_default();
+                frame.machinery |= MACHINERY.iter().any(|prefix| name.starts_with(prefix));
+            }
+            if let Some(found) = self.threads.iter().find(|found| found.id == thread.id) {
+                found.explain(thread);
+            }
+        }
+    }
+}
+
+impl ThreadFindings {
+    fn explain(&self, thread: &mut Thread) {
+        let frames = &mut thread.frames;
+        if let Some((callback, sp)) = self.callback {
+            let caller = frames.iter().find(|frame| frame.stack_pointer == Some(sp));
+            let caller = caller.and_then(|frame| frame.function.as_deref());
+            thread.facts.push(Fact::new("context", callback.describe(caller)));
+        }
+        thread.facts.extend_from_slice(&self.facts);
+
+        let is_at = |frame: &Frame, sp| frame.stack_pointer == Some(sp);
+        let place = match self.seam {
+            Seam::Jit { sp, bridged } => {
+                let jit =
+                    frames.iter().position(|frame| is_at(frame, sp) && frame.module.is_none());
+                jit.map(|jit| {
+                    frames.truncate(if bridged { frames.len() } else { jit + 1 });
+                    frames[jit].note = Some("JIT code".to_owned());
+                    frames[jit] = self.running.clone().unwrap_or_else(|| frames[jit].clone());
+                    jit + 1
+                })
+            }
+            Seam::Loop { sp } => frames.iter().position(|frame| is_at(frame, sp)),
+            Seam::End => None,
+        };
+        let place = place.unwrap_or(frames.len());
+        frames.splice(place..place, self.calls.iter().cloned());
+    }
+}

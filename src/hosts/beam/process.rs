@@ -1,0 +1,112 @@
+//! An Erlang process. The fields of `struct process` (`erl_process.h`, OTP 25 to 29) move with the
+//! release, the flavour and the build's options, so each is found by how it relates to the others.
+
+use std::ops::Range;
+
+use super::terms::{self, Terms};
+use super::words;
+use crate::process::Address;
+
+/// Every field that we read is among this many words.
+const FIELDS: usize = 80;
+/// How much of a process dictionary is searched.
+const MOST_DICTIONARY_SLOTS: usize = 256;
+const LONGEST_DICTIONARY_CHAIN: usize = 16;
+
+pub(super) struct ErlangProcess<'a> {
+    terms: &'a Terms<'a>,
+    address: Address,
+    fields: [u64; FIELDS],
+    /// The indexes of `stop`, `heap` and `u.initial` among the fields.
+    stack_top: usize,
+    heap: usize,
+    initial_call: Option<usize>,
+}
+
+impl<'a> ErlangProcess<'a> {
+    pub fn read(terms: &'a Terms<'a>, address: Address) -> Option<Self> {
+        let fields: [u64; FIELDS] = words::read(terms.memory, address)?;
+        if !terms::is_pid(fields[0]) {
+            return None;
+        }
+        let mut places = (9..16).flat_map(|top| (top + 1..top + 16).map(move |heap| (top, heap)));
+        let (stack_top, heap) = places.find(|&(top, heap)| {
+            let [start, end, abandoned, size] = [0, 1, 2, 3].map(|field| fields[heap + field]);
+            let nested = [1 << 16, start, fields[top - 1], fields[top], end].is_sorted();
+            nested && start < end && (abandoned != 0 || size == (end - start) / 8)
+        })?;
+        let mut process = Self { terms, address, fields, stack_top, heap, initial_call: None };
+        process.initial_call = (process.instruction_field()..FIELDS - 4).find(|&index| {
+            fields[index..index + 2].iter().all(|&term| terms::is_atom(term))
+                && fields[index + 2] < 256
+        });
+        Some(process)
+    }
+
+    pub fn pid(&self) -> Option<String> {
+        self.terms.pid(self.fields[0], self.address)
+    }
+
+    /// A `RegProc` points back to its process (`register.h`).
+    pub fn registered_name(&self) -> Option<String> {
+        self.fields[3..8].iter().find_map(|&entry| {
+            let [_, _, process, _, name] = words::read(self.terms.memory, Address(entry))?;
+            (process == self.address.0).then(|| self.terms.atom(name))?
+        })
+    }
+
+    pub fn initial_call(&self) -> Option<String> {
+        self.terms.function(self.fields[self.initial_call?..][..3].try_into().ok()?)
+    }
+
+    /// What `proc_lib` noted under `'$initial_call'`: a `gen_server`'s own module, for one.
+    pub fn started_as(&self) -> Option<String> {
+        // Tracing probes add two fields after the dictionary in OTP 25 and 26.
+        [4, 6].into_iter().find_map(|before| {
+            let dictionary = Address(self.fields[self.initial_call? - before]);
+            let [module, function, arity] = self.terms.tuple(self.initial_call_in(dictionary)?)?;
+            self.terms.function([module, function, terms::small(arity)? as u64])
+        })
+    }
+
+    /// A slot of a `ProcDict` holds a pair or a list of pairs (`erl_process_dict.h`).
+    fn initial_call_in(&self, dictionary: Address) -> Option<u64> {
+        let terms = self.terms;
+        let used = (terms.memory.read_u32(dictionary + 4)? as usize).min(MOST_DICTIONARY_SLOTS);
+        let value = |pair| {
+            let [key, value] = terms.tuple(pair)?;
+            (terms.atom(key)? == "$initial_call").then_some(value)
+        };
+        words::read_up_to(terms.memory, dictionary + 24, used).into_iter().find_map(|slot| {
+            let chain = std::iter::successors(terms.cons(slot), |&[_, tail]| terms.cons(tail));
+            value(slot)
+                .or_else(|| chain.take(LONGEST_DICTIONARY_CHAIN).find_map(|[pair, _]| value(pair)))
+        })
+    }
+
+    /// The name and arity in `current`, which is only kept up to date during a NIF call.
+    pub fn current_function(&self) -> Option<(String, u8)> {
+        let name = words::read(self.terms.memory, Address(self.fields[self.initial_call? + 3]))?;
+        Some((self.terms.function(name)?, name[2] as u8))
+    }
+
+    /// Where the process was when it was last scheduled out.
+    pub fn saved_instruction(&self) -> Address {
+        Address(self.fields[self.instruction_field()])
+    }
+
+    /// The stack, from its top as last saved.
+    pub fn stack(&self) -> Range<Address> {
+        Address(self.fields[self.stack_top])..self.block().end
+    }
+
+    /// The heap and the stack, which grow towards each other.
+    pub fn block(&self) -> Range<Address> {
+        Address(self.fields[self.heap])..Address(self.fields[self.heap + 1])
+    }
+
+    /// `i` follows the heap's sizes, with the saved arguments in between where those come later.
+    fn instruction_field(&self) -> usize {
+        self.heap + if self.heap - self.stack_top < 8 { 16 } else { 7 }
+    }
+}

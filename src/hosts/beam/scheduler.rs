@@ -1,0 +1,79 @@
+//! From a thread to its `ErtsSchedulerData`.
+
+use super::words;
+use crate::process::{Address, Memory};
+
+/// Thread-local data and the C library's record of the thread are this close to the thread pointer.
+pub(super) const THREAD_DATA_REACH: u64 = 2560;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SchedulerKind {
+    Normal,
+    DirtyCpu,
+    DirtyIo,
+}
+
+pub(super) struct Scheduler {
+    pub kind: SchedulerKind,
+    /// Its `ErtsSchedulerRegisters`. The JIT keeps a normal scheduler's on the thread's stack.
+    pub registers: Address,
+    pub process: Option<Address>,
+    pub in_nif: bool,
+}
+
+/// A scheduler keeps a pointer to its data in a thread-specific slot, the same in every thread.
+#[derive(Default)]
+pub(super) struct Schedulers {
+    /// From the start of the thread's data, once known.
+    slot: Option<u64>,
+}
+
+impl Schedulers {
+    pub fn of_thread(&mut self, memory: &dyn Memory, thread_pointer: Address) -> Option<Scheduler> {
+        let start = Address(thread_pointer.0 & !7) - THREAD_DATA_REACH;
+        let read = |data| Scheduler::read(memory, Address(data), thread_pointer);
+        if let Some(slot) = self.slot {
+            return read(memory.read_u64(words::at(start, slot))?);
+        }
+        let slots = words::read_up_to(memory, start, THREAD_DATA_REACH as usize / 4);
+        // From the top, because below the thread's data is its stack, with copies of the pointer.
+        let mut slots = slots.into_iter().enumerate().rev();
+        let (slot, scheduler) = slots.find_map(|(slot, word)| Some((slot, read(word)?)))?;
+        self.slot = Some(slot as u64);
+        Some(scheduler)
+    }
+}
+
+impl Scheduler {
+    /// The fields are from `erl_process.h`, OTP 25 to 29.
+    fn read(memory: &dyn Memory, data: Address, thread_pointer: Address) -> Option<Self> {
+        if data.0 < 1 << 16 || data.0 % 64 != 0 {
+            return None;
+        }
+        let fields: [u64; 27] = words::read(memory, data)?;
+        let [registers, _, _, _, pthread, .., process, kind, number, dirty_number, _, nif] = fields;
+        let is_ours = pthread.abs_diff(thread_pointer.0) <= 2 * THREAD_DATA_REACH;
+        let kind = match (kind as u32, number, dirty_number) {
+            (0, 1..=1024, 0) => SchedulerKind::Normal,
+            (1, 0, 1..=1024) => SchedulerKind::DirtyCpu,
+            (2, 0, 1..=1024) => SchedulerKind::DirtyIo,
+            _ => return None,
+        };
+        is_ours.then_some(Self {
+            kind,
+            registers: Address(registers),
+            process: (process != 0).then_some(Address(process)),
+            in_nif: nif != 0,
+        })
+    }
+}
+
+impl SchedulerKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Normal => "normal",
+            Self::DirtyCpu => "dirty CPU",
+            Self::DirtyIo => "dirty IO",
+        }
+    }
+}
