@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
-use super::{Frame, Language};
+use super::{Fact, Frame, Language};
 
 /// The function as its language spells it, else module and offset, else the bare address.
 pub(crate) fn frame_name(frame: &Frame) -> String {
@@ -16,6 +16,12 @@ pub(crate) fn frame_name(frame: &Frame) -> String {
         (None, None, _, Some(address)) => address.to_string(),
         (None, None, _, None) => "??".to_owned(),
     }
+}
+
+/// A host's fact, with an Elixir module or function as Elixir spells it.
+pub(crate) fn fact_value(fact: &Fact) -> String {
+    let value = &fact.value;
+    as_elixir(value).unwrap_or_else(|| value.strip_prefix("Elixir.").unwrap_or(value).to_owned())
 }
 
 /// `Elixir.MyApp.Index:merge/2` as `MyApp.Index.merge/2`.

@@ -119,7 +119,7 @@ impl LoadedModule {
         let [files, width, locations, all_lines] = words::read(memory, self.lines)?;
         let [first, end] = words::read(memory, words::at(self.lines + 24, function))?;
         let count =
-            end.checked_sub(first).map(|bytes| bytes / 8).filter(|&lines| lines < 1 << 20)?;
+            end.checked_sub(first).map(|bytes| bytes / 8).filter(|&lines| lines < 1 << 16)?;
         let starts = words::read_up_to(memory, Address(first), count as usize + 1);
         let after = starts.partition_point(|&start| start <= pc.0);
         let nth = after.checked_sub(1).filter(|_| after < starts.len())?;

@@ -14,6 +14,8 @@ mod process;
 mod scheduler;
 mod stack;
 mod terms;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod words;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Page, Style};
 use crate::process::Arch;
-use crate::report::{Fact, Report, Rung, Thread, frame_place, lead_index, source};
+use crate::report::{Fact, Report, Rung, Thread, fact_value, frame_place, lead_index, source};
 
 const REGISTERS_A_LINE: usize = 4;
 
@@ -26,7 +26,7 @@ pub(super) fn source(page: &mut Page, thread: &Thread, context: u32) {
 }
 
 pub(super) fn named(page: &mut Page, facts: &[Fact]) {
-    let rows = facts.iter().map(|fact| (fact.name.replace('_', " "), fact.value.clone()));
+    let rows = facts.iter().map(|fact| (fact.name.replace('_', " "), fact_value(fact)));
     page.table(&rows.collect::<Vec<_>>());
 }
 

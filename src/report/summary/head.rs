@@ -2,7 +2,8 @@
 
 use super::{Page, Style, memory, stack, threads};
 use crate::report::{
-    Frame, Kind, Language, Report, Rung, clock, counted, frame_name, lead_index, shortened,
+    Frame, Kind, Language, Report, Rung, clock, counted, fact_value, frame_name, lead_index,
+    shortened,
 };
 
 const LINES: usize = 10;
@@ -29,7 +30,9 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         let used = 1 + page.sections[0].lines.len() + advice.len();
         for fact in thread.facts.iter().take(LINES.saturating_sub(used).max(1)) {
             let name = format!("{}: ", fact.name.replace('_', " "));
-            row(page, "").add(Style::Faint, &name).add(Style::Normal, &shortened(&fact.value, 200));
+            row(page, "")
+                .add(Style::Faint, &name)
+                .add(Style::Normal, &shortened(&fact_value(fact), 200));
         }
     }
     for (label, advice) in ["Try", ""].into_iter().zip(advice) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::{Options, Page, Style, stack};
-use crate::report::{Report, Thread, counted};
+use crate::report::{Report, Thread, counted, fact_value};
 
 const MOST_GROUPS: usize = 40;
 const MOST_NAMED_IN_GROUP: usize = 6;
@@ -72,7 +72,7 @@ fn heading(page: &mut Page, group: &[&Thread]) {
     );
     for thread in named.iter().filter(|thread| !thread.facts.is_empty()) {
         let facts =
-            thread.facts.iter().map(|f| format!("{}: {}", f.name.replace('_', " "), f.value));
+            thread.facts.iter().map(|f| format!("{}: {}", f.name.replace('_', " "), fact_value(f)));
         let owner = if group.len() > 1 { format!("{}: ", thread.id) } else { String::new() };
         page.line(Style::Faint, &format!("  {owner}{}", facts.collect::<Vec<_>>().join("; ")));
     }
