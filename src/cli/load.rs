@@ -203,7 +203,7 @@ pub(super) fn parse<T: DeserializeOwned>(json: &[u8], format: fn(&T) -> u32) -> 
     // A later format may not parse as this one, and is then no damaged report.
     let version = parsed.as_ref().map(|parsed| Some(format(parsed).into())).unwrap_or_else(|_| {
         let outer: Versioned = serde_json::from_slice(json).ok()?;
-        outer.format.or(outer.facts?.format)
+        outer.format.or_else(|| outer.facts?.format)
     });
     match (parsed, version) {
         (_, Some(version)) if version > FORMAT.into() => Err(format!(

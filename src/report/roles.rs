@@ -178,7 +178,9 @@ impl SystemModules {
     pub fn of(modules: &[Module]) -> Self {
         let is_system = |module: &&Module| {
             let dir = module.path.rsplit_once('/').map_or("", |(dir, _)| dir);
-            is_among(dir, SYSTEM_DIRS) || dir.ends_with("-linux-gnu") || dir.starts_with("/System/")
+            is_among(dir, SYSTEM_DIRS)
+                || dir.ends_with("-linux-gnu")
+                || dir.contains("/System/Library/")
         };
         Self(modules.iter().filter(is_system).map(|module| module.name.clone()).collect())
     }

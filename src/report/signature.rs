@@ -32,11 +32,16 @@ fn keys(kind: Kind, frames: &[Frame], system: &SystemModules) -> Vec<String> {
     let wanders = anywhere && frames.len() > 1 && frames[0].function.is_none();
     let frames = &frames[usize::from(wanders)..];
 
-    let proved = frames.iter().any(|frame| !frame.guess && frame.module.is_some());
-    let telling = frames.iter().filter(|frame| {
-        let placed = frame.function.is_some() || frame.module.is_some();
-        placed && !frame.machinery && !system.holds(frame) && !(frame.guess && proved)
-    });
+    let is_telling = |frame: &&Frame| {
+        (frame.function.is_some() || frame.module.is_some())
+            && !frame.machinery
+            && !system.holds(frame)
+    };
+    let proved = frames.iter().filter(is_telling).any(|frame| !frame.guess);
+    let telling = frames.iter().filter(is_telling).filter(|frame| !(frame.guess && proved));
+    if telling.clone().next().is_none() {
+        return innermost(frames.iter().filter(|frame| frame.module.is_some() && !frame.guess));
+    }
     let (own, others): (Vec<_>, Vec<_>) = telling.partition(|frame| frame.own_code);
     if kind == Kind::StackOverflow
         && let Some(cycle) = cycle(&own).or_else(|| cycle(&others))
@@ -109,6 +114,16 @@ mod tests {
         assert_eq!(signature(Kind::Segfault, &here), signature(Kind::Segfault, &there));
         assert_ne!(signature(Kind::Segfault, &here), signature(Kind::BusError, &here));
         assert_ne!(signature(Kind::Segfault, &here), signature(Kind::Segfault, &[own("fill", 1)]));
+    }
+
+    #[test]
+    fn guesses_and_system_frames_count_only_where_there_is_nothing_else() {
+        let of = |frames: &[Frame]| signature(Kind::Segfault, frames);
+        let guess = |name| Frame { guess: true, ..own(name, 1) };
+        let libc = |name| native(name, "libc.so.6");
+        assert_eq!(of(&[own("a", 1), guess("b")]), of(&[own("a", 1), guess("c")]));
+        assert_ne!(of(&[libc("memcpy"), guess("b")]), of(&[libc("memcpy"), guess("c")]));
+        assert_ne!(of(&[libc("memcpy")]), of(&[libc("strlen")]));
     }
 
     #[test]

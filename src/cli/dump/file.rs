@@ -145,7 +145,9 @@ fn platform(system: &MinidumpSystemInfo) -> Result<(Os, Arch), String> {
         DumpOs::Linux | DumpOs::Android => Os::Linux,
         DumpOs::MacOs | DumpOs::Ios => Os::MacOs,
         other => {
-            return Err(format!("the minidump is from {other}; only Linux and macOS are supported"));
+            return Err(format!(
+                "the minidump is from {other}; only Linux and macOS are supported"
+            ));
         }
     };
     match system.cpu {

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::curve;
-use crate::cli::Result;
+use crate::cli::{Result, heap};
 use crate::report::Report;
 use crate::report::summary::{self, Options, Section, Style};
 
@@ -16,7 +16,7 @@ pub(in crate::cli) fn html(report: &Report, options: Options) -> Result<String> 
         let (title, lines) = (escape(&section.title()), lines(section));
         let figure = match section.topic {
             "Memory" => curve::svg(&report.memory),
-            "Heap" => Some(String::new()),
+            "Heap" => Some(heap::report_svg(&report.memory.heap)?),
             _ => None,
         };
         let open = if super::is_essential(section) || figure.is_some() { " open" } else { "" };
