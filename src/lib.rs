@@ -1,17 +1,116 @@
-//! A crash reporter for code that is a guest in someone else's process.
+//! A crash reporter for code that is a guest in someone else's process, such as a Rustler NIF or a
+//! Lean 4 plugin.
+//!
+//! When the process dies of a signal, a stack overflow, an abort or lack of memory, it leaves a
+//! minidump and a summary with functions, files and lines, the Erlang or Lean frames among them. It
+//! needs no debugger, debug build, daemon or helper program, and the process ends with the status it
+//! would have had anyway.
+//!
+//! ```
+//! # let dir = std::env::temp_dir().join(format!("lastgasp-doc-{}", std::process::id()));
+//! # unsafe { std::env::set_var("LASTGASP_DIR", &dir) };
+//! lastgasp::init()?;
+//! lastgasp::annotate("tenant", "acme");
+//! lastgasp::breadcrumb("opening index");
+//! # std::fs::remove_dir(dir).ok();
+//! # Ok::<(), lastgasp::Error>(())
+//! ```
+//!
+//! Reports go to `~/.local/state/lastgasp` unless [`Config`] or `LASTGASP_DIR` says otherwise. Each is a
+//! directory with `summary.txt`, `report.json` and `crash.dmp`.
 #![allow(dead_code, unused_imports)]
 
 mod analysis;
+#[cfg(backend)]
+mod capture;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod config;
 mod error;
+mod handler;
+mod hooks;
 mod hosts;
 mod process;
 mod report;
 mod symbols;
+#[cfg(backend)]
+mod sys;
 mod unwind;
+
+use std::path::PathBuf;
 
 pub use config::Config;
 pub use error::Error;
+use handler::notes::NOTES;
+use handler::time::Utc;
+
+/// Installs the crash reporter with the default settings and those of the environment.
+///
+/// It never panics and never prints. Once it has succeeded, further calls do nothing. If another library
+/// in the process has its own copy of lastgasp, the first to call `init` writes the reports, with its
+/// settings and the annotations of both. The library that calls this is never unloaded.
+///
+/// # Errors
+/// The directory cannot be used, a setting is bad, or the platform has no back end.
+///
+/// # Examples
+/// A host should start whether or not it gets crash reports:
+/// ```
+/// # unsafe { std::env::set_var("LASTGASP_DISABLE", "1") };
+/// if let Err(error) = lastgasp::init() {
+///     eprintln!("no crash reports: {error}");
+/// }
+/// ```
+pub fn init() -> Result<(), Error> {
+    Config::new().init()
+}
+
+/// Sets a value for reports to show. The last value of each key stays.
+///
+/// It neither allocates nor waits. The first 64 keys are kept; a key is cut at 64 bytes and a value at
+/// 256.
+///
+/// ```
+/// lastgasp::annotate("tenant", "acme");
+/// ```
+#[inline]
+pub fn annotate(key: impl AsRef<str>, value: impl AsRef<str>) {
+    if cfg!(backend) {
+        NOTES.annotate(key.as_ref(), value.as_ref());
+    }
+}
+
+/// Adds a line, with the time, to the trail that reports show.
+///
+/// It neither allocates nor waits. The last 64 are kept, each cut at 256 bytes.
+///
+/// ```
+/// lastgasp::breadcrumb("opening index");
+/// ```
+#[inline]
+pub fn breadcrumb(message: impl AsRef<str>) {
+    if cfg!(backend) {
+        NOTES.add_breadcrumb(Utc::now().0, message.as_ref());
+    }
+}
+
+/// Writes a full report of the running process, and returns its directory.
+///
+/// The other threads pause while their stacks are read; the calling thread waits for the whole report.
+///
+/// # Errors
+/// [`init`] has not succeeded, or the report could not be made or stored.
+///
+/// # Examples
+/// ```
+/// # let dir = std::env::temp_dir().join(format!("lastgasp-doc-{}", std::process::id()));
+/// # lastgasp::Config::new().dir(&dir).init()?;
+/// let report = lastgasp::snapshot("stuck?")?;
+/// assert!(report.join("summary.txt").exists());
+/// # std::fs::remove_dir_all(dir).ok();
+/// # Ok::<(), lastgasp::Error>(())
+/// ```
+pub fn snapshot(reason: impl AsRef<str>) -> Result<PathBuf, Error> {
+    hooks::snapshot(reason.as_ref())
+}

@@ -1,12 +1,11 @@
 //! Settings, from code and from the environment.
 
 mod parse;
+pub(crate) mod places;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
@@ -25,8 +24,8 @@ pub struct Config {
     pub(crate) settings: Settings,
 }
 
-/// The settings that travel to the reporter.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The settings that travel to the reporter, as plain bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Settings {
     pub deadline: Duration,
     pub max_dump_size: u64,
@@ -146,6 +145,18 @@ impl Config {
         self
     }
 
+    /// Installs the crash reporter with these settings. See [`init`](crate::init).
+    ///
+    /// # Errors
+    /// As for [`init`](crate::init).
+    pub fn init(self) -> Result<(), Error> {
+        let lookup = |name: &str| std::env::var_os(name);
+        if is_disabled(&lookup)? {
+            return Ok(());
+        }
+        crate::hooks::install(self.resolve(&lookup)?, &lookup)
+    }
+
     /// Lays the environment's settings over these, and checks the result.
     pub(crate) fn resolve(mut self, lookup: Lookup<'_>) -> Result<Self, Error> {
         let environment = Environment(lookup);
@@ -190,7 +201,7 @@ impl Settings {
 pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 /// Whether `LASTGASP_DISABLE` is on.
-pub(crate) fn is_disabled(lookup: Lookup<'_>) -> Result<bool, Error> {
+fn is_disabled(lookup: Lookup<'_>) -> Result<bool, Error> {
     let mut disabled = false;
     Environment(lookup).read("LASTGASP_DISABLE", &mut disabled, parse::switch)?;
     Ok(disabled)

@@ -57,3 +57,10 @@ impl<'de> Deserialize<'de> for Address {
         value.map(Self).map_err(de::Error::custom)
     }
 }
+
+impl Address {
+    /// Where `value` is, when the process under study is this one.
+    pub fn of<T>(value: *const T) -> Self {
+        Self(value as usize as u64)
+    }
+}

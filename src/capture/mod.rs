@@ -1,0 +1,158 @@
+//! The reporter: takes threads and memory out of the stopped process, and writes the report's files.
+
+mod cause;
+mod dump;
+mod facts;
+mod stacks;
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use self::dump::Dump;
+use crate::analysis::Evidence;
+use crate::handler::directory;
+use crate::handler::incident::{Incident, Plan, Trigger};
+use crate::handler::privacy::Secrets;
+use crate::hosts::{Inspectors, Scene};
+use crate::process::Process;
+use crate::report::store::{self, DUMP, JSON, SUMMARY};
+use crate::report::{self, Report, Rung};
+use crate::symbols::{Detail, Symbolizer};
+use crate::sys::reporter::{announce, isolate};
+use crate::sys::{Stopped, Target};
+use crate::unwind::{Stack, Unwinder};
+
+/// Writes the whole report. A process that is dying stays stopped until it is done.
+pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
+    let is_dying = incident.trigger != Trigger::Live;
+    let stopped = is_dying.then(|| target.stop(incident));
+    // Lines get half of the time, which leaves the rest for writing them.
+    let symbols = Symbolizer::until(Instant::now() + plan.settings.deadline / 2);
+    let reporter = Reporter { target, plan, symbols: &symbols, budget: plan.settings.deadline / 4 };
+    let mut incident = *incident;
+    let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
+    let _held_until_done = is_dying.then_some(stopped);
+
+    let secrets = secrets(target, plan);
+    dump.redact(&secrets, target, &plan.settings);
+    facts::add(&mut evidence.facts, target, &incident, plan, rung);
+    let mut written = None;
+    // Names first: they are quick at any size, and they stand if the lines never come.
+    for detail in [Detail::Names, Detail::Lines] {
+        let named = isolate(plan.settings.deadline, || evidence.report(&target.modules, &symbols, detail));
+        let mut report = match (named, written.take()) {
+            (Some(report), _) => report,
+            (None, Some((report, _))) => report,
+            (None, None) => continue,
+        };
+        facts::redact_message(&mut report.message, &secrets);
+        facts::redact_message(&mut evidence.facts.message, &secrets);
+        if detail == Detail::Names {
+            report.missing.push(NO_LINES.into());
+        }
+        let dir = publish(&mut report, &mut evidence, &dump, &incident, plan);
+        written = Some((report, dir));
+    }
+    let Some((report, dir)) = written else { panic!("no frame could be named") };
+    if incident.announce {
+        announce(&report::brief(&report, dir.as_deref()));
+    }
+    if let Some(root) = dir.as_deref().and_then(Path::parent) {
+        store::prune(root, &incident.id().to_string(), plan.settings.max_reports, plan.settings.max_total_size);
+    }
+}
+
+const NO_LINES: &str = "files, lines and inlined calls: the reporter did not finish reading debug info; `lastgasp show` adds them";
+
+struct Reporter<'a> {
+    target: &'a Target,
+    plan: &'a Plan,
+    symbols: &'a Symbolizer,
+    /// The CPU time that one step may take.
+    budget: Duration,
+}
+
+impl Reporter<'_> {
+    /// All that needs the process to hold still. What can be done before stopping it is.
+    fn capture(&self, incident: &mut Incident, stopped: Option<Stopped>) -> (Evidence, Dump, Stopped) {
+        let Self { target, plan, symbols, budget } = *self;
+        let (memory, modules, mappings) = (target.memory(), target.modules.as_slice(), target.mappings.as_slice());
+        let (os, arch) = (Target::OS, incident.registers.arch);
+        let command_line = target.command_line();
+        let hosts = isolate(budget, || Inspectors::prepare(modules, memory, symbols));
+        let unwinder = Unwinder::new(os, arch, modules, mappings, memory, symbols);
+        let walk = |registers: &_| {
+            let walked = isolate(budget, || unwinder.walk(registers, hosts.as_ref().and_then(Inspectors::bridge)));
+            walked.unwrap_or(Stack { frames: Vec::new(), cut_short: Some("the unwinder failed".into()) })
+        };
+        // This thread is waiting for us, and its walk loads the tables that the others need too.
+        let own_stack = cause::settle(incident, target, plan, walk);
+
+        let mut stopped = stopped.unwrap_or_else(|| target.stop(incident));
+        stopped.threads[0].registers = Some(incident.registers);
+        if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
+            incident.marked_thread = incident.thread;
+        }
+        let others = stopped.threads[1..].iter().map(|thread| thread.registers.as_ref().map(walk).unwrap_or_default());
+        let mut stacks: Vec<Stack> = [own_stack].into_iter().chain(others).collect();
+        let process = Process { id: incident.pid, os, arch, threads: &stopped.threads, modules, mappings, memory };
+        let scene = Scene {
+            process: &process,
+            stacks: &stacks,
+            crashed_thread: incident.marked_thread,
+            kind: incident.kind,
+            command_line: &command_line,
+            settings: &plan.settings,
+            symbols,
+            unwinder: &unwinder,
+        };
+        let findings = hosts.as_ref().and_then(|hosts| isolate(budget, || hosts.inspect(&scene)));
+        let dump = Dump::capture(&process, &stacks, incident, plan, target);
+        cause::restore_unwound_frames(&mut stacks[0], incident, memory);
+
+        let mut facts = facts::of_threads(&stopped.threads, &stacks, incident);
+        facts.missing.extend(stopped.missing.iter().chain(&target.missing).cloned());
+        facts::add_notes(&mut facts, memory, plan);
+        if findings.is_none() {
+            facts.missing.push("Erlang or Lean frames: reading the host's state failed".into());
+        }
+        let stacks = stopped.threads.iter().map(|thread| thread.id).zip(stacks).collect();
+        (Evidence { facts, stacks, findings: findings.unwrap_or_default() }, dump, stopped)
+    }
+}
+
+fn secrets(target: &Target, plan: &Plan) -> Box<Secrets> {
+    let layout = std::alloc::Layout::new::<Secrets>();
+    // SAFETY: zeros are an empty set. It is too large to pass through the stack.
+    let mut secrets = unsafe {
+        let zeros = std::ptr::NonNull::new(std::alloc::alloc_zeroed(layout));
+        Box::from_raw(zeros.unwrap_or_else(|| std::alloc::handle_alloc_error(layout)).as_ptr().cast::<Secrets>())
+    };
+    secrets.collect(target.memory(), &plan.landmarks, &plan.settings);
+    secrets
+}
+
+/// Returns the report's directory, unless none could be written.
+fn publish(report: &mut Report, evidence: &mut Evidence, dump: &Dump, incident: &Incident, plan: &Plan) -> Option<PathBuf> {
+    loop {
+        let json = report::json(report);
+        let (minidump, left_out) = dump.encode(evidence, &json, plan.settings.max_dump_size).ok()?;
+        let summary = report::summary(report);
+        let files = [(DUMP, &*minidump), (SUMMARY, summary.as_bytes()), (JSON, json.as_slice())];
+        let (dir, passed_over) = directory::publish(plan, &incident.id(), &files).ok()?;
+        let passed_over = passed_over.map(|errno| {
+            let (root, error) = (plan.roots[0].resolve(), io::Error::from_raw_os_error(errno));
+            format!("the usual directory, {root}: it could not be written ({error})")
+        });
+        // Writing is what shows these, so a report that they are news to is written again.
+        let news: Vec<_> = left_out.into_iter().chain(passed_over).filter(|gap| !report.missing.contains(gap)).collect();
+        if news.is_empty() {
+            return Some(OsStr::from_bytes(dir.as_bytes()).into());
+        }
+        evidence.facts.missing.extend(news.iter().cloned());
+        report.missing.extend(news);
+    }
+}

@@ -1,0 +1,133 @@
+//! What the reporter is told. It is the same build of lastgasp, so it copies these out as bytes.
+
+use std::sync::atomic::AtomicBool;
+
+use once_cell::sync::OnceCell;
+
+use super::cause::Fault;
+use super::text::Text;
+use super::time::Utc;
+use super::{Launcher, os};
+use crate::config::Settings;
+use crate::process::{Address, Registers};
+use crate::report::Kind;
+
+/// The longest path of a report directory, in bytes.
+pub(crate) const LONGEST_PATH: usize = 1000;
+pub(crate) type PathText = Text<{ LONGEST_PATH + 100 }>;
+
+/// Set once, by the copy of lastgasp that owns the handlers.
+pub(crate) static PLAN: OnceCell<Plan> = OnceCell::new();
+/// Whether reports are wanted: false until `init` has finished, and inside the reporter.
+pub(crate) static ARMED: AtomicBool = AtomicBool::new(false);
+
+/// All that `init` prepared. It points into no heap, because the heap may be what is broken.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan {
+    pub settings: Settings,
+    /// Where reports go, best first. Unused ones are empty.
+    pub roots: [Root; 6],
+    pub launcher: Launcher,
+    pub landmarks: Landmarks,
+    /// The reserved `stage0::Workspace`.
+    pub workspace: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Root {
+    pub path: PathText,
+    /// The user's id ends the name. It is added late, since a host may drop its privileges.
+    pub per_user: bool,
+}
+
+impl Root {
+    pub fn resolve(&self) -> PathText {
+        let mut path = self.path;
+        if self.per_user {
+            path.print(format_args!("{}", os::user_id()));
+        }
+        path
+    }
+}
+
+/// Addresses that only the healthy process can look up. Each is 0 where there is no such thing.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Landmarks {
+    /// The first of the list of `Notes`.
+    pub notes: Address,
+    /// The header of the module that holds this copy of lastgasp.
+    pub own_module: Address,
+    /// The header of the executable.
+    pub executable: Address,
+    /// The C library's `environ`.
+    pub environment: Address,
+    /// The top of the main thread's stack, where the arguments and the first environment are.
+    pub startup_strings: (Address, Address),
+    /// glibc's `__abort_msg`.
+    pub abort_message: Address,
+    /// The code of `abort`.
+    pub abort: (Address, Address),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Trigger {
+    /// A fatal signal.
+    Signal,
+    /// A call of `exit` that is a death.
+    Exit,
+    /// A request. The process lives on.
+    Live,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Incident {
+    pub trigger: Trigger,
+    pub kind: Kind,
+    pub message: Text<2200>,
+    pub fault: Fault,
+    /// `errno` as the thread left it.
+    pub errno: i32,
+    /// Whether standard error is told.
+    pub announce: bool,
+    pub time: Utc,
+    pub pid: u32,
+    /// The thread that is reporting, whose registers these are.
+    pub thread: u64,
+    pub registers: Registers,
+    pub thread_pointer: Address,
+    /// The thread that the report marks as crashed.
+    pub marked_thread: u64,
+    /// The notes that hold the fatal panic, and its serial there, if it has unwound the stack.
+    pub unwound_panic: Option<(Address, u64)>,
+    /// The reporting thread's directory under `/proc`; empty where there is none.
+    pub proc_dir: Text<32>,
+    pub plan: Address,
+}
+
+impl Incident {
+    /// Fills in what is known of the calling thread. `self` is the workspace's, and is reused.
+    pub fn begin(&mut self, plan: &Plan, trigger: Trigger, registers: &Registers) {
+        let thread = os::thread_id();
+        *self = Self {
+            trigger,
+            kind: Kind::Abort,
+            message: Text::EMPTY,
+            fault: Fault::default(),
+            errno: os::errno(),
+            announce: true,
+            time: Utc::now(),
+            pid: os::process_id(),
+            thread,
+            registers: *registers,
+            thread_pointer: super::machine::thread_pointer(),
+            marked_thread: thread,
+            unwound_panic: None,
+            proc_dir: os::proc_dir(),
+            plan: Address::of(plan),
+        };
+    }
+
+    pub fn id(&self) -> Text<48> {
+        self.time.report_id(self.pid)
+    }
+}

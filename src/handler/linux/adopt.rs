@@ -1,0 +1,182 @@
+//! Alternate stacks, without which a stack overflow cannot be handled.
+//!
+//! Only a thread can set its own. One that was already running at `init` does so here, in a signal
+//! that it must not notice: the system call that the signal interrupted is carried on.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+use super::machine::{Context, SYSCALL_INSTRUCTION};
+use super::os::{self, syscall};
+use crate::process::Address;
+
+/// The size of each mapping. Its first 64 KiB are a guard, which suits any page size.
+pub(crate) static MAPPING_SIZE: AtomicUsize = AtomicUsize::new(0);
+pub(crate) const GUARD: usize = 64 << 10;
+/// The key whose destructor frees a thread's stack.
+pub(crate) static KEY: AtomicU32 = AtomicU32::new(u32::MAX);
+/// Stacks of threads that have ended, for the next ones.
+static SPARES: [AtomicUsize; 16] = [const { AtomicUsize::new(0) }; 16];
+
+/// A system call that a thread was seen to be blocked in.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct BlockedCall {
+    pub number: i64,
+    pub arguments: [u64; 4],
+    pub sp: Address,
+    pub pc: Address,
+}
+
+/// The `siginfo_t` of the request, as `sigqueue` lays it out.
+#[repr(C)]
+pub(crate) struct Request {
+    pub signal: i32,
+    pub magic: i32,
+    pub code: i32,
+    pub sender: [u32; 3],
+    pub call: *const BlockedCall,
+    pub rest: [u64; 12],
+}
+
+/// In `si_errno`, which `sigqueue` leaves zero.
+pub(crate) const MAGIC: i32 = 0x6c61_7374;
+
+/// How a call that a signal has cut short is carried on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Resume {
+    /// Make it again: it has no timeout, or the kernel has written back what is left.
+    Repeat,
+    /// The kernel remembers what is left until the handler returns, so finish it inside.
+    Continue,
+    /// Report a wake-up, which every user of a futex allows for.
+    Wake,
+}
+
+/// `None` for a call that cannot be carried on exactly. Such a thread is left alone.
+pub(crate) fn way_to_resume(number: i64, [_, second, third, fourth]: [u64; 4]) -> Option<Resume> {
+    /// A repeated `epoll_wait` starts its timeout over, so it can be this much late.
+    const SHORT_TIMEOUT_MS: i32 = 100;
+    let waits_for_all = |flags: u64| flags as i32 & libc::MSG_WAITALL != 0;
+    match number {
+        libc::SYS_futex => Some(Resume::Wake),
+        libc::SYS_clock_nanosleep if second as i32 & libc::TIMER_ABSTIME != 0 => Some(Resume::Repeat),
+        libc::SYS_clock_nanosleep | libc::SYS_nanosleep | libc::SYS_restart_syscall => Some(Resume::Continue),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_poll => Some(Resume::Continue),
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_select => Some(Resume::Repeat),
+        _ if is_epoll_wait(number) => (fourth as i32 <= SHORT_TIMEOUT_MS).then_some(Resume::Repeat),
+        libc::SYS_recvfrom => (!waits_for_all(fourth)).then_some(Resume::Repeat),
+        libc::SYS_recvmsg => (!waits_for_all(third)).then_some(Resume::Repeat),
+        libc::SYS_ppoll | libc::SYS_pselect6 | libc::SYS_read | libc::SYS_readv | libc::SYS_accept
+        | libc::SYS_accept4 | libc::SYS_wait4 | libc::SYS_waitid | libc::SYS_flock | libc::SYS_sched_yield
+        | libc::SYS_mmap | libc::SYS_munmap | libc::SYS_mprotect | libc::SYS_madvise | libc::SYS_clone
+        | libc::SYS_clone3 => Some(Resume::Repeat),
+        _ => None,
+    }
+}
+
+pub(crate) fn is_epoll_wait(number: i64) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if number == libc::SYS_epoll_wait {
+        return true;
+    }
+    number == libc::SYS_epoll_pwait
+}
+
+/// Serves the signal if it is our request, and says whether it was.
+pub(super) fn answer(info: &libc::siginfo_t, context: &mut Context) -> bool {
+    // SAFETY: both are 128 bytes of integers.
+    let request = unsafe { &*std::ptr::from_ref(info).cast::<Request>() };
+    if request.code != libc::SI_QUEUE || request.magic != MAGIC || request.sender[1] != os::process_id() {
+        return false;
+    }
+    // glibc allocates for keys from 32 on. Without the key, the stack outlives its thread.
+    let can_own = KEY.load(SeqCst) < 32;
+    if let Some(stack) = replacement_for(&context.stack, can_own) {
+        // The return from the signal installs what the context says.
+        context.stack = stack;
+    }
+    // SAFETY: `init` sent a pointer to a record that is never freed.
+    resume(unsafe { &*request.call }, context);
+    true
+}
+
+fn resume(seen: &BlockedCall, context: &mut Context) {
+    let instruction = (context.pc() - SYSCALL_INSTRUCTION.len() as u64).0 as *const [u8; SYSCALL_INSTRUCTION.len()];
+    let is_where_seen = (seen.pc, seen.sp) == (context.pc(), context.sp());
+    // SAFETY: the bytes are on the page that the thread is running, or were seen to hold its call.
+    let is_after_call = || is_where_seen || (context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION);
+    if context.syscall_result() != -i64::from(libc::EINTR) || !is_after_call() {
+        return;
+    }
+    // SAFETY: the instruction was just checked.
+    let call = if is_where_seen { Some((seen.number, seen.arguments)) } else { unsafe { context.last_syscall() } };
+    // With nothing to continue, the kernel answers EINTR again.
+    let way = call.map_or(Resume::Continue, |(number, arguments)| way_to_resume(number, arguments).unwrap_or(Resume::Repeat));
+    match (way, call) {
+        (Resume::Repeat, Some((number, [first, ..]))) => context.repeat_syscall(number, first),
+        (Resume::Wake, _) => context.set_syscall_result(0),
+        _ => {
+            os::mask_signals(libc::SIG_SETMASK, context.mask);
+            let result = syscall!(SYS_restart_syscall);
+            context.set_syscall_result(result.map_or_else(|errno| i64::from(errno).wrapping_neg(), |value| value as i64));
+        }
+    }
+}
+
+/// The usable size of our stacks. It is odd enough to tell ours from any other.
+pub(crate) fn stack_size() -> usize {
+    MAPPING_SIZE.load(SeqCst).wrapping_sub(GUARD).wrapping_sub(208)
+}
+
+/// A stack for the calling thread, unless `current` will do. With `own`, it ends with the thread.
+pub(crate) fn replacement_for(current: &libc::stack_t, own: bool) -> Option<libc::stack_t> {
+    let is_set = current.ss_flags & libc::SS_DISABLE == 0;
+    if current.ss_flags & libc::SS_ONSTACK != 0 || (is_set && current.ss_size >= stack_size()) {
+        return None;
+    }
+    let spare = SPARES.iter().filter(|spare| spare.load(SeqCst) != 0).map(|spare| spare.swap(0, SeqCst)).find(|&at| at != 0);
+    let mapping = spare.or_else(map_stack)?;
+    if own {
+        // SAFETY: the key exists, and the caller knows that storing under it will not allocate.
+        unsafe { libc::pthread_setspecific(KEY.load(SeqCst), mapping as *const c_void) };
+    }
+    Some(libc::stack_t { ss_sp: mapping.wrapping_add(GUARD) as *mut c_void, ss_flags: 0, ss_size: stack_size() })
+}
+
+fn map_stack() -> Option<usize> {
+    /// Linux 6.13, include/uapi/asm-generic/mman-common.h. Unlike `mprotect`, it spends no mapping.
+    const MADV_GUARD_INSTALL: i32 = 102;
+    let mapping = os::map_pages(MAPPING_SIZE.load(SeqCst)).ok()?;
+    syscall!(SYS_madvise, mapping, GUARD, MADV_GUARD_INSTALL).or_else(|_| syscall!(SYS_mprotect, mapping, GUARD, libc::PROT_NONE)).ok();
+    Some(mapping)
+}
+
+/// The destructor of [`KEY`].
+pub(crate) extern "C" fn release(mapping: *mut c_void) {
+    let (mapping, current) = (mapping as usize, os::signal_stack());
+    if current.ss_sp as usize == mapping.wrapping_add(GUARD) {
+        if current.ss_flags & libc::SS_ONSTACK != 0 {
+            return;
+        }
+        os::restore_signal_stack(&os::NO_SIGNAL_STACK);
+    }
+    if !SPARES.iter().any(|spare| spare.compare_exchange(0, mapping, SeqCst, SeqCst).is_ok()) {
+        syscall!(SYS_munmap, mapping, MAPPING_SIZE.load(SeqCst)).ok();
+    }
+}
+
+/// Stands in for `sigaltstack`. Hosts size their stacks for one handler, not for theirs and ours, so a
+/// thread keeps our stack when the host offers a smaller one.
+///
+/// # Safety
+/// That of `sigaltstack`.
+pub(crate) unsafe extern "C" fn host_sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> i32 {
+    // SAFETY: the host passes null or a valid pointer.
+    let is_smaller = unsafe { new.as_ref() }.is_some_and(|new| new.ss_flags == 0 && (2048..stack_size()).contains(&new.ss_size));
+    let new = if is_smaller && os::signal_stack().ss_size == stack_size() { std::ptr::null() } else { new };
+    syscall!(SYS_sigaltstack, new, old).map_err(os::set_errno).map_or(-1, |_| 0)
+}

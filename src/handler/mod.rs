@@ -1,0 +1,48 @@
+//! Everything that runs inside a signal handler: no heap, no lock, no panic.
+//!
+//! The lints below refuse the ways to panic, and `tests/signal_safety.rs` watches a real crash for
+//! allocations and system calls. Healthy code may call in here; nothing in here calls out, except
+//! for the plain data types of `process`, `config` and `report`.
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::string_slice,
+        clippy::unreachable,
+        clippy::unwrap_used
+    )
+)]
+
+pub(crate) mod cause;
+pub(crate) mod notes;
+pub(crate) mod text;
+pub(crate) mod time;
+
+#[cfg(backend)]
+pub(crate) mod context;
+#[cfg(backend)]
+pub(crate) mod cpu;
+#[cfg(backend)]
+pub(crate) mod guard;
+#[cfg(backend)]
+pub(crate) mod incident;
+#[cfg(backend)]
+pub(crate) mod last_words;
+#[cfg(backend = "linux")]
+mod linux;
+#[cfg(backend)]
+pub(crate) mod privacy;
+#[cfg(backend)]
+mod sketch;
+#[cfg(backend)]
+mod small_dump;
+#[cfg(backend)]
+pub(crate) mod stage0;
+#[cfg(backend)]
+pub(crate) mod walk;
+
+#[cfg(backend = "linux")]
+pub(crate) use linux::*;

@@ -1,0 +1,113 @@
+//! `init`: prepares all that the crash path needs, then puts the handlers in place.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::SeqCst;
+
+use framehop::{CacheNative, ExplicitModuleSectionInfo, Unwinder, UnwinderNative};
+use nix::unistd::{AccessFlags, eaccess};
+use once_cell::sync::OnceCell;
+
+use super::{copies, exit, panic};
+use crate::config::Lookup;
+use crate::config::places::{Place, places};
+use crate::handler::incident::{ARMED, LONGEST_PATH, PLAN, Plan, Root};
+use crate::handler::stage0::Workspace;
+use crate::handler::text::Text;
+use crate::handler::walk::{WALKER, Walker};
+use crate::handler::{directory, dispositions, os, signals};
+use crate::sys::{alt_stacks, interpose, loaded, reporter};
+use crate::{Config, Error};
+
+/// After a failure it can be tried again; after a success it does nothing.
+pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
+    static INSTALLED: OnceCell<()> = OnceCell::new();
+    let install = || {
+        let roots = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
+        let workspace = os::map_pages(size_of::<Workspace>()).map_err(refusal("reserve memory for the crash path"))?;
+        loaded::pin();
+        if copies::claim_or_join() {
+            let (launcher, landmarks) = (reporter::launcher(lookup), loaded::landmarks());
+            take_over(Plan { settings: config.settings, roots, launcher, landmarks, workspace })?;
+        } else {
+            // SAFETY: it was mapped just above, and nothing points into it.
+            unsafe { libc::munmap(workspace as *mut _, size_of::<Workspace>()) };
+        }
+        panic::install();
+        Ok(())
+    };
+    INSTALLED.get_or_try_init(install).copied()
+}
+
+fn take_over(plan: Plan) -> Result<(), Error> {
+    PLAN.get_or_init(|| plan);
+    WALKER.get_or_init(walker);
+    dispositions::take_over().map_err(refusal("install signal handlers"))?;
+    ARMED.store(true, SeqCst);
+    alt_stacks::prepare();
+    interpose::install();
+    alt_stacks::serve_running_threads(&alt_stacks::other_threads());
+    exit::install();
+    // SAFETY: our library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
+    Ok(())
+}
+
+extern "C" fn after_fork() {
+    dispositions::OWNER.store(os::process_id(), SeqCst);
+    signals::OPEN_OFFERS.store(0, SeqCst);
+}
+
+fn refusal(action: &'static str) -> impl Fn(i32) -> Error {
+    move |errno| Error::System { action, source: io::Error::from_raw_os_error(errno) }
+}
+
+/// The places from the first usable one on. One that the user chose must be usable.
+fn usable_roots(places: Vec<Place>, is_chosen: bool) -> Result<[Root; 6], Error> {
+    let root = |place: &Place| Root { path: Text::of(place.path.as_os_str().as_bytes()), per_user: place.per_user };
+    let mut first_error = None;
+    for (index, place) in places.iter().enumerate().take(if is_chosen { 1 } else { usize::MAX }) {
+        match check(&root(place)) {
+            Ok(()) => {
+                let mut rest = places[index..].iter().map(root).filter(|root| root.path.len() <= LONGEST_PATH);
+                return Ok(std::array::from_fn(|_| rest.next().unwrap_or(Root { path: Text::EMPTY, per_user: false })));
+            }
+            Err(source) => first_error = first_error.or(Some(Error::Directory { path: place.path.clone(), source })),
+        }
+    }
+    Err(first_error.unwrap_or(Error::Unsupported))
+}
+
+fn check(root: &Root) -> io::Result<()> {
+    let path = root.resolve();
+    if root.path.len() > LONGEST_PATH || path.as_c_str().count_bytes() != path.len() {
+        let problem = format!("its path holds a NUL or is longer than {LONGEST_PATH} bytes");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+    }
+    let is_symlink = || std::path::Path::new(std::ffi::OsStr::from_bytes(path.as_bytes())).is_symlink();
+    let refuse = |reason| io::Error::new(io::ErrorKind::PermissionDenied, reason);
+    match directory::make_root(&path) {
+        Ok(_) => Ok(eaccess(path.as_c_str(), AccessFlags::W_OK | AccessFlags::X_OK)?),
+        Err(directory::FOREIGN) => Err(refuse("it belongs to another user")),
+        Err(_) if is_symlink() => Err(refuse("it is a symlink; name the directory that it leads to")),
+        Err(errno) => Err(io::Error::from_raw_os_error(errno)),
+    }
+}
+
+fn walker() -> Walker {
+    let tables = loaded::unwind_tables();
+    let mut unwinder = UnwinderNative::new();
+    for module in &tables {
+        let place = |bytes: &[u8]| Some(bytes.as_ptr() as u64..bytes.as_ptr_range().end as u64);
+        let sections = ExplicitModuleSectionInfo {
+            base_svma: module.code.start,
+            eh_frame_svma: place(module.eh_frame),
+            eh_frame: Some(module.eh_frame),
+            eh_frame_hdr_svma: place(module.eh_frame_hdr),
+            eh_frame_hdr: Some(module.eh_frame_hdr),
+            ..Default::default()
+        };
+        unwinder.add_module(framehop::Module::new(String::new(), module.code.clone(), module.code.start, sections));
+    }
+    Walker { unwinder, cache: CacheNative::new_in().into(), tables }
+}

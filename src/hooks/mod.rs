@@ -1,0 +1,19 @@
+//! What runs while the process is healthy: `init`, and the hooks that it leaves in place.
+
+#[cfg(backend)]
+mod copies;
+#[cfg(backend)]
+pub(crate) mod exit;
+#[cfg(backend)]
+mod install;
+#[cfg(backend)]
+pub(crate) mod live;
+#[cfg(backend)]
+mod panic;
+#[cfg(not(backend))]
+mod unsupported;
+
+#[cfg(backend)]
+pub(crate) use {copies::snapshot, install::install};
+#[cfg(not(backend))]
+pub(crate) use unsupported::{install, snapshot};

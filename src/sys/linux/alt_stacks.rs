@@ -1,0 +1,151 @@
+//! Gets every thread an alternate stack: this one, those already running, and those to come.
+
+use std::ffi::c_void;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::{stat_field, status_field};
+use crate::handler::adopt::{self, BlockedCall, Request};
+use crate::handler::dispositions;
+use crate::handler::os::{self, syscall};
+use crate::process::Address;
+
+pub(super) static REAL_PTHREAD_CREATE: AtomicUsize = AtomicUsize::new(0);
+
+/// For our handler and the host's. The rest of a stack is for this CPU's signal frames.
+const HANDLER_ROOM: usize = 128 << 10;
+
+/// Serves the calling thread. It must run before anything else here.
+pub(crate) fn prepare() {
+    /// Linux 5.14, include/uapi/linux/auxvec.h.
+    const AT_MINSIGSTKSZ: libc::c_ulong = 51;
+    let mut key = 0;
+    // SAFETY: `key` outlives the call, and our library is never unloaded.
+    let (frame, has_key) = unsafe { (libc::getauxval(AT_MINSIGSTKSZ) as usize, libc::pthread_key_create(&mut key, Some(adopt::release)) == 0) };
+    let size = (HANDLER_ROOM + 4 * frame.max(libc::SIGSTKSZ)).next_multiple_of(adopt::GUARD);
+    adopt::MAPPING_SIZE.store(adopt::GUARD + size, SeqCst);
+    if has_key {
+        adopt::KEY.store(key, SeqCst);
+    }
+    serve_this_thread();
+}
+
+fn serve_this_thread() {
+    let has_key = adopt::KEY.load(SeqCst) != u32::MAX;
+    if let Some(stack) = has_key.then(|| adopt::replacement_for(&os::signal_stack(), true)).flatten() {
+        os::restore_signal_stack(&stack);
+    }
+    // The kernel kills for a blocked fault without calling any handler. Where the host has none, letting
+    // the signal in ends the process in the same way.
+    let is_unhandled = |&signal: &i32| signal != libc::SIGABRT && dispositions::of(signal).handler() == libc::SIG_DFL;
+    let unhandled = os::FATAL_SIGNALS.into_iter().filter(is_unhandled).fold(0, |set, signal| set | os::bit(signal));
+    os::mask_signals(libc::SIG_UNBLOCK, unhandled);
+}
+
+type ThreadMain = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+
+/// Stands in for `pthread_create`.
+pub(super) unsafe extern "C" fn host_pthread_create(thread: *mut c_void, attributes: *const c_void, main: ThreadMain, argument: *mut c_void) -> i32 {
+    type Create = unsafe extern "C" fn(*mut c_void, *const c_void, ThreadMain, *mut c_void) -> i32;
+
+    /// `pthread_exit` unwinds through this, so it holds nothing to drop.
+    unsafe extern "C-unwind" fn start_thread(start: *mut c_void) -> *mut c_void {
+        // SAFETY: `start` is the pair that was allocated below, and this thread is its only owner.
+        unsafe {
+            let (main, argument) = start.cast::<(ThreadMain, *mut c_void)>().read();
+            libc::free(start);
+            serve_this_thread();
+            main(argument)
+        }
+    }
+
+    // SAFETY: the real function was stored before we stood in for it, and gets the host's arguments.
+    // The pair comes from `malloc` because the global allocator may itself be starting this thread.
+    unsafe {
+        let create = std::mem::transmute::<usize, Create>(REAL_PTHREAD_CREATE.load(SeqCst));
+        let start = libc::malloc(size_of::<(ThreadMain, *mut c_void)>());
+        if start.is_null() {
+            return create(thread, attributes, main, argument);
+        }
+        start.cast::<(ThreadMain, *mut c_void)>().write((main, argument));
+        let error = create(thread, attributes, start_thread, start);
+        if error != 0 {
+            libc::free(start);
+        }
+        error
+    }
+}
+
+/// The ids of the other threads, as `/proc` numbers them.
+pub(crate) fn other_threads() -> Vec<u64> {
+    let own = os::proc_dir().to_string();
+    let entries = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    ids.filter(|id| own != format!("/proc/{id}")).collect()
+}
+
+/// Asks each of `threads` to set its stack. There is no need to wait: a thread takes its pending
+/// signal before it runs any more of its own code.
+pub(crate) fn serve_running_threads(threads: &[u64]) {
+    if threads.is_empty() {
+        return;
+    }
+    let status = fs::read("/proc/thread-self/status").unwrap_or_default();
+    // A debugger would stop at the signal as if it were a crash.
+    if status_field(&status, "TracerPid") != Some("0") {
+        return;
+    }
+    let is_renumbered = status_field(&status, "Pid") != Some(&os::thread_id().to_string());
+    // A thread reads its record whenever it next runs, so they are never freed.
+    let calls = vec![BlockedCall::default(); threads.len()].leak();
+    for (&id, call) in threads.iter().zip(calls) {
+        let dir = format!("/proc/self/task/{id}");
+        let id = if is_renumbered { super::threads::id_in_namespace(Path::new(&dir)) } else { Some(id) };
+        id.and_then(|id| ask(Path::new(&dir), id, call));
+    }
+}
+
+fn ask(dir: &Path, thread: u64, call: &'static mut BlockedCall) -> Option<()> {
+    let signal = carrier(dir)?;
+    if let Some(blocked) = blocked_call(dir) {
+        adopt::way_to_resume(blocked.number, blocked.arguments)?;
+        *call = blocked;
+    }
+    let sender = [0, os::process_id(), 0];
+    let request = Request { signal, magic: adopt::MAGIC, code: libc::SI_QUEUE, sender, call, rest: [0; 12] };
+    syscall!(SYS_rt_tgsigqueueinfo, os::process_id(), thread, signal, &raw const request).ok().map(drop)
+}
+
+/// One of our signals that the thread lets in and the host has no handler for.
+fn carrier(dir: &Path) -> Option<i32> {
+    /// Only the C library blocks its own first signal, and only for a moment, as while a thread starts.
+    const PASSING: u64 = os::bit(32);
+    let mut buffer = [0; 1024];
+    let mut blocked: u64 = stat_field(read_once(&dir.join("stat"), &mut buffer)?, 32)?.parse().ok()?;
+    if blocked & os::bit(libc::SIGSYS) != 0 {
+        let status = fs::read(dir.join("status")).ok()?;
+        let whole = u64::from_str_radix(status_field(&status, "SigBlk")?, 16).ok()?;
+        blocked = if whole & PASSING != 0 { 0 } else { whole };
+    }
+    let mut signals = [libc::SIGSYS, libc::SIGFPE, libc::SIGILL, libc::SIGBUS, libc::SIGSEGV].into_iter();
+    signals.find(|&signal| blocked & os::bit(signal) == 0 && !dispositions::of(signal).is_function())
+}
+
+/// The system call that the thread is blocked in, if it is.
+pub(super) fn blocked_call(dir: &Path) -> Option<BlockedCall> {
+    let mut buffer = [0; 256];
+    let mut words = str::from_utf8(read_once(&dir.join("syscall"), &mut buffer)?).ok()?.split_ascii_whitespace();
+    let number = words.next()?.parse().ok()?;
+    let values: Vec<u64> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+    let &[first, second, third, fourth, _, _, sp, pc] = values.as_slice() else { return None };
+    Some(BlockedCall { number, arguments: [first, second, third, fourth], sp: Address(sp), pc: Address(pc) })
+}
+
+/// Half the system calls of `fs::read`, which counts when there are many threads.
+pub(super) fn read_once<'a>(path: &Path, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    let len = File::open(path).ok()?.read(buffer).ok()?;
+    Some(&buffer[..len])
+}

@@ -1,0 +1,152 @@
+//! Reads and rewrites the tables through which modules find each other's functions.
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use libc::{Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE};
+
+use super::loaded::{self, Mapped};
+use crate::handler::modules::Image;
+use crate::process::Address;
+
+// From glibc 2.36, elf/elf.h.
+const DT_PLTRELSZ: u64 = 2;
+const DT_STRTAB: u64 = 5;
+const DT_SYMTAB: u64 = 6;
+const DT_RELA: u64 = 7;
+const DT_RELASZ: u64 = 8;
+const DT_JMPREL: u64 = 23;
+const DT_GNU_HASH: u64 = 0x6fff_fef5;
+const DT_RELACOUNT: u64 = 0x6fff_fff9;
+/// `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`.
+const IMPORT_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
+
+fn value(image: &Image, wanted: u64) -> Option<u64> {
+    image.dynamic(&Mapped).find(|[tag, _]| *tag == wanted).map(|[_, value]| value)
+}
+
+/// glibc adds the bias to these entries in place; musl and the vDSO do not.
+fn table<T>(image: &Image, tag: u64) -> Option<*const T> {
+    let address = value(image, tag)?;
+    Some((if address < image.base.0 { address.wrapping_add(image.bias) } else { address }) as *const T)
+}
+
+struct Symbols {
+    entries: *const Elf64_Sym,
+    names: *const libc::c_char,
+}
+
+impl Symbols {
+    fn of(image: &Image) -> Option<Self> {
+        Some(Self { entries: table(image, DT_SYMTAB)?, names: table(image, DT_STRTAB)? })
+    }
+
+    /// # Safety
+    /// `index` comes from one of the same module's tables.
+    unsafe fn get(&self, index: usize) -> (*const Elf64_Sym, &'static CStr) {
+        // SAFETY: the loader trusts the same tables.
+        unsafe { (self.entries.add(index), CStr::from_ptr(self.names.add((*self.entries.add(index)).st_name as usize))) }
+    }
+}
+
+/// Every version of `name` that the module defines, by its GNU hash table.
+fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
+    let (Some(symbols), Some(header)) = (Symbols::of(image), table::<u32>(image, DT_GNU_HASH)) else {
+        return Vec::new();
+    };
+    let hash = name.to_bytes().iter().fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+    let mut found = Vec::new();
+    // SAFETY: this is the walk that the loader makes of the same table.
+    unsafe {
+        let [bucket_count, first_symbol, filter_words, _] = header.cast::<[u32; 4]>().read().map(|word| word as usize);
+        let buckets = header.add(4 + 2 * filter_words);
+        let mut index = (hash as usize).checked_rem(bucket_count).map_or(0, |bucket| *buckets.add(bucket) as usize);
+        while index >= first_symbol.max(1) {
+            let link = *buckets.add(bucket_count + index - first_symbol);
+            let (symbol, symbol_name) = symbols.get(index);
+            if link | 1 == hash | 1 && (*symbol).st_shndx != 0 && symbol_name == name {
+                found.push(symbol);
+            }
+            index = if link & 1 == 1 { 0 } else { index + 1 };
+        }
+    }
+    found
+}
+
+/// The address and size of `name`, if this module defines it.
+pub(super) fn defined_in(image: &Image, name: &CStr) -> Option<(Address, u64)> {
+    // SAFETY: it points into the module's symbol table.
+    let symbol = unsafe { definitions(image, name).first()?.read() };
+    Some((Address(image.bias) + symbol.st_value, symbol.st_size))
+}
+
+/// The modules that make up the C library, in load order.
+pub(super) fn c_library() -> Vec<Image> {
+    let mut images = Vec::new();
+    loaded::each(|path, image| {
+        let name = std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
+        if ["libc.so", "libc.musl", "ld-musl", "libpthread.so"].iter().any(|start| name.starts_with(start.as_bytes())) {
+            images.push(*image);
+        }
+    });
+    images
+}
+
+pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
+    c_library().iter().find_map(|image| defined_in(image, name))
+}
+
+/// Makes every later lookup of `name` in this module give `replacement`.
+pub(super) fn redefine(image: &Image, name: &CStr, replacement: usize) {
+    for symbol in definitions(image, name) {
+        let field = Address::of(symbol) + std::mem::offset_of!(Elf64_Sym, st_value) as u64;
+        overwrite(image, field, (replacement as u64).wrapping_sub(image.bias));
+    }
+}
+
+/// Offers each import's address and name to `replace`, and stores what it returns. It allocates nothing.
+pub(super) fn rebind(image: &Image, replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>) {
+    let Some(symbols) = Symbols::of(image) else { return };
+    // Relative relocations come first, and a large library has hundreds of thousands.
+    let relative = value(image, DT_RELACOUNT).unwrap_or(0);
+    for (start, size, skip) in [(DT_RELA, DT_RELASZ, relative), (DT_JMPREL, DT_PLTRELSZ, 0)] {
+        let Some((start, size)) = table::<[u64; 3]>(image, start).zip(value(image, size)) else { continue };
+        // SAFETY: these are the `Elf64_Rela` entries that the loader has applied.
+        let relocations = unsafe { std::slice::from_raw_parts(start, size as usize / 24) };
+        for &[offset, info, _] in relocations.iter().skip(skip as usize) {
+            if !IMPORT_KINDS.contains(&(info as u32)) {
+                continue;
+            }
+            let slot = Address(image.bias) + offset;
+            // SAFETY: the slot and the symbol are the relocation's own.
+            let (bound, name) = unsafe { ((slot.0 as *const usize).read_volatile(), || symbols.get((info >> 32) as usize).1) };
+            if let Some(replacement) = replace(bound, &name) {
+                overwrite(image, slot, replacement as u64);
+            }
+        }
+    }
+}
+
+/// Stores a word in a module, and leaves the page's protection as it was. If the system refuses, the
+/// word stays as it is.
+fn overwrite(image: &Image, address: Address, word: u64) {
+    // SAFETY: it only reads the process's auxiliary vector.
+    let page_size = unsafe { libc::getauxval(libc::AT_PAGESZ) };
+    let page_of = |address: Address| address.0 & !(page_size - 1);
+    let mut loads = image.segments(&Mapped, libc::PT_LOAD);
+    let Some(load) = loads.find(|load| address - image.start_of(load) < load.p_memsz) else { return };
+    let is_sealed = image.segments(&Mapped, libc::PT_GNU_RELRO).any(|relro| {
+        let start = image.start_of(&relro);
+        (page_of(start)..page_of(start + relro.p_memsz)).contains(&address.0)
+    });
+    let is_writable = load.p_flags & libc::PF_W != 0 && !is_sealed;
+    let usual = if load.p_flags & libc::PF_X != 0 { PROT_READ | PROT_EXEC } else { PROT_READ };
+    // SAFETY: the page is this module's, stays readable throughout, and gets one aligned store.
+    unsafe {
+        let protect = |flags| is_writable || libc::mprotect(page_of(address) as *mut _, page_size as usize, flags) == 0;
+        if protect(usual | PROT_WRITE) {
+            AtomicU64::from_ptr(address.0 as *mut u64).store(word, Ordering::SeqCst);
+            protect(usual);
+        }
+    }
+}

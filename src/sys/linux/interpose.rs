@@ -1,0 +1,43 @@
+//! Stands in for a few functions of the C library, for every module, as `LD_PRELOAD` would have.
+//!
+//! A library loaded by `dlopen` comes too late for the loader to do it. So the C library's symbol is
+//! changed, for the lookups still to come, and so is each import that is already bound to it.
+
+use std::ffi::CStr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::{alt_stacks, imports, loaded};
+use crate::handler::{adopt, dispositions};
+use crate::hooks::exit;
+
+/// For stand-ins that make the system call themselves.
+static UNUSED: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn install() {
+    let stand_ins: [(&CStr, *const (), &AtomicUsize); 7] = [
+        (c"pthread_create", alt_stacks::host_pthread_create as _, &alt_stacks::REAL_PTHREAD_CREATE),
+        (c"sigaction", dispositions::host_sigaction as _, &dispositions::REAL_SIGACTION),
+        (c"signal", dispositions::host_signal as _, &dispositions::REAL_SIGNAL),
+        (c"__sysv_signal", dispositions::host_sysv_signal as _, &dispositions::REAL_SYSV_SIGNAL),
+        (c"sigaltstack", adopt::host_sigaltstack as _, &UNUSED),
+        (c"_exit", exit::host_exit_now as _, &UNUSED),
+        (c"_Exit", exit::host_exit_now as _, &UNUSED),
+    ];
+    let c_library = imports::c_library();
+    let mut swaps = Vec::new();
+    for (name, stand_in, real) in stand_ins {
+        let definition = c_library.iter().find_map(|image| Some((image, imports::defined_in(image, name)?)));
+        if let Some((image, (address, _))) = definition {
+            real.store(address.0 as usize, SeqCst);
+            imports::redefine(image, name, stand_in as usize);
+            swaps.push((address.0 as usize, stand_in as usize));
+        }
+    }
+    // This waits for any `dlopen` under way, whose tables may be bound but not yet sealed.
+    // SAFETY: the executable's own handle is never unloaded.
+    unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
+    loaded::each(|_, image| {
+        imports::rebind(image, |bound, _| swaps.iter().find(|(real, _)| *real == bound).map(|swap| swap.1));
+    });
+}

@@ -1,0 +1,65 @@
+//! The memory map in `/proc`, and the modules in it.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::handler::modules::Image;
+use crate::process::{Address, Mapping, Memory, Module};
+
+/// Each mapping, with the inode of its file.
+pub(super) fn parse(maps: &[u8]) -> impl Iterator<Item = (Mapping, u64)> {
+    maps.split(|&byte| byte == b'\n').filter_map(|line| {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut text = || str::from_utf8(fields.next()?).ok();
+        let hex = |digits| u64::from_str_radix(digits, 16).ok();
+        let ((start, end), rights) = (text()?.split_once('-')?, text()?);
+        let (file_offset, _device, inode) = (hex(text()?)?, text()?, text()?.parse().ok()?);
+        let mapping = Mapping {
+            range: Address(hex(start)?)..Address(hex(end)?),
+            readable: rights.contains('r'),
+            writable: rights.contains('w'),
+            executable: rights.contains('x'),
+            file_offset,
+            name: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+        };
+        Some((mapping, inode))
+    })
+}
+
+/// The ELF files that are mapped to be run, as opposed to read.
+pub(super) fn modules(maps: &[u8], memory: &dyn Memory, proc_dir: &Path) -> Vec<Module> {
+    let named: Vec<_> = parse(maps).filter(|(mapping, inode)| *inode != 0 || mapping.name == Path::new("[vdso]")).collect();
+    let mut modules: Vec<Module> = Vec::new();
+    for (index, (first, inode)) in named.iter().enumerate() {
+        let is_new = modules.last().is_none_or(|last| last.range().end <= first.range.start);
+        let mut same_file = named[index..].iter().take_while(|(_, other)| other == inode).map(|(mapping, _)| mapping);
+        // Reading a mapped device, or a data file on a dead server, could do harm or block.
+        let code = same_file.find(|mapping| mapping.executable).filter(|_| is_new && first.file_offset == 0);
+        let image = code.and_then(|code| {
+            Image::at(memory, first.range.start).filter(|image| code.range.start - image.base < image.size)
+        });
+        if let Some(image) = image {
+            let name = first.name.as_os_str().as_bytes();
+            let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name));
+            modules.push(Module { mapped_file: mapped_file(first, *inode, proc_dir), ..module(&image, path) });
+        }
+    }
+    modules
+}
+
+pub(super) fn module(image: &Image, path: &OsStr) -> Module {
+    let build_id = image.build_id.as_bytes().to_vec();
+    Module { base: image.base, size: image.size, path: path.into(), build_id, mapped_file: None }
+}
+
+/// The path itself while it names the same inode; else a link to the mapping, which only the
+/// privileged may open unless it is the executable.
+fn mapped_file(mapping: &Mapping, inode: u64, proc_dir: &Path) -> Option<PathBuf> {
+    let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
+    let is_same = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == inode);
+    let candidates = [mapping.name.clone(), proc_dir.join("exe"), "/proc/self/fd/3".into()];
+    candidates.into_iter().find(is_same).or_else(|| Some(proc_dir.join(link)).filter(|link| File::open(link).is_ok()))
+}

@@ -1,0 +1,43 @@
+//! Linux.
+
+pub(crate) mod alt_stacks;
+mod imports;
+pub(crate) mod interpose;
+pub(crate) mod loaded;
+mod maps;
+mod private_heap;
+mod remote;
+pub(crate) mod reporter;
+mod target;
+mod threads;
+
+use std::fs;
+use std::path::Path;
+
+pub(crate) use target::Target;
+pub(crate) use threads::Stopped;
+
+/// Tells a running process from any other that had or will have its id.
+pub(crate) fn process_instance(pid: u32) -> Option<String> {
+    instance_at(Path::new(&format!("/proc/{pid}")))
+}
+
+fn instance_at(proc_dir: &Path) -> Option<String> {
+    let stat = fs::read(proc_dir.join("stat")).ok()?;
+    let has_ended = ["Z", "X"].contains(&stat_field(&stat, 3)?) && stat_field(&stat, 20)? == "1";
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().filter(|_| !has_ended)?;
+    Some(format!("{}/{}", boot.trim(), stat_field(&stat, 22)?))
+}
+
+/// A field of a `stat` file, numbered as in proc(5). The second, the name, may hold any byte.
+pub(crate) fn stat_field(stat: &[u8], number: usize) -> Option<&str> {
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_ascii_whitespace().nth(number.checked_sub(3)?)
+}
+
+/// The value of a `Name: value` line, as in a `status` file.
+pub(crate) fn status_field<'a>(status: &'a [u8], name: &str) -> Option<&'a str> {
+    let mut lines = status.split(|&byte| byte == b'\n');
+    let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
+    str::from_utf8(value).ok().map(str::trim)
+}
