@@ -11,15 +11,23 @@ use crate::unwind::{FoundBy, RawFrame, Stack};
 
 /// Walks the reporting thread. If a host's handler is ending the process because of a fault, as Rust's,
 /// Lean's and the JVM's do, the incident becomes that fault and the stack starts there.
-pub(super) fn settle(incident: &mut Incident, target: &Target, plan: &Plan, walk: impl Fn(&Registers) -> Stack) -> Stack {
+pub(super) fn settle(
+    incident: &mut Incident,
+    target: &Target,
+    plan: &Plan,
+    walk: impl Fn(&Registers) -> Stack,
+) -> Stack {
     let mut stack = walk(&incident.registers);
     let is_ours = |frame: &RawFrame| {
-        process::module_at(&target.modules, frame.code_address()).is_some_and(|module| module.base == plan.landmarks.own_module)
+        process::module_at(&target.modules, frame.code_address())
+            .is_some_and(|module| module.base == plan.landmarks.own_module)
     };
     // Our handler is two frames before the interrupted one, with the kernel's trampoline between. Only
     // such a frame is sure to have its `siginfo` filled in.
     let first_fault = stack.frames.windows(3).rev().find_map(|frames| match frames[2].found_by {
-        FoundBy::SignalFrame { context } if is_ours(&frames[0]) => target.fault_at(context, incident.pid),
+        FoundBy::SignalFrame { context } if is_ours(&frames[0]) => {
+            target.fault_at(context, incident.pid)
+        }
         _ => None,
     });
     if let Some((fault, registers)) = first_fault.filter(|_| incident.trigger != Trigger::Live) {
@@ -35,8 +43,13 @@ pub(super) fn settle(incident: &mut Incident, target: &Target, plan: &Plan, walk
         }
         stack = walk(&registers);
     }
-    let mapping = incident.fault.known_address().and_then(|address| process::mapping_at(&target.mappings, address));
-    if let Some(file) = mapping.filter(|mapping| incident.kind == Kind::BusError && mapping.name.is_absolute()) {
+    let mapping = incident
+        .fault
+        .known_address()
+        .and_then(|address| process::mapping_at(&target.mappings, address));
+    if let Some(file) =
+        mapping.filter(|mapping| incident.kind == Kind::BusError && mapping.name.is_absolute())
+    {
         incident.message.print(format_args!(": {}", file.name.display()));
     }
     stack
@@ -45,16 +58,32 @@ pub(super) fn settle(incident: &mut Incident, target: &Target, plan: &Plan, walk
 /// A panic that unwound before it aborted took its frames with it. The panic hook saw them.
 pub(super) fn restore_unwound_frames(stack: &mut Stack, incident: &Incident, memory: &dyn Memory) {
     let Some((address, serial)) = incident.unwound_panic else { return };
-    let Some(panic) = (NotesAt { memory, address }).last_panic(incident.thread, serial + 1) else { return };
-    let words: Vec<_> = panic.key().as_chunks().0.iter().map(|word| Address(u64::from_le_bytes(*word))).collect();
+    let Some(panic) = (NotesAt { memory, address }).last_panic(incident.thread, serial + 1) else {
+        return;
+    };
+    let words: Vec<_> =
+        panic.key().as_chunks().0.iter().map(|word| Address(u64::from_le_bytes(*word))).collect();
     let pairs = words.as_chunks().0.iter().filter(|[pc, _]| pc.0 != 0);
-    let mut frames: Vec<_> = pairs.map(|&[pc, sp]| RawFrame::new(pc, sp, Address(0), FoundBy::UnwindTable)).collect();
+    let mut frames: Vec<_> = pairs
+        .map(|&[pc, sp]| RawFrame {
+            pc,
+            sp,
+            fp: Address(0),
+            found_by: FoundBy::UnwindTable,
+            repeat: 1,
+            skipped: 0,
+        })
+        .collect();
     // The two stacks meet at the first frame that both have. If they do not, the record was too short.
     let meeting = frames.iter().enumerate().find_map(|(seen, frame)| {
-        Some((seen, stack.frames.iter().position(|live| (live.pc, live.sp) == (frame.pc, frame.sp))?))
+        Some((
+            seen,
+            stack.frames.iter().position(|live| (live.pc, live.sp) == (frame.pc, frame.sp))?,
+        ))
     });
     let Some(last) = frames.last().copied() else { return };
-    let (seen, live) = meeting.unwrap_or_else(|| (frames.len(), stack.frames.partition_point(|live| live.sp <= last.sp)));
+    let (seen, live) = meeting
+        .unwrap_or_else(|| (frames.len(), stack.frames.partition_point(|live| live.sp <= last.sp)));
     frames.truncate(seen);
     if let Some(next) = stack.frames.get_mut(live).filter(|_| meeting.is_none()) {
         next.found_by = FoundBy::PastGap { bytes: next.sp - last.sp };

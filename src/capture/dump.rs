@@ -5,7 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use minidump_writer::mem_writer::{Buffer, MemoryArrayWriter, MemoryWriter, MemoryWriterError, write_string_to_location};
+use minidump_writer::mem_writer::{
+    Buffer, MemoryArrayWriter, MemoryWriter, MemoryWriterError, write_string_to_location,
+};
 use minidump_writer::minidump_format::format::CvSignature;
 use minidump_writer::minidump_format::*;
 
@@ -45,9 +47,21 @@ pub(super) struct Dump {
 
 impl Dump {
     /// Copies memory out of the stopped process. Threads and stacks get half of the cap at most.
-    pub fn capture(process: &Process<'_>, stacks: &[Stack], incident: &Incident, plan: &Plan, target: &Target) -> Self {
-        let mut threads: Vec<_> = process.threads.iter().zip(stacks).filter(|(thread, _)| thread.registers.is_some()).collect();
-        let marked = threads.iter().position(|(thread, _)| thread.id == incident.marked_thread).unwrap_or(0);
+    pub fn capture(
+        process: &Process<'_>,
+        stacks: &[Stack],
+        incident: &Incident,
+        plan: &Plan,
+        target: &Target,
+    ) -> Self {
+        let mut threads: Vec<_> = process
+            .threads
+            .iter()
+            .zip(stacks)
+            .filter(|(thread, _)| thread.registers.is_some())
+            .collect();
+        let marked =
+            threads.iter().position(|(thread, _)| thread.id == incident.marked_thread).unwrap_or(0);
         threads[..=marked].rotate_right(1);
         let mut dump = Self {
             incident: *incident,
@@ -56,7 +70,11 @@ impl Dump {
             code: None,
             modules: process.modules.to_vec(),
             os_version: target.os_version().unwrap_or_default(),
-            texts: target.text_streams().into_iter().map(|(kind, text)| (kind, text.to_vec())).collect(),
+            texts: target
+                .text_streams()
+                .into_iter()
+                .map(|(kind, text)| (kind, text.to_vec()))
+                .collect(),
             has_every_thread: true,
         };
         let mut room = plan.settings.max_dump_size / 2;
@@ -67,10 +85,16 @@ impl Dump {
             };
             room = rest;
             let share = room / (threads.len() - index) as u64;
-            let limit = if index == 0 { CRASHED_STACK.min(room / 4) } else { OTHER_STACK.min(share.max(2048) / 2) };
+            let limit = if index == 0 {
+                CRASHED_STACK.min(room / 4)
+            } else {
+                OTHER_STACK.min(share.max(2048) / 2)
+            };
             let pieces = stacks::pieces(stack, limit & !7, process, &plan.landmarks);
             for piece in &pieces {
-                let bytes = process.memory.read_up_to(piece.start, (piece.end - piece.start).min(room) as usize);
+                let bytes = process
+                    .memory
+                    .read_up_to(piece.start, (piece.end - piece.start).min(room) as usize);
                 room -= bytes.len() as u64;
                 dump.add_stack(piece.start, bytes);
             }
@@ -100,25 +124,37 @@ impl Dump {
         for (&start, bytes) in &mut self.stacks {
             secrets.blank(bytes);
             if settings.scrub_stacks {
-                let stack = process::mapping_at(&target.mappings, start).map(|mapping| mapping.range.clone());
+                let stack = process::mapping_at(&target.mappings, start)
+                    .map(|mapping| mapping.range.clone());
                 let stack = stack.unwrap_or(start..start + bytes.len() as u64);
-                privacy::scrub(bytes, |word| stack.contains(&word) || process::module_at(&target.modules, word).is_some());
+                privacy::scrub(bytes, |word| {
+                    stack.contains(&word) || process::module_at(&target.modules, word).is_some()
+                });
             }
         }
     }
 
     /// The file, and a line for `missing` if the cap kept anything out. What goes in first matters most.
-    pub fn encode(&self, evidence: &Evidence, report: &[u8], cap: u64) -> Result<(Buffer, Option<String>)> {
+    pub fn encode(
+        &self,
+        evidence: &Evidence,
+        report: &[u8],
+        cap: u64,
+    ) -> Result<(Buffer, Option<String>)> {
         let mut file = Writer { buffer: Buffer::with_capacity(256 << 10), streams: Vec::new() };
         let mut header = MemoryWriter::<MDRawHeader>::alloc(&mut file.buffer)?;
-        let mut directory = MemoryArrayWriter::<MDRawDirectory>::alloc_array(&mut file.buffer, MOST_STREAMS)?;
+        let mut directory =
+            MemoryArrayWriter::<MDRawDirectory>::alloc_array(&mut file.buffer, MOST_STREAMS)?;
         self.write_system(&mut file)?;
         self.write_threads(&mut file)?;
         let mut is_whole = self.write_modules(&mut file, cap * 3 / 4)? && self.has_every_thread;
 
         let evidence = serde_json::to_vec(evidence).unwrap_or_default();
         let texts = self.texts.iter().map(|(kind, text)| (*kind, text.as_slice()));
-        for (kind, bytes) in [(EVIDENCE_STREAM, evidence.as_slice()), (REPORT_STREAM, report)].into_iter().chain(texts) {
+        for (kind, bytes) in [(EVIDENCE_STREAM, evidence.as_slice()), (REPORT_STREAM, report)]
+            .into_iter()
+            .chain(texts)
+        {
             match file.buffer.position() + bytes.len() as u64 + 8 <= cap {
                 true => file.stream(kind, |buffer| Ok(buffer.write_all(bytes)))?,
                 false => is_whole = false,
@@ -139,7 +175,12 @@ impl Dump {
             flags: 0,
         };
         header.set_value(&mut file.buffer, value)?;
-        Ok((file.buffer, (!is_whole).then(|| "part of crash.dmp: it would have passed LASTGASP_MAX_DUMP_SIZE".to_owned())))
+        Ok((
+            file.buffer,
+            (!is_whole).then(|| {
+                "part of crash.dmp: it would have passed LASTGASP_MAX_DUMP_SIZE".to_owned()
+            }),
+        ))
     }
 
     fn write_system(&self, file: &mut Writer) -> Result<()> {
@@ -149,16 +190,32 @@ impl Dump {
         system.number_of_processors = 1;
         system.platform_id = os::MINIDUMP_PLATFORM;
         system.csd_version_rva = write_string_to_location(&mut file.buffer, &self.os_version)?.rva;
-        file.stream(MDStreamType::SystemInfoStream as u32, |buffer| MemoryWriter::alloc_with_val(buffer, system).map(drop))?;
+        file.stream(MDStreamType::SystemInfoStream as u32, |buffer| {
+            MemoryWriter::alloc_with_val(buffer, system).map(drop)
+        })?;
         // Its size, the flag for a process id, the id, and three unused times.
         let misc = [24, 1, self.incident.pid, 0, 0, 0];
-        file.stream(MDStreamType::MiscInfoStream as u32, |buffer| MemoryArrayWriter::alloc_from_array(buffer, &misc).map(drop))
+        file.stream(MDStreamType::MiscInfoStream as u32, |buffer| {
+            MemoryArrayWriter::alloc_from_array(buffer, &misc).map(drop)
+        })
     }
 
     fn write_threads(&self, file: &mut Writer) -> Result<()> {
-        let code = self.code.iter().map(|(start, bytes)| (start, bytes)).filter(|(_, bytes)| !bytes.is_empty());
+        let code = self
+            .code
+            .iter()
+            .map(|(start, bytes)| (start, bytes))
+            .filter(|(_, bytes)| !bytes.is_empty());
         let regions: BTreeMap<_, _> = (self.stacks.iter().chain(code))
-            .map(|(&start, bytes)| (start, MDMemoryDescriptor { start_of_memory_range: start.0, memory: file.bytes(bytes) }))
+            .map(|(&start, bytes)| {
+                (
+                    start,
+                    MDMemoryDescriptor {
+                        start_of_memory_range: start.0,
+                        memory: file.bytes(bytes),
+                    },
+                )
+            })
             .collect();
         let (mut threads, mut names) = (Vec::new(), Vec::new());
         for (thread, stack) in &self.threads {
@@ -184,14 +241,27 @@ impl Dump {
             let exception = MDRawExceptionStream {
                 thread_id: marked.thread_id,
                 __align: 0,
-                exception_record: MDException { exception_code, exception_flags, exception_address, ..Default::default() },
+                exception_record: MDException {
+                    exception_code,
+                    exception_flags,
+                    exception_address,
+                    ..Default::default()
+                },
                 thread_context: marked.thread_context,
             };
-            file.stream(MDStreamType::ExceptionStream as u32, |buffer| MemoryWriter::alloc_with_val(buffer, exception).map(drop))?;
+            file.stream(MDStreamType::ExceptionStream as u32, |buffer| {
+                MemoryWriter::alloc_with_val(buffer, exception).map(drop)
+            })?;
         }
-        file.list(MDStreamType::ThreadListStream, threads.len(), |buffer| MemoryArrayWriter::alloc_from_iter(buffer, threads).map(drop))?;
-        file.list(MDStreamType::ThreadNamesStream, names.len(), |buffer| MemoryArrayWriter::alloc_from_iter(buffer, names).map(drop))?;
-        file.list(MDStreamType::MemoryListStream, regions.len(), |buffer| MemoryArrayWriter::alloc_from_iter(buffer, regions.into_values()).map(drop))
+        file.list(MDStreamType::ThreadListStream, threads.len(), |buffer| {
+            MemoryArrayWriter::alloc_from_iter(buffer, threads).map(drop)
+        })?;
+        file.list(MDStreamType::ThreadNamesStream, names.len(), |buffer| {
+            MemoryArrayWriter::alloc_from_iter(buffer, names).map(drop)
+        })?;
+        file.list(MDStreamType::MemoryListStream, regions.len(), |buffer| {
+            MemoryArrayWriter::alloc_from_iter(buffer, regions.into_values()).map(drop)
+        })
     }
 
     /// Whether all of them fitted below the offset `limit`.
@@ -201,17 +271,28 @@ impl Dump {
             if file.buffer.position() + 108 * entries.len() as u64 > limit {
                 break;
             }
-            let id = [&(CvSignature::Elf as u32).to_le_bytes(), module.build_id.as_slice()].concat();
+            let id =
+                [&(CvSignature::Elf as u32).to_le_bytes(), module.build_id.as_slice()].concat();
             entries.push(MDRawModule {
                 base_of_image: module.base.0,
                 size_of_image: module.size.try_into().unwrap_or(u32::MAX),
-                module_name_rva: write_string_to_location(&mut file.buffer, &module.path.to_string_lossy())?.rva,
-                cv_record: if module.build_id.is_empty() { Default::default() } else { file.bytes(&id) },
+                module_name_rva: write_string_to_location(
+                    &mut file.buffer,
+                    &module.path.to_string_lossy(),
+                )?
+                .rva,
+                cv_record: if module.build_id.is_empty() {
+                    Default::default()
+                } else {
+                    file.bytes(&id)
+                },
                 ..Default::default()
             });
         }
         let count = entries.len();
-        file.list(MDStreamType::ModuleListStream, count, |buffer| MemoryArrayWriter::alloc_from_iter(buffer, entries).map(drop))?;
+        file.list(MDStreamType::ModuleListStream, count, |buffer| {
+            MemoryArrayWriter::alloc_from_iter(buffer, entries).map(drop)
+        })?;
         Ok(count == self.modules.len())
     }
 }
@@ -227,7 +308,11 @@ impl Writer {
         MemoryArrayWriter::write_bytes(&mut self.buffer, bytes).location()
     }
 
-    fn stream(&mut self, stream_type: u32, write: impl FnOnce(&mut Buffer) -> Result<()>) -> Result<()> {
+    fn stream(
+        &mut self,
+        stream_type: u32,
+        write: impl FnOnce(&mut Buffer) -> Result<()>,
+    ) -> Result<()> {
         self.align();
         let rva = self.buffer.position() as u32;
         write(&mut self.buffer)?;
@@ -236,8 +321,15 @@ impl Writer {
         Ok(())
     }
 
-    fn list(&mut self, kind: MDStreamType, count: usize, entries: impl FnOnce(&mut Buffer) -> Result<()>) -> Result<()> {
-        self.stream(kind as u32, |buffer| MemoryWriter::alloc_with_val(buffer, count as u32).and_then(|_| entries(buffer)))
+    fn list(
+        &mut self,
+        kind: MDStreamType,
+        count: usize,
+        entries: impl FnOnce(&mut Buffer) -> Result<()>,
+    ) -> Result<()> {
+        self.stream(kind as u32, |buffer| {
+            MemoryWriter::alloc_with_val(buffer, count as u32).and_then(|_| entries(buffer))
+        })
     }
 
     fn align(&mut self) {

@@ -14,12 +14,17 @@ use crate::unwind::Stack;
 const LONGEST_VARIABLE: usize = 32 << 10;
 
 /// A report with only the threads, the marked one first.
-pub(super) fn of_threads(threads: &[process::Thread], stacks: &[Stack], incident: &Incident) -> Report {
+pub(super) fn of_threads(
+    threads: &[process::Thread],
+    stacks: &[Stack],
+    incident: &Incident,
+) -> Report {
     let mut report = Report::default();
     let mut others_cut_short = BTreeMap::<&str, usize>::new();
     for (thread, stack) in threads.iter().zip(stacks) {
         let crashed = thread.id == incident.marked_thread;
-        let registers = thread.registers.iter().filter(|_| crashed).flat_map(|registers| registers.named());
+        let registers =
+            thread.registers.iter().filter(|_| crashed).flat_map(|registers| registers.named());
         report.threads.push(report::Thread {
             id: thread.id,
             name: thread.name.clone(),
@@ -28,13 +33,19 @@ pub(super) fn of_threads(threads: &[process::Thread], stacks: &[Stack], incident
             ..report::Thread::default()
         });
         match &stack.cut_short {
-            Some(reason) if crashed => report.missing.push(format!("the outer frames of the crashed thread: {reason}")),
+            Some(reason) if crashed => {
+                report.missing.push(format!("the outer frames of the crashed thread: {reason}"))
+            }
             Some(reason) => *others_cut_short.entry(reason).or_default() += 1,
             None => {}
         }
     }
     let others = others_cut_short.into_iter().take(3);
-    report.missing.extend(others.map(|(reason, count)| format!("the outer frames of other threads ({count}): {reason}")));
+    report.missing.extend(
+        others.map(|(reason, count)| {
+            format!("the outer frames of other threads ({count}): {reason}")
+        }),
+    );
     let marked = report.threads.iter().position(|thread| thread.crashed).unwrap_or(0);
     report.threads[..=marked].rotate_right(1);
     report
@@ -46,22 +57,40 @@ pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
     for copy in NotesAt::all(memory, plan.landmarks.notes) {
         for note in copy.annotations() {
             // Two libraries may well both set "version".
-            let mut keys = (1..).map(|count| if count == 1 { text(note.key()) } else { format!("{} ({count})", text(note.key())) });
+            let mut keys = (1..).map(|count| {
+                if count == 1 {
+                    text(note.key())
+                } else {
+                    format!("{} ({count})", text(note.key()))
+                }
+            });
             let value = text(note.text());
-            let key = keys.find(|key| report.annotations.get(key).is_none_or(|other| *other == value));
+            let key =
+                keys.find(|key| report.annotations.get(key).is_none_or(|other| *other == value));
             report.annotations.insert(key.unwrap_or_default(), value);
         }
-        breadcrumbs.extend(copy.breadcrumbs().map(|note| ((note.stamp, note.serial, copy.address), text(note.text()))));
+        breadcrumbs.extend(
+            copy.breadcrumbs()
+                .map(|note| ((note.stamp, note.serial, copy.address), text(note.text()))),
+        );
         if copy.dropped_annotations() {
             report.missing.push("some annotations: only the first 64 keys are kept".into());
         }
     }
-    let in_order = breadcrumbs.into_iter().map(|((stamp, ..), message)| Breadcrumb { time: Utc(stamp).to_string(), message });
+    let in_order = breadcrumbs
+        .into_iter()
+        .map(|((stamp, ..), message)| Breadcrumb { time: Utc(stamp).to_string(), message });
     report.breadcrumbs = in_order.collect();
 }
 
 /// What does not need the process to hold still.
-pub(super) fn add(report: &mut Report, target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
+pub(super) fn add(
+    report: &mut Report,
+    target: &Target,
+    incident: &Incident,
+    plan: &Plan,
+    rung: Rung,
+) {
     let fault = incident.fault;
     report.format = FORMAT;
     report.kind = incident.kind;
@@ -76,7 +105,11 @@ pub(super) fn add(report: &mut Report, target: &Target, incident: &Incident, pla
     });
     report.process = process_facts(target, incident, plan);
     report.modules = target.modules.iter().map(report::Module::from).collect();
-    let build = [("lastgasp", env!("CARGO_PKG_VERSION")), ("rustc", env!("LASTGASP_RUSTC")), ("target", env!("LASTGASP_TARGET"))];
+    let build = [
+        ("lastgasp", env!("CARGO_PKG_VERSION")),
+        ("rustc", env!("LASTGASP_RUSTC")),
+        ("target", env!("LASTGASP_TARGET")),
+    ];
     report.versions.extend(build.map(|(name, version)| (name.to_owned(), version.to_owned())));
     report.versions.extend(target.os_version().map(|version| ("os".to_owned(), version)));
     if rung == Rung::Fork {
@@ -90,7 +123,8 @@ fn process_facts(target: &Target, incident: &Incident, plan: &Plan) -> ProcessFa
     let environment = privacy::variables(memory, &plan.landmarks).filter_map(|string| {
         let len = privacy::read_string(memory, string, &mut buffer);
         let (name, value) = privacy::split_variable(&buffer[..len])?;
-        (plan.settings.keep_environment || privacy::is_allowed(name)).then(|| (text(name), text(value)))
+        (plan.settings.keep_environment || privacy::is_allowed(name))
+            .then(|| (text(name), text(value)))
     });
     // No list of secret options could be complete, so no argument is kept.
     let kept = if plan.settings.keep_command_line { usize::MAX } else { 0 };

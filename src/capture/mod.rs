@@ -42,7 +42,8 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
     let mut written = None;
     // Names first: they are quick at any size, and they stand if the lines never come.
     for detail in [Detail::Names, Detail::Lines] {
-        let named = isolate(plan.settings.deadline, || evidence.report(&target.modules, &symbols, detail));
+        let named =
+            isolate(plan.settings.deadline, || evidence.report(&target.modules, &symbols, detail));
         let mut report = match (named, written.take()) {
             (Some(report), _) => report,
             (None, Some((report, _))) => report,
@@ -61,7 +62,12 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
         announce(&report::brief(&report, dir.as_deref()));
     }
     if let Some(root) = dir.as_deref().and_then(Path::parent) {
-        store::prune(root, &incident.id().to_string(), plan.settings.max_reports, plan.settings.max_total_size);
+        store::prune(
+            root,
+            &incident.id().to_string(),
+            plan.settings.max_reports,
+            plan.settings.max_total_size,
+        );
     }
 }
 
@@ -77,16 +83,26 @@ struct Reporter<'a> {
 
 impl Reporter<'_> {
     /// All that needs the process to hold still. What can be done before stopping it is.
-    fn capture(&self, incident: &mut Incident, stopped: Option<Stopped>) -> (Evidence, Dump, Stopped) {
+    fn capture(
+        &self,
+        incident: &mut Incident,
+        stopped: Option<Stopped>,
+    ) -> (Evidence, Dump, Stopped) {
         let Self { target, plan, symbols, budget } = *self;
-        let (memory, modules, mappings) = (target.memory(), target.modules.as_slice(), target.mappings.as_slice());
+        let (memory, modules, mappings) =
+            (target.memory(), target.modules.as_slice(), target.mappings.as_slice());
         let (os, arch) = (Target::OS, incident.registers.arch);
         let command_line = target.command_line();
         let hosts = isolate(budget, || Inspectors::prepare(modules, memory, symbols));
         let unwinder = Unwinder::new(os, arch, modules, mappings, memory, symbols);
         let walk = |registers: &_| {
-            let walked = isolate(budget, || unwinder.walk(registers, hosts.as_ref().and_then(Inspectors::bridge)));
-            walked.unwrap_or(Stack { frames: Vec::new(), cut_short: Some("the unwinder failed".into()) })
+            let walked = isolate(budget, || {
+                unwinder.walk(registers, hosts.as_ref().and_then(Inspectors::bridge))
+            });
+            walked.unwrap_or(Stack {
+                frames: Vec::new(),
+                cut_short: Some("the unwinder failed".into()),
+            })
         };
         // This thread is waiting for us, and its walk loads the tables that the others need too.
         let own_stack = cause::settle(incident, target, plan, walk);
@@ -96,9 +112,19 @@ impl Reporter<'_> {
         if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
             incident.marked_thread = incident.thread;
         }
-        let others = stopped.threads[1..].iter().map(|thread| thread.registers.as_ref().map(walk).unwrap_or_default());
+        let others = stopped.threads[1..]
+            .iter()
+            .map(|thread| thread.registers.as_ref().map(walk).unwrap_or_default());
         let mut stacks: Vec<Stack> = [own_stack].into_iter().chain(others).collect();
-        let process = Process { id: incident.pid, os, arch, threads: &stopped.threads, modules, mappings, memory };
+        let process = Process {
+            id: incident.pid,
+            os,
+            arch,
+            threads: &stopped.threads,
+            modules,
+            mappings,
+            memory,
+        };
         let scene = Scene {
             process: &process,
             stacks: &stacks,
@@ -129,17 +155,29 @@ fn secrets(target: &Target, plan: &Plan) -> Box<Secrets> {
     // SAFETY: zeros are an empty set. It is too large to pass through the stack.
     let mut secrets = unsafe {
         let zeros = std::ptr::NonNull::new(std::alloc::alloc_zeroed(layout));
-        Box::from_raw(zeros.unwrap_or_else(|| std::alloc::handle_alloc_error(layout)).as_ptr().cast::<Secrets>())
+        Box::from_raw(
+            zeros
+                .unwrap_or_else(|| std::alloc::handle_alloc_error(layout))
+                .as_ptr()
+                .cast::<Secrets>(),
+        )
     };
     secrets.collect(target.memory(), &plan.landmarks, &plan.settings);
     secrets
 }
 
 /// Returns the report's directory, unless none could be written.
-fn publish(report: &mut Report, evidence: &mut Evidence, dump: &Dump, incident: &Incident, plan: &Plan) -> Option<PathBuf> {
+fn publish(
+    report: &mut Report,
+    evidence: &mut Evidence,
+    dump: &Dump,
+    incident: &Incident,
+    plan: &Plan,
+) -> Option<PathBuf> {
     loop {
         let json = report::json(report);
-        let (minidump, left_out) = dump.encode(evidence, &json, plan.settings.max_dump_size).ok()?;
+        let (minidump, left_out) =
+            dump.encode(evidence, &json, plan.settings.max_dump_size).ok()?;
         let summary = report::summary(report);
         let files = [(DUMP, &*minidump), (SUMMARY, summary.as_bytes()), (JSON, json.as_slice())];
         let (dir, passed_over) = directory::publish(plan, &incident.id(), &files).ok()?;
@@ -148,7 +186,11 @@ fn publish(report: &mut Report, evidence: &mut Evidence, dump: &Dump, incident: 
             format!("the usual directory, {root}: it could not be written ({error})")
         });
         // Writing is what shows these, so a report that they are news to is written again.
-        let news: Vec<_> = left_out.into_iter().chain(passed_over).filter(|gap| !report.missing.contains(gap)).collect();
+        let news: Vec<_> = left_out
+            .into_iter()
+            .chain(passed_over)
+            .filter(|gap| !report.missing.contains(gap))
+            .collect();
         if news.is_empty() {
             return Some(OsStr::from_bytes(dir.as_bytes()).into());
         }

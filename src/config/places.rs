@@ -17,14 +17,16 @@ pub(crate) fn places(chosen: Option<&Path>, lookup: Lookup<'_>) -> Vec<Place> {
     let variable = |name| lookup(name).and_then(parse::path).filter(|path| path.is_absolute());
     let home = variable("HOME");
     let chosen = chosen.map(|path| {
-        let in_home = path.strip_prefix("~").ok().zip(home.as_ref()).map(|(rest, home)| home.join(rest));
+        let in_home =
+            path.strip_prefix("~").ok().zip(home.as_ref()).map(|(rest, home)| home.join(rest));
         let path = in_home.unwrap_or_else(|| path.to_owned());
         // Absolute, since hosts change directory; and with no trailing slash, which would follow a symlink.
         std::path::absolute(&path).unwrap_or(path).components().collect()
     });
     let state = variable("XDG_STATE_HOME").or_else(|| Some(home?.join(".local/state")));
     let own = chosen.into_iter().chain(state.map(|state| state.join("lastgasp")));
-    let temporary = variable("TMPDIR").into_iter().chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
+    let temporary =
+        variable("TMPDIR").into_iter().chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
     let shared = temporary.map(|dir| Place { path: dir.join("lastgasp-"), per_user: true });
     own.map(|path| Place { path, per_user: false }).chain(shared).collect()
 }
@@ -42,6 +44,9 @@ mod tests {
         };
         let found = places(Some(Path::new("~/my crashes/")), &lookup);
         let paths: Vec<_> = found.iter().map(|place| place.path.to_str().unwrap()).collect();
-        assert_eq!(paths[..3], ["/home/a/my crashes", "/home/a/.local/state/lastgasp", "/tmp/lastgasp-"]);
+        assert_eq!(
+            paths[..3],
+            ["/home/a/my crashes", "/home/a/.local/state/lastgasp", "/tmp/lastgasp-"]
+        );
     }
 }

@@ -93,7 +93,8 @@ enum StackState {
 impl Cause {
     pub fn of(fault: &Fault, registers: &Registers, memory: &dyn Memory) -> Self {
         let touches_memory = fault.is_synchronous() && matches!(fault.signal, SIGSEGV | SIGBUS);
-        let stack = if touches_memory { stack_state(fault, registers, memory) } else { StackState::Sound };
+        let stack =
+            if touches_memory { stack_state(fault, registers, memory) } else { StackState::Sound };
         Self { fault: *fault, pc: registers.pc(), sp: registers.sp(), stack }
     }
 
@@ -106,7 +107,9 @@ impl Cause {
 
     fn describe_access(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(address) = self.fault.known_address() else {
-            return f.write_str("use of an address that cannot exist, or a misaligned or privileged instruction");
+            return f.write_str(
+                "use of an address that cannot exist, or a misaligned or privileged instruction",
+            );
         };
         let jumped = self.fault.access == Access::Execute || address == self.pc;
         let action = match self.fault.access {
@@ -148,7 +151,9 @@ impl fmt::Display for Cause {
                 }
             }
             SIGILL => write!(f, "illegal instruction at {pc}"),
-            SIGFPE if fault.code == FPE_INTDIV => f.write_str("integer division by zero, or one that overflowed"),
+            SIGFPE if fault.code == FPE_INTDIV => {
+                f.write_str("integer division by zero, or one that overflowed")
+            }
             SIGFPE if fault.code == FPE_INTOVF => f.write_str("integer overflow"),
             SIGFPE => f.write_str("floating-point exception"),
             SIGTRAP => write!(f, "breakpoint or trap instruction at {pc}"),
@@ -175,7 +180,8 @@ fn stack_state(fault: &Fault, registers: &Registers, memory: &dyn Memory) -> Sta
         let near = (12..=23).any(|bits| readable(sp + 1u64.wrapping_shl(bits)));
         sp_readable || near || (fp > sp && fp - sp <= LARGEST_FRAME && readable(fp))
     };
-    let data_fault = fault.signal == SIGSEGV && fault.known_address().is_some() && address != registers.pc();
+    let data_fault =
+        fault.signal == SIGSEGV && fault.known_address().is_some() && address != registers.pc();
     if data_fault && beside_sp && address.0 >= NEAR_NULL && stack_above() {
         StackState::Overflowed
     } else if sp_readable {

@@ -28,7 +28,10 @@ pub(crate) fn encode(registers: &Registers) -> Text<1233> {
             Arch::X86_64 => {
                 put(0x30, 0, 0x10_0003); // Control and integer registers.
                 put(0x44, 0, value(17));
-                X86_64_ORDER.into_iter().enumerate().for_each(|(at, index)| put(0x78, at, value(index)));
+                X86_64_ORDER
+                    .into_iter()
+                    .enumerate()
+                    .for_each(|(at, index)| put(0x78, at, value(index)));
                 1232
             }
             Arch::Aarch64 => {

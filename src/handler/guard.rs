@@ -32,7 +32,9 @@ pub(crate) unsafe fn attempt_on<F: FnMut()>(stack_top: usize, mut step: F) -> bo
         THREAD.store(os::thread_id(), SeqCst);
     }
     // SAFETY: the caller vouches for the stack.
-    let finished = unsafe { cpu::call_recoverably(call::<F>, (&raw mut step).cast(), stack_top, ESCAPE.as_ptr()) };
+    let finished = unsafe {
+        cpu::call_recoverably(call::<F>, (&raw mut step).cast(), stack_top, ESCAPE.as_ptr())
+    };
     ESCAPE.store(outer_escape, SeqCst);
     THREAD.store(outer_thread, SeqCst);
     finished
@@ -62,7 +64,11 @@ impl Memory for OwnMemory {
             let count = PIECE.wrapping_sub(from % PIECE).min(rest.len());
             // SAFETY: `rest` has room for `count` bytes, and a fault on the source is recovered from.
             let copy = || unsafe {
-                libc::memmove(rest.as_mut_ptr().cast(), std::hint::black_box(from) as *const c_void, count);
+                libc::memmove(
+                    rest.as_mut_ptr().cast(),
+                    std::hint::black_box(from) as *const c_void,
+                    count,
+                );
             };
             if from < PIECE || !attempt(copy) {
                 break;

@@ -18,7 +18,8 @@ pub(super) fn explain_abort(incident: &mut Incident, plan: &Plan) {
         let last = notes.last_panic(incident.thread, u64::MAX)?;
         let function = notes.is_panicking_function()?.0 as usize;
         // SAFETY: each copy stores a function of this type, and a fault here is recovered from.
-        let is_panicking = unsafe { std::mem::transmute::<usize, extern "C" fn() -> bool>(function) };
+        let is_panicking =
+            unsafe { std::mem::transmute::<usize, extern "C" fn() -> bool>(function) };
         is_panicking().then_some((notes, last))
     });
     match panicking {
@@ -46,7 +47,11 @@ fn explain_panic(incident: &mut Incident, notes: NotesAt<'_>, last: Panic) {
 }
 
 /// glibc points `__abort_msg` at a 32-bit size and then the text (2.36, include/stdlib.h).
-pub(crate) fn explain_c_library(incident: &mut Incident, memory: &dyn Memory, abort_message: Address) {
+pub(crate) fn explain_c_library(
+    incident: &mut Incident,
+    memory: &dyn Memory,
+    abort_message: Address,
+) {
     let Some(record) = memory.read_address(abort_message).filter(|record| record.0 != 0) else {
         return;
     };

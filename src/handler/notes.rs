@@ -111,7 +111,11 @@ impl<const K: usize, const T: usize> Slot<K, T> {
         unsafe { read_value(memory, slot + offset_of!(Self, sides) as u64 + side as u64) }
     }
 
-    fn read_all(memory: &dyn Memory, first: Address, count: usize) -> impl Iterator<Item = Note<K, T>> {
+    fn read_all(
+        memory: &dyn Memory,
+        first: Address,
+        count: usize,
+    ) -> impl Iterator<Item = Note<K, T>> {
         let slot = move |index: usize| first + index.wrapping_mul(size_of::<Self>()) as u64;
         (0..count).filter_map(move |index| Self::read(memory, slot(index)))
     }
@@ -124,7 +128,9 @@ impl Notes {
         let hash = hash(key);
         let probes = (0..SLOTS).map(|step| (hash as usize).wrapping_add(step) % SLOTS);
         for index in probes {
-            let (Some(owner), Some(slot)) = (self.key_hashes.get(index), self.annotations.get(index)) else {
+            let (Some(owner), Some(slot)) =
+                (self.key_hashes.get(index), self.annotations.get(index))
+            else {
                 continue;
             };
             let mut held = owner.load(Relaxed);
@@ -164,7 +170,8 @@ pub(crate) struct NotesAt<'a> {
 impl<'a> NotesAt<'a> {
     /// The notes at `first` and those of every copy that joined it.
     pub fn all(memory: &'a dyn Memory, first: Address) -> impl Iterator<Item = Self> {
-        let next = move |copy: &Self| Some(Self { memory, address: copy.word(offset_of!(Header, next))? });
+        let next =
+            move |copy: &Self| Some(Self { memory, address: copy.word(offset_of!(Header, next))? });
         std::iter::successors(Some(Self { memory, address: first }), next).take(MOST_COPIES)
     }
 
@@ -179,8 +186,14 @@ impl<'a> NotesAt<'a> {
 
     /// The last panic on `thread` with a serial below `before`.
     pub fn last_panic(self, thread: u64, before: u64) -> Option<Panic> {
-        let panics = Slot::read_all(self.memory, self.address + offset_of!(Notes, panics) as u64, PANIC_SLOTS);
-        panics.filter(|panic: &Panic| panic.stamp == thread && panic.serial < before).max_by_key(|panic| panic.serial)
+        let panics = Slot::read_all(
+            self.memory,
+            self.address + offset_of!(Notes, panics) as u64,
+            PANIC_SLOTS,
+        );
+        panics
+            .filter(|panic: &Panic| panic.stamp == thread && panic.serial < before)
+            .max_by_key(|panic| panic.serial)
     }
 
     pub fn dropped_annotations(self) -> bool {
@@ -207,7 +220,8 @@ impl<'a> NotesAt<'a> {
 pub(crate) unsafe fn read_value<T>(memory: &dyn Memory, address: Address) -> Option<T> {
     let mut value = std::mem::MaybeUninit::<T>::zeroed();
     // SAFETY: the slice covers exactly `value`, whose bytes are initialised.
-    let bytes = unsafe { std::slice::from_raw_parts_mut(value.as_mut_ptr().cast(), size_of::<T>()) };
+    let bytes =
+        unsafe { std::slice::from_raw_parts_mut(value.as_mut_ptr().cast(), size_of::<T>()) };
     memory.read(address, bytes)?;
     // SAFETY: the caller vouches for the bytes.
     Some(unsafe { value.assume_init() })

@@ -7,8 +7,16 @@ use crate::process::{Address, Memory};
 
 /// The variables whose values a report keeps, beside `LASTGASP_*`.
 const ALLOWED: [&[u8]; 10] = [
-    b"LANG", b"LC_ALL", b"TZ", b"LD_PRELOAD", b"MALLOC_ARENA_MAX", b"MIX_ENV", b"RELEASE_NAME",
-    b"RELEASE_VSN", b"RUST_BACKTRACE", b"LEAN_NUM_THREADS",
+    b"LANG",
+    b"LC_ALL",
+    b"TZ",
+    b"LD_PRELOAD",
+    b"MALLOC_ARENA_MAX",
+    b"MIX_ENV",
+    b"RELEASE_NAME",
+    b"RELEASE_VSN",
+    b"RUST_BACKTRACE",
+    b"LEAN_NUM_THREADS",
 ];
 /// Anything shorter would match pointers by chance, and blanking those would break stacks.
 const SHORTEST_SECRET: usize = 6;
@@ -28,7 +36,10 @@ pub(crate) fn split_variable(entry: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// The addresses of the strings of the current environment.
-pub(crate) fn variables(memory: &dyn Memory, landmarks: &Landmarks) -> impl Iterator<Item = Address> {
+pub(crate) fn variables(
+    memory: &dyn Memory,
+    landmarks: &Landmarks,
+) -> impl Iterator<Item = Address> {
     let table = memory.read_address(landmarks.environment).unwrap_or_default();
     let entry = move |index: u64| memory.read_address(table + index.wrapping_mul(8));
     (0..MOST_VARIABLES).map_while(move |index| entry(index).filter(|string| string.0 != 0))
@@ -93,7 +104,8 @@ impl Secrets {
         for at in 0..bytes.len() {
             let rest = bytes.get_mut(at..).unwrap_or_default();
             if rest.first().is_some_and(|&byte| byte != 0) {
-                let found = self.starting(rest).filter(|secret| wanted(secret)).map(<[u8]>::len).max();
+                let found =
+                    self.starting(rest).filter(|secret| wanted(secret)).map(<[u8]>::len).max();
                 secret_until = secret_until.max(at.wrapping_add(found.unwrap_or(0)));
             }
             if let Some(byte) = rest.first_mut().filter(|_| at < secret_until) {
@@ -104,9 +116,14 @@ impl Secrets {
 
     /// The secrets that `bytes` starts with.
     fn starting<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
-        let probes = bucket(bytes).into_iter().flat_map(|home| (0..=self.mask).map(move |step| home.wrapping_add(step)));
-        let slots = probes.map_while(|index| self.pieces.get(index & self.mask).filter(|slot| slot.1 != 0));
-        let pieces = slots.filter_map(|&(offset, len)| self.strings.as_bytes().get(offset as usize..)?.get(..len as usize));
+        let probes = bucket(bytes)
+            .into_iter()
+            .flat_map(|home| (0..=self.mask).map(move |step| home.wrapping_add(step)));
+        let slots =
+            probes.map_while(|index| self.pieces.get(index & self.mask).filter(|slot| slot.1 != 0));
+        let pieces = slots.filter_map(|&(offset, len)| {
+            self.strings.as_bytes().get(offset as usize..)?.get(..len as usize)
+        });
         pieces.filter(|piece| bytes.starts_with(piece))
     }
 }
@@ -115,7 +132,8 @@ impl Secrets {
 fn values<'a>(strings: &'a [u8], settings: &Settings) -> impl Iterator<Item = &'a [u8]> {
     let (keep_variables, keep_arguments) = (settings.keep_environment, settings.keep_command_line);
     strings.split(|&byte| byte == 0).filter_map(move |string| {
-        let is_name = |name: &[u8]| name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let is_name =
+            |name: &[u8]| name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_');
         match split_variable(string) {
             Some((name, value)) if is_name(name) && !value.iter().all(|&byte| byte == b'=') => {
                 (!keep_variables && !is_allowed(name)).then_some(value)
@@ -128,7 +146,10 @@ fn values<'a>(strings: &'a [u8], settings: &Settings) -> impl Iterator<Item = &'
 
 fn bucket(bytes: &[u8]) -> Option<usize> {
     let &[a, b, c, d, e, f] = bytes.first_chunk::<SHORTEST_SECRET>()?;
-    Some((u64::from_le_bytes([a, b, c, d, e, f, 0, 0]).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as usize)
+    Some(
+        (u64::from_le_bytes([a, b, c, d, e, f, 0, 0]).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48)
+            as usize,
+    )
 }
 
 /// Copies a C string, or as much as fits, and returns its length.
@@ -151,7 +172,10 @@ pub(crate) fn scrub(stack: &mut [u8], is_address: impl Fn(Address) -> bool) {
     rest.fill(0);
     // A signed return address has its signature in the top 16 bits.
     let signature = if cfg!(target_arch = "aarch64") { 0xffff << 48 } else { 0 };
-    for word in words.iter_mut().filter(|word| !is_address(Address(u64::from_le_bytes(**word) & !signature))) {
+    for word in words
+        .iter_mut()
+        .filter(|word| !is_address(Address(u64::from_le_bytes(**word) & !signature)))
+    {
         *word = [0; 8];
     }
 }

@@ -48,11 +48,18 @@ impl Sketch<'_> {
         let Incident { kind, message, time, pid, thread, fault, .. } = self.incident;
         let (kind, message) = (kind_name(*kind), Quoted(message.as_bytes()));
         write!(out, r#"{{"format":{FORMAT},"kind":"{kind}","message":{message},"time":"{time}","#)?;
-        write!(out, r#""signature":"{:016x}","written_by":"handler","process":{{"id":{pid}}},"#, self.signature())?;
+        write!(
+            out,
+            r#""signature":"{:016x}","written_by":"handler","process":{{"id":{pid}}},"#,
+            self.signature()
+        )?;
         write!(out, r#""versions":{{"lastgasp":"{}"}},"#, env!("CARGO_PKG_VERSION"))?;
         if fault.signal != 0 {
             let (name, number, code) = (fault.signal_name(), fault.signal, fault.code);
-            write!(out, r#""signal":{{"name":"{name}","number":{number},"code":{code},"address":"#)?;
+            write!(
+                out,
+                r#""signal":{{"name":"{name}","number":{number},"code":{code},"address":"#
+            )?;
             match fault.known_address() {
                 Some(address) => write!(out, r#""{address}"}},"#)?,
                 None => write!(out, "null}},")?,
@@ -60,8 +67,14 @@ impl Sketch<'_> {
         }
         self.notes(out)?;
         let name = os::thread_name();
-        write!(out, r#""threads":[{{"id":{thread},"name":{},"crashed":true,"registers":{{"#, Quoted(name.as_bytes()))?;
-        list(out, self.incident.registers.named(), |out, (name, value)| write!(out, r#""{name}":"{value:#x}""#))?;
+        write!(
+            out,
+            r#""threads":[{{"id":{thread},"name":{},"crashed":true,"registers":{{"#,
+            Quoted(name.as_bytes())
+        )?;
+        list(out, self.incident.registers.named(), |out, (name, value)| {
+            write!(out, r#""{name}":"{value:#x}""#)
+        })?;
         write!(out, r#"}},"frames":["#)?;
         list(out, self.frames().filter(|_| frames), json_frame)?;
         let lost = if frames { "names, deep frames, host frames" } else { "host frames" };
@@ -71,11 +84,17 @@ impl Sketch<'_> {
     fn headline(&self, out: &mut dyn Write, frames: usize) -> fmt::Result {
         let Incident { kind, message, thread, pid, .. } = self.incident;
         writeln!(out, "{}: {}", kind_name(*kind), Plain(message.as_bytes()))?;
-        writeln!(out, "Thread {thread} ({}) of process {pid}", Plain(os::thread_name().as_bytes()))?;
+        writeln!(
+            out,
+            "Thread {thread} ({}) of process {pid}",
+            Plain(os::thread_name().as_bytes())
+        )?;
         self.frames().take(frames).try_for_each(|(address, guess, place)| {
             let mark = if guess { " (guess)" } else { "" };
             match place {
-                Some((module, offset)) => writeln!(out, "  {}+{offset}{mark}", Plain(module.as_bytes())),
+                Some((module, offset)) => {
+                    writeln!(out, "  {}+{offset}{mark}", Plain(module.as_bytes()))
+                }
                 None => writeln!(out, "  {address}{mark}"),
             }
         })
@@ -91,9 +110,11 @@ impl Sketch<'_> {
         // In order without sorting: each round picks the next oldest.
         let after = |last: Option<(u64, u64)>| {
             let all = copies().flat_map(NotesAt::breadcrumbs).take(MOST_NOTES);
-            all.filter(|note| Some((note.stamp, note.serial)) > last).min_by_key(|note| (note.stamp, note.serial))
+            all.filter(|note| Some((note.stamp, note.serial)) > last)
+                .min_by_key(|note| (note.stamp, note.serial))
         };
-        let in_order = std::iter::successors(after(None), |note| after(Some((note.stamp, note.serial))));
+        let in_order =
+            std::iter::successors(after(None), |note| after(Some((note.stamp, note.serial))));
         list(out, in_order.take(MOST_NOTES), |out, note| {
             write!(out, r#"{{"time":"{}","message":{}}}"#, Utc(note.stamp), Quoted(note.text()))
         })?;
@@ -105,7 +126,8 @@ impl Sketch<'_> {
             let mut modules = modules::loaded(&OwnMemory, &self.plan.landmarks);
             let module = modules.find(|module| address - module.image.base < module.image.size);
             let place = module.map(|module| {
-                let name = module.path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+                let name =
+                    module.path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
                 (Text::of(name), Address(address - module.image.base))
             });
             (address, guess, place)
@@ -114,22 +136,32 @@ impl Sketch<'_> {
 
     /// FNV-1a over the kind and the top offsets: stable for one build, unlike stage 1's across builds.
     fn signature(&self) -> u64 {
-        let offsets = self.frames().take(8).filter_map(|(_, _, place)| place).map(|(_, offset)| offset.0);
+        let offsets =
+            self.frames().take(8).filter_map(|(_, _, place)| place).map(|(_, offset)| offset.0);
         let words = offsets.chain([self.incident.kind as u64]);
         words.fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ word).wrapping_mul(0x100_0000_01b3))
     }
 }
 
 fn json_frame(out: &mut dyn Write, (address, guess, place): Placed) -> fmt::Result {
-    write!(out, r#"{{"language":"native","function":null,"file":null,"line":null,"inlined":false,"#)?;
+    write!(
+        out,
+        r#"{{"language":"native","function":null,"file":null,"line":null,"inlined":false,"#
+    )?;
     write!(out, r#""repeat":1,"guess":{guess},"address":"{address}","module":"#)?;
     match place {
-        Some((module, offset)) => write!(out, r#"{},"offset":"{offset}"}}"#, Quoted(module.as_bytes())),
+        Some((module, offset)) => {
+            write!(out, r#"{},"offset":"{offset}"}}"#, Quoted(module.as_bytes()))
+        }
         None => write!(out, "null}}"),
     }
 }
 
-fn list<T>(out: &mut dyn Write, items: impl Iterator<Item = T>, item: impl Fn(&mut dyn Write, T) -> fmt::Result) -> fmt::Result {
+fn list<T>(
+    out: &mut dyn Write,
+    items: impl Iterator<Item = T>,
+    item: impl Fn(&mut dyn Write, T) -> fmt::Result,
+) -> fmt::Result {
     items.enumerate().try_for_each(|(index, value)| {
         out.write_str(if index == 0 { "" } else { "," })?;
         item(out, value)

@@ -40,7 +40,15 @@ impl SmallDump {
         (self.streams, self.module_count) = (0, 0);
         self.bytes.truncate(0);
         self.bytes.push(b"MDMP");
-        self.words(&[0xa793, STREAMS, HEADER_BYTES as u32, 0, (incident.time.0 / 1_000_000) as u32, 0, 0]);
+        self.words(&[
+            0xa793,
+            STREAMS,
+            HEADER_BYTES as u32,
+            0,
+            (incident.time.0 / 1_000_000) as u32,
+            0,
+            0,
+        ]);
         (0..STREAMS).for_each(|_| self.words(&[0; 3]));
 
         let no_text = self.string(&[]);
@@ -74,7 +82,8 @@ impl SmallDump {
         self.stream(4, |dump| {
             dump.words(&[dump.module_count as u32]);
             for index in 0..dump.module_count {
-                let (base, size, name, build_id) = dump.modules.get(index).copied().unwrap_or_default();
+                let (base, size, name, build_id) =
+                    dump.modules.get(index).copied().unwrap_or_default();
                 dump.address(base);
                 dump.words(&[size, 0, 0, name]);
                 dump.words(&[0; 13]);
@@ -86,9 +95,11 @@ impl SmallDump {
 
     /// `secrets` is `None` if they could not be collected, and then no memory is copied.
     pub fn add_thread(&mut self, incident: &Incident, plan: &Plan, secrets: Option<&Secrets>) {
-        let context = self.place(|dump| dump.bytes.push(context::encode(&incident.registers).as_bytes()));
+        let context =
+            self.place(|dump| dump.bytes.push(context::encode(&incident.registers).as_bytes()));
         let [inner, outer] = stack_ends(incident, plan).map(|start| {
-            let copied = start.zip(secrets).map(|(start, secrets)| self.stack(start, plan, secrets));
+            let copied =
+                start.zip(secrets).map(|(start, secrets)| self.stack(start, plan, secrets));
             (start.unwrap_or_default(), copied.unwrap_or_default())
         });
         let descriptor = |dump: &mut Self, (start, location): (Address, Location)| {
@@ -117,7 +128,9 @@ impl SmallDump {
     /// `facts` is a report in JSON whose thread has no frames.
     pub fn add_evidence(&mut self, facts: &[u8]) {
         self.stream(EVIDENCE_STREAM, |dump| {
-            [br#"{"stacks":{},"facts":"#, facts, b"}"].into_iter().for_each(|part| dump.bytes.push(part));
+            [br#"{"stacks":{},"facts":"#, facts, b"}"]
+                .into_iter()
+                .for_each(|part| dump.bytes.push(part));
         });
     }
 
@@ -125,7 +138,8 @@ impl SmallDump {
         let end = privacy::end_of_stack_copy(start, start + END_OF_STACK, &plan.landmarks);
         let modules = self.modules.get(..self.module_count).unwrap_or_default();
         let is_address = |word: Address| {
-            (start..end).contains(&word) || modules.iter().any(|&(base, size, ..)| word - base < size.into())
+            (start..end).contains(&word)
+                || modules.iter().any(|&(base, size, ..)| word - base < size.into())
         };
         let offset = self.bytes.len();
         let size = self.bytes.fill((end - start) as usize, |room| {
@@ -142,7 +156,12 @@ impl SmallDump {
     fn stream(&mut self, kind: u32, write: impl FnOnce(&mut Self)) {
         let [size, offset] = self.place(write);
         for (index, word) in [kind, size, offset].into_iter().enumerate() {
-            let at = self.streams.wrapping_mul(3).wrapping_add(index).wrapping_mul(4).wrapping_add(HEADER_BYTES);
+            let at = self
+                .streams
+                .wrapping_mul(3)
+                .wrapping_add(index)
+                .wrapping_mul(4)
+                .wrapping_add(HEADER_BYTES);
             copy(self.bytes.as_bytes_mut().get_mut(at..).unwrap_or_default(), &word.to_le_bytes());
         }
         self.streams = self.streams.wrapping_add(1);
@@ -150,9 +169,14 @@ impl SmallDump {
 
     fn string(&mut self, text: &[u8]) -> u32 {
         let [_, offset] = self.place(|dump| {
-            dump.words(&[(characters(text).map(char::len_utf16).sum::<usize>() as u32).wrapping_mul(2)]);
+            dump.words(&[
+                (characters(text).map(char::len_utf16).sum::<usize>() as u32).wrapping_mul(2)
+            ]);
             for character in characters(text).chain(['\0']) {
-                character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| dump.bytes.push(&unit.to_le_bytes()));
+                character
+                    .encode_utf16(&mut [0; 2])
+                    .iter()
+                    .for_each(|unit| dump.bytes.push(&unit.to_le_bytes()));
             }
         });
         offset

@@ -61,7 +61,8 @@ impl Turn {
         let mut taken = false;
         wait_for(plan, || {
             let holder = TURN.load(SeqCst);
-            taken = !same_process(holder, ticket) && TURN.compare_exchange(holder, ticket, SeqCst, SeqCst).is_ok();
+            taken = !same_process(holder, ticket)
+                && TURN.compare_exchange(holder, ticket, SeqCst, SeqCst).is_ok();
             taken || holder == ticket
         });
         taken.then_some(Self { plan, ticket })
@@ -87,7 +88,13 @@ impl Turn {
     }
 
     /// Writes a report of the incident that `describe` completes, and returns its directory.
-    pub fn report(&self, trigger: Trigger, registers: &Registers, mut describe: impl FnMut(&mut Incident, &Plan), mut done: impl FnMut(Result<&PathText, Failure>)) {
+    pub fn report(
+        &self,
+        trigger: Trigger,
+        registers: &Registers,
+        mut describe: impl FnMut(&mut Incident, &Plan),
+        mut done: impl FnMut(Result<&PathText, Failure>),
+    ) {
         if trigger != Trigger::Live {
             self.keep_until_death();
         }
@@ -138,7 +145,8 @@ fn same_process(one: u64, other: u64) -> bool {
 }
 
 fn wait_for(plan: &Plan, mut is_over: impl FnMut() -> bool) {
-    let give_up = os::uptime().saturating_add(plan.settings.deadline).saturating_add(Duration::from_secs(3));
+    let give_up =
+        os::uptime().saturating_add(plan.settings.deadline).saturating_add(Duration::from_secs(3));
     let mut pause = Duration::from_millis(1);
     while !is_over() && os::uptime() < give_up {
         os::sleep(pause);
@@ -149,18 +157,22 @@ fn wait_for(plan: &Plan, mut is_over: impl FnMut() -> bool) {
 impl Workspace {
     fn report_life(&mut self, plan: &Plan) -> Result<PathText, Failure> {
         let outcome = launch::run_reporter(&self.incident, plan, &mut self.launch);
-        directory::find(plan, &self.incident.id()).ok_or(outcome.err().unwrap_or(Failure::NoDirectory))
+        directory::find(plan, &self.incident.id())
+            .ok_or(outcome.err().unwrap_or(Failure::NoDirectory))
     }
 
     fn report_death(&mut self, plan: &Plan) -> Result<PathText, Failure> {
         os::make_room_for_files(&plan.launcher);
         let trace = Trace::of(&self.incident.registers);
-        let has_secrets = guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
+        let has_secrets =
+            guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
         if has_secrets {
             self.secrets.blank_message(self.incident.message.as_bytes_mut());
         }
         let id = self.incident.id();
-        guard::attempt(|| self.write_files(plan, &trace, has_secrets, "the reporter did not finish"));
+        guard::attempt(|| {
+            self.write_files(plan, &trace, has_secrets, "the reporter did not finish")
+        });
         let first_version = directory::version(plan, &id);
 
         let outcome = launch::run_reporter(&self.incident, plan, &mut self.launch);
@@ -170,7 +182,8 @@ impl Workspace {
                 directory::prune_sketches(plan, &id);
             }
             self.summary.truncate(0);
-            let sketch = Sketch { incident: &self.incident, plan, trace: &trace, reason: failure.reason() };
+            let sketch =
+                Sketch { incident: &self.incident, plan, trace: &trace, reason: failure.reason() };
             sketch.brief(&mut self.summary, directory::find(plan, &id).as_ref()).ok();
             os::announce(libc::STDERR_FILENO, self.summary.as_bytes());
         }
@@ -190,7 +203,8 @@ impl Workspace {
         sketch.json(json, true).ok();
         summary.truncate(0);
         sketch.summary(summary).ok();
-        let files = [(DUMP, dump.as_bytes()), (SUMMARY, summary.as_bytes()), (JSON, json.as_bytes())];
+        let files =
+            [(DUMP, dump.as_bytes()), (SUMMARY, summary.as_bytes()), (JSON, json.as_bytes())];
         directory::publish(plan, &incident.id(), &files).ok();
     }
 }

@@ -27,7 +27,10 @@ impl Utc {
 }
 
 impl fmt::Display for Utc {
-    #[allow(clippy::arithmetic_side_effects, reason = "every term is far below 2^64, and no divisor is 0")]
+    #[allow(
+        clippy::arithmetic_side_effects,
+        reason = "every term is far below 2^64, and no divisor is 0"
+    )]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (seconds, micros) = (self.0 / 1_000_000, self.0 % 1_000_000);
         let (mut days, mut year, mut month) = (seconds / 86_400, 1970, 1);
@@ -43,7 +46,8 @@ impl fmt::Display for Utc {
             days -= length;
             month += 1;
         }
-        let (day, hour, minute, second) = (days + 1, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+        let (day, hour, minute, second) =
+            (days + 1, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
         write!(f, "{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}.{micros:06}Z")
     }
 }
@@ -56,6 +60,9 @@ mod tests {
     fn dates_cross_leap_days_and_years() {
         assert_eq!(Utc(0).to_string(), "1970-01-01T00:00:00.000000Z");
         assert_eq!(Utc(1_709_251_199_000_001).to_string(), "2024-02-29T23:59:59.000001Z");
-        assert_eq!(Utc(1_735_689_599_500_000).report_id(7).to_string(), "20241231T235959.500000Z-7");
+        assert_eq!(
+            Utc(1_735_689_599_500_000).report_id(7).to_string(),
+            "20241231T235959.500000Z-7"
+        );
     }
 }

@@ -37,7 +37,11 @@ impl Tables {
             .set_eh_frame(self.eh_frame.as_ptr() as u64);
         let header = EhFrameHdr::new(self.eh_frame_hdr, LittleEndian).parse(&bases, 8).ok()?;
         let entries = EhFrame::new(self.eh_frame, LittleEndian);
-        header.table()?.fde_for_address(&entries, &bases, address, EhFrame::cie_from_offset).ok().map(drop)
+        header
+            .table()?
+            .fde_for_address(&entries, &bases, address, EhFrame::cie_from_offset)
+            .ok()
+            .map(drop)
     }
 }
 

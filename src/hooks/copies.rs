@@ -17,7 +17,12 @@ use crate::sys::loaded;
 
 /// Takes a snapshot for the text at `reason`, and writes its path into `answer`. Returns the path's
 /// length, or minus the length of an error message. Its type is frozen, like the notes that hold it.
-type SnapshotFunction = unsafe extern "C" fn(reason: *const u8, reason_len: usize, answer: *mut u8, answer_len: usize) -> isize;
+type SnapshotFunction = unsafe extern "C" fn(
+    reason: *const u8,
+    reason_len: usize,
+    answer: *mut u8,
+    answer_len: usize,
+) -> isize;
 
 /// The owning copy's function, once `init` has run.
 static SNAPSHOT: AtomicUsize = AtomicUsize::new(0);
@@ -44,18 +49,42 @@ pub(crate) fn snapshot(reason: &str) -> Result<PathBuf, Error> {
     let mut answer = [0; 2048];
     // SAFETY: the word is 0 or the function of a copy that is never unloaded; both buffers are as stated.
     let len = unsafe {
-        let function = std::mem::transmute::<usize, Option<SnapshotFunction>>(SNAPSHOT.load(SeqCst));
-        function.ok_or(Error::NotInstalled)?(reason.as_ptr(), reason.len(), answer.as_mut_ptr(), answer.len())
+        let function =
+            std::mem::transmute::<usize, Option<SnapshotFunction>>(SNAPSHOT.load(SeqCst));
+        function.ok_or(Error::NotInstalled)?(
+            reason.as_ptr(),
+            reason.len(),
+            answer.as_mut_ptr(),
+            answer.len(),
+        )
     };
     let answer = OsStr::from_bytes(&answer[..len.unsigned_abs()]);
-    let failure = || Error::System { action: "take a snapshot", source: io::Error::other(answer.display().to_string()) };
+    let failure = || Error::System {
+        action: "take a snapshot",
+        source: io::Error::other(answer.display().to_string()),
+    };
     (len > 0).then(|| answer.into()).ok_or_else(failure)
 }
 
-unsafe extern "C" fn take_snapshot(reason: *const u8, reason_len: usize, answer: *mut u8, answer_len: usize) -> isize {
+unsafe extern "C" fn take_snapshot(
+    reason: *const u8,
+    reason_len: usize,
+    answer: *mut u8,
+    answer_len: usize,
+) -> isize {
     // SAFETY: `snapshot`, in some copy, passes two whole slices.
-    let (reason, answer) = unsafe { (std::slice::from_raw_parts(reason, reason_len), std::slice::from_raw_parts_mut(answer, answer_len)) };
-    match live::report(&Request { kind: Kind::Snapshot, message: reason, thread: None, announce: false }) {
+    let (reason, answer) = unsafe {
+        (
+            std::slice::from_raw_parts(reason, reason_len),
+            std::slice::from_raw_parts_mut(answer, answer_len),
+        )
+    };
+    match live::report(&Request {
+        kind: Kind::Snapshot,
+        message: reason,
+        thread: None,
+        announce: false,
+    }) {
         Ok(dir) => copy(answer, dir.as_bytes()) as isize,
         Err(reason) => -(copy(answer, reason.as_bytes()) as isize),
     }

@@ -23,7 +23,8 @@ extern "C" fn at_exit() {
     stage0::wait_if_dying();
     let mut hosts = FATAL_EXITS.iter();
     let is_host_dying = hosts.any(|host| {
-        let callers: Vec<_> = host.callers.iter().filter_map(|name| loaded::exported(name)).collect();
+        let callers: Vec<_> =
+            host.callers.iter().filter_map(|name| loaded::exported(name)).collect();
         !callers.is_empty() && (host.deadly)() && is_called_from(&callers)
     });
     if is_host_dying || is_inside_host_handler() {
@@ -43,7 +44,8 @@ pub(crate) extern "C" fn host_exit_now(status: i32) -> ! {
 }
 
 fn is_inside_host_handler() -> bool {
-    signals::OPEN_OFFERS.load(SeqCst) > 0 && is_called_from(&[signals::offer_to_host as *const () as usize])
+    signals::OPEN_OFFERS.load(SeqCst) > 0
+        && is_called_from(&[signals::offer_to_host as *const () as usize])
 }
 
 /// The C runtime's unwinder is used because it knows libraries that were loaded after `init`.
@@ -63,7 +65,9 @@ fn is_called_from(functions: &[usize]) -> bool {
 fn report() {
     let registers = cpu::current_registers();
     if let Some(turn) = Turn::take() {
-        let describe = |incident: &mut Incident, _: &_| incident.message.push(b"the host exited after a fatal error");
+        let describe = |incident: &mut Incident, _: &_| {
+            incident.message.push(b"the host exited after a fatal error")
+        };
         turn.report(Trigger::Exit, &registers, describe, |_| {});
         stage0::stand_down(turn);
     }

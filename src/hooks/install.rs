@@ -24,7 +24,8 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
     static INSTALLED: OnceCell<()> = OnceCell::new();
     let install = || {
         let roots = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
-        let workspace = os::map_pages(size_of::<Workspace>()).map_err(refusal("reserve memory for the crash path"))?;
+        let workspace = os::map_pages(size_of::<Workspace>())
+            .map_err(refusal("reserve memory for the crash path"))?;
         loaded::pin();
         if copies::claim_or_join() {
             let (launcher, landmarks) = (reporter::launcher(lookup), loaded::landmarks());
@@ -64,15 +65,24 @@ fn refusal(action: &'static str) -> impl Fn(i32) -> Error {
 
 /// The places from the first usable one on. One that the user chose must be usable.
 fn usable_roots(places: Vec<Place>, is_chosen: bool) -> Result<[Root; 6], Error> {
-    let root = |place: &Place| Root { path: Text::of(place.path.as_os_str().as_bytes()), per_user: place.per_user };
+    let root = |place: &Place| Root {
+        path: Text::of(place.path.as_os_str().as_bytes()),
+        per_user: place.per_user,
+    };
     let mut first_error = None;
     for (index, place) in places.iter().enumerate().take(if is_chosen { 1 } else { usize::MAX }) {
         match check(&root(place)) {
             Ok(()) => {
-                let mut rest = places[index..].iter().map(root).filter(|root| root.path.len() <= LONGEST_PATH);
-                return Ok(std::array::from_fn(|_| rest.next().unwrap_or(Root { path: Text::EMPTY, per_user: false })));
+                let mut rest =
+                    places[index..].iter().map(root).filter(|root| root.path.len() <= LONGEST_PATH);
+                return Ok(std::array::from_fn(|_| {
+                    rest.next().unwrap_or(Root { path: Text::EMPTY, per_user: false })
+                }));
             }
-            Err(source) => first_error = first_error.or(Some(Error::Directory { path: place.path.clone(), source })),
+            Err(source) => {
+                first_error =
+                    first_error.or(Some(Error::Directory { path: place.path.clone(), source }))
+            }
         }
     }
     Err(first_error.unwrap_or(Error::Unsupported))
@@ -84,12 +94,15 @@ fn check(root: &Root) -> io::Result<()> {
         let problem = format!("its path holds a NUL or is longer than {LONGEST_PATH} bytes");
         return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
     }
-    let is_symlink = || std::path::Path::new(std::ffi::OsStr::from_bytes(path.as_bytes())).is_symlink();
+    let is_symlink =
+        || std::path::Path::new(std::ffi::OsStr::from_bytes(path.as_bytes())).is_symlink();
     let refuse = |reason| io::Error::new(io::ErrorKind::PermissionDenied, reason);
     match directory::make_root(&path) {
         Ok(_) => Ok(eaccess(path.as_c_str(), AccessFlags::W_OK | AccessFlags::X_OK)?),
         Err(directory::FOREIGN) => Err(refuse("it belongs to another user")),
-        Err(_) if is_symlink() => Err(refuse("it is a symlink; name the directory that it leads to")),
+        Err(_) if is_symlink() => {
+            Err(refuse("it is a symlink; name the directory that it leads to"))
+        }
         Err(errno) => Err(io::Error::from_raw_os_error(errno)),
     }
 }
@@ -107,7 +120,12 @@ fn walker() -> Walker {
             eh_frame_hdr: Some(module.eh_frame_hdr),
             ..Default::default()
         };
-        unwinder.add_module(framehop::Module::new(String::new(), module.code.clone(), module.code.start, sections));
+        unwinder.add_module(framehop::Module::new(
+            String::new(),
+            module.code.clone(),
+            module.code.start,
+            sections,
+        ));
     }
     Walker { unwinder, cache: CacheNative::new_in().into(), tables }
 }

@@ -25,7 +25,9 @@ pub(crate) fn report(request: &Request<'_>) -> Result<PathText, &'static str> {
         incident.marked_thread = request.thread.unwrap_or(incident.thread);
         incident.message.push(request.message);
     };
-    turn.report(Trigger::Live, &registers, describe, |dir| outcome = dir.copied().map_err(|failure| failure.reason()));
+    turn.report(Trigger::Live, &registers, describe, |dir| {
+        outcome = dir.copied().map_err(|failure| failure.reason())
+    });
     turn.give_back();
     outcome
 }

@@ -13,7 +13,7 @@ mod panic;
 #[cfg(not(backend))]
 mod unsupported;
 
-#[cfg(backend)]
-pub(crate) use {copies::snapshot, install::install};
 #[cfg(not(backend))]
 pub(crate) use unsupported::{install, snapshot};
+#[cfg(backend)]
+pub(crate) use {copies::snapshot, install::install};

@@ -29,17 +29,25 @@ fn note(info: &PanicHookInfo<'_>) {
     /// Leaves room for the location.
     const LONGEST_PAYLOAD: usize = PANIC_BYTES - 256;
     let payload = info.payload();
-    let text = payload.downcast_ref::<&str>().copied().or_else(|| payload.downcast_ref::<String>().map(String::as_str));
-    let mut message = Text::<PANIC_BYTES>::of(text.unwrap_or("a panic whose payload is not text").as_bytes());
+    let text = payload
+        .downcast_ref::<&str>()
+        .copied()
+        .or_else(|| payload.downcast_ref::<String>().map(String::as_str));
+    let mut message =
+        Text::<PANIC_BYTES>::of(text.unwrap_or("a panic whose payload is not text").as_bytes());
     message.truncate(LONGEST_PAYLOAD);
     if let Some(location) = info.location() {
         message.print(format_args!(" (at {location})"));
     }
     let mut stack = Text::<{ PANIC_BYTES + 1 }>::EMPTY;
+    let own_frame = &raw const message as usize;
     // SAFETY: on this platform the unwinder needs no outside lock, and no symbol is resolved.
     unsafe {
         backtrace::trace_unsynchronized(|frame| {
-            [frame.ip(), frame.sp()].into_iter().for_each(|word| stack.push(&(word as u64).to_le_bytes()));
+            if frame.sp() as usize > own_frame {
+                stack.push(&(frame.ip() as u64).to_le_bytes());
+                stack.push(&(frame.sp() as u64).to_le_bytes());
+            }
             stack.room() >= FRAME_BYTES
         });
     }

@@ -305,3 +305,15 @@ pub(crate) struct HeapStack {
     /// Innermost first.
     pub frames: Vec<Frame>,
 }
+
+impl From<&crate::process::Module> for Module {
+    fn from(module: &crate::process::Module) -> Self {
+        Self {
+            name: module.name(),
+            path: module.path.to_string_lossy().into_owned(),
+            base: module.base,
+            size: module.size,
+            build_id: (!module.build_id.is_empty()).then(|| crate::symbols::hex(&module.build_id)),
+        }
+    }
+}

@@ -10,7 +10,6 @@ use minidump::{
 use super::exception::{self, Event};
 use super::file::Dump;
 use crate::report::{FORMAT, Kind, Module, ProcessFacts, Report, Thread};
-use crate::symbols::hex;
 
 /// The command line and environment stay in the dump: nobody has taken the secrets out of them.
 pub(super) fn facts(dump: &Dump<'_>) -> Report {
@@ -84,14 +83,7 @@ fn threads(dump: &Dump<'_>, crashed: usize) -> Vec<Thread> {
 }
 
 pub(super) fn modules(dump: &Dump<'_>) -> Vec<Module> {
-    let modules = dump.modules.iter().map(|module| Module {
-        name: module.name(),
-        path: module.path.to_string_lossy().into_owned(),
-        base: module.base,
-        size: module.size,
-        build_id: (!module.build_id.is_empty()).then(|| hex(&module.build_id)),
-    });
-    modules.collect()
+    dump.modules.iter().map(Module::from).collect()
 }
 
 fn process_id(dump: &Dump<'_>) -> Option<u32> {

@@ -33,7 +33,12 @@ macro_rules! restore_and_return {
 /// # Safety
 /// `stack_top` is 0 or the 16-byte aligned end of a stack that nothing else uses.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn call_recoverably(task: Task, argument: *mut c_void, stack_top: usize, escape: *mut usize) -> bool {
+pub(crate) unsafe extern "C" fn call_recoverably(
+    task: Task,
+    argument: *mut c_void,
+    stack_top: usize,
+    escape: *mut usize,
+) -> bool {
     naked_asm!(
         "hint #34", // bti c
         "stp x29, x30, [sp, #-160]!",
@@ -95,11 +100,19 @@ pub(crate) fn current_registers() -> Registers {
 
 pub(crate) fn unwind_registers(registers: &Registers) -> UnwindRegsNative {
     let user_space = PtrAuthMask(u64::MAX >> 16);
-    UnwindRegsNative::new_with_ptr_auth_mask(user_space, registers.lr().0, registers.sp().0, registers.fp().0)
+    UnwindRegsNative::new_with_ptr_auth_mask(
+        user_space,
+        registers.lr().0,
+        registers.sp().0,
+        registers.fp().0,
+    )
 }
 
 /// Where a call to a bad address came from, and the registers back there.
-pub(crate) fn undo_call(registers: &Registers, _read: impl FnOnce(Address) -> Option<u64>) -> Option<(u64, UnwindRegsNative)> {
+pub(crate) fn undo_call(
+    registers: &Registers,
+    _read: impl FnOnce(Address) -> Option<u64>,
+) -> Option<(u64, UnwindRegsNative)> {
     let caller = unwind_registers(registers);
     Some((caller.lr(), caller))
 }

@@ -16,7 +16,12 @@ pub(crate) const ARCH: Arch = Arch::X86_64;
 /// # Safety
 /// `stack_top` is 0 or the end of a stack that nothing else uses.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn call_recoverably(task: Task, argument: *mut c_void, stack_top: usize, escape: *mut usize) -> bool {
+pub(crate) unsafe extern "C" fn call_recoverably(
+    task: Task,
+    argument: *mut c_void,
+    stack_top: usize,
+    escape: *mut usize,
+) -> bool {
     naked_asm!(
         "push rbp; push rbx; push r12; push r13; push r14; push r15",
         "mov [rcx], rsp",
@@ -65,7 +70,10 @@ pub(crate) fn unwind_registers(registers: &Registers) -> UnwindRegsNative {
 }
 
 /// Where a call to a bad address came from, and the registers back there.
-pub(crate) fn undo_call(registers: &Registers, read: impl FnOnce(Address) -> Option<u64>) -> Option<(u64, UnwindRegsNative)> {
+pub(crate) fn undo_call(
+    registers: &Registers,
+    read: impl FnOnce(Address) -> Option<u64>,
+) -> Option<(u64, UnwindRegsNative)> {
     let caller = read(registers.sp())?;
     Some((caller, UnwindRegsNative::new(caller, (registers.sp() + 8).0, registers.fp().0)))
 }

@@ -61,8 +61,12 @@ pub(crate) fn way_to_resume(number: i64, [_, second, third, fourth]: [u64; 4]) -
     let waits_for_all = |flags: u64| flags as i32 & libc::MSG_WAITALL != 0;
     match number {
         libc::SYS_futex => Some(Resume::Wake),
-        libc::SYS_clock_nanosleep if second as i32 & libc::TIMER_ABSTIME != 0 => Some(Resume::Repeat),
-        libc::SYS_clock_nanosleep | libc::SYS_nanosleep | libc::SYS_restart_syscall => Some(Resume::Continue),
+        libc::SYS_clock_nanosleep if second as i32 & libc::TIMER_ABSTIME != 0 => {
+            Some(Resume::Repeat)
+        }
+        libc::SYS_clock_nanosleep | libc::SYS_nanosleep | libc::SYS_restart_syscall => {
+            Some(Resume::Continue)
+        }
         #[cfg(target_arch = "x86_64")]
         libc::SYS_poll => Some(Resume::Continue),
         #[cfg(target_arch = "x86_64")]
@@ -70,9 +74,21 @@ pub(crate) fn way_to_resume(number: i64, [_, second, third, fourth]: [u64; 4]) -
         _ if is_epoll_wait(number) => (fourth as i32 <= SHORT_TIMEOUT_MS).then_some(Resume::Repeat),
         libc::SYS_recvfrom => (!waits_for_all(fourth)).then_some(Resume::Repeat),
         libc::SYS_recvmsg => (!waits_for_all(third)).then_some(Resume::Repeat),
-        libc::SYS_ppoll | libc::SYS_pselect6 | libc::SYS_read | libc::SYS_readv | libc::SYS_accept
-        | libc::SYS_accept4 | libc::SYS_wait4 | libc::SYS_waitid | libc::SYS_flock | libc::SYS_sched_yield
-        | libc::SYS_mmap | libc::SYS_munmap | libc::SYS_mprotect | libc::SYS_madvise | libc::SYS_clone
+        libc::SYS_ppoll
+        | libc::SYS_pselect6
+        | libc::SYS_read
+        | libc::SYS_readv
+        | libc::SYS_accept
+        | libc::SYS_accept4
+        | libc::SYS_wait4
+        | libc::SYS_waitid
+        | libc::SYS_flock
+        | libc::SYS_sched_yield
+        | libc::SYS_mmap
+        | libc::SYS_munmap
+        | libc::SYS_mprotect
+        | libc::SYS_madvise
+        | libc::SYS_clone
         | libc::SYS_clone3 => Some(Resume::Repeat),
         _ => None,
     }
@@ -90,7 +106,10 @@ pub(crate) fn is_epoll_wait(number: i64) -> bool {
 pub(super) fn answer(info: &libc::siginfo_t, context: &mut Context) -> bool {
     // SAFETY: both are 128 bytes of integers.
     let request = unsafe { &*std::ptr::from_ref(info).cast::<Request>() };
-    if request.code != libc::SI_QUEUE || request.magic != MAGIC || request.sender[1] != os::process_id() {
+    if request.code != libc::SI_QUEUE
+        || request.magic != MAGIC
+        || request.sender[1] != os::process_id()
+    {
         return false;
     }
     // glibc allocates for keys from 32 on. Without the key, the stack outlives its thread.
@@ -105,24 +124,36 @@ pub(super) fn answer(info: &libc::siginfo_t, context: &mut Context) -> bool {
 }
 
 fn resume(seen: &BlockedCall, context: &mut Context) {
-    let instruction = (context.pc() - SYSCALL_INSTRUCTION.len() as u64).0 as *const [u8; SYSCALL_INSTRUCTION.len()];
+    let instruction = (context.pc() - SYSCALL_INSTRUCTION.len() as u64).0
+        as *const [u8; SYSCALL_INSTRUCTION.len()];
     let is_where_seen = (seen.pc, seen.sp) == (context.pc(), context.sp());
     // SAFETY: the bytes are on the page that the thread is running, or were seen to hold its call.
-    let is_after_call = || is_where_seen || (context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION);
+    let is_after_call = || {
+        is_where_seen
+            || (context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION)
+    };
     if context.syscall_result() != -i64::from(libc::EINTR) || !is_after_call() {
         return;
     }
     // SAFETY: the instruction was just checked.
-    let call = if is_where_seen { Some((seen.number, seen.arguments)) } else { unsafe { context.last_syscall() } };
+    let call = if is_where_seen {
+        Some((seen.number, seen.arguments))
+    } else {
+        unsafe { context.last_syscall() }
+    };
     // With nothing to continue, the kernel answers EINTR again.
-    let way = call.map_or(Resume::Continue, |(number, arguments)| way_to_resume(number, arguments).unwrap_or(Resume::Repeat));
+    let way = call.map_or(Resume::Continue, |(number, arguments)| {
+        way_to_resume(number, arguments).unwrap_or(Resume::Repeat)
+    });
     match (way, call) {
         (Resume::Repeat, Some((number, [first, ..]))) => context.repeat_syscall(number, first),
         (Resume::Wake, _) => context.set_syscall_result(0),
         _ => {
             os::mask_signals(libc::SIG_SETMASK, context.mask);
             let result = syscall!(SYS_restart_syscall);
-            context.set_syscall_result(result.map_or_else(|errno| i64::from(errno).wrapping_neg(), |value| value as i64));
+            context.set_syscall_result(
+                result.map_or_else(|errno| i64::from(errno).wrapping_neg(), |value| value as i64),
+            );
         }
     }
 }
@@ -138,20 +169,30 @@ pub(crate) fn replacement_for(current: &libc::stack_t, own: bool) -> Option<libc
     if current.ss_flags & libc::SS_ONSTACK != 0 || (is_set && current.ss_size >= stack_size()) {
         return None;
     }
-    let spare = SPARES.iter().filter(|spare| spare.load(SeqCst) != 0).map(|spare| spare.swap(0, SeqCst)).find(|&at| at != 0);
+    let spare = SPARES
+        .iter()
+        .filter(|spare| spare.load(SeqCst) != 0)
+        .map(|spare| spare.swap(0, SeqCst))
+        .find(|&at| at != 0);
     let mapping = spare.or_else(map_stack)?;
     if own {
         // SAFETY: the key exists, and the caller knows that storing under it will not allocate.
         unsafe { libc::pthread_setspecific(KEY.load(SeqCst), mapping as *const c_void) };
     }
-    Some(libc::stack_t { ss_sp: mapping.wrapping_add(GUARD) as *mut c_void, ss_flags: 0, ss_size: stack_size() })
+    Some(libc::stack_t {
+        ss_sp: mapping.wrapping_add(GUARD) as *mut c_void,
+        ss_flags: 0,
+        ss_size: stack_size(),
+    })
 }
 
 fn map_stack() -> Option<usize> {
     /// Linux 6.13, include/uapi/asm-generic/mman-common.h. Unlike `mprotect`, it spends no mapping.
     const MADV_GUARD_INSTALL: i32 = 102;
     let mapping = os::map_pages(MAPPING_SIZE.load(SeqCst)).ok()?;
-    syscall!(SYS_madvise, mapping, GUARD, MADV_GUARD_INSTALL).or_else(|_| syscall!(SYS_mprotect, mapping, GUARD, libc::PROT_NONE)).ok();
+    syscall!(SYS_madvise, mapping, GUARD, MADV_GUARD_INSTALL)
+        .or_else(|_| syscall!(SYS_mprotect, mapping, GUARD, libc::PROT_NONE))
+        .ok();
     Some(mapping)
 }
 
@@ -174,9 +215,17 @@ pub(crate) extern "C" fn release(mapping: *mut c_void) {
 ///
 /// # Safety
 /// That of `sigaltstack`.
-pub(crate) unsafe extern "C" fn host_sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> i32 {
+pub(crate) unsafe extern "C" fn host_sigaltstack(
+    new: *const libc::stack_t,
+    old: *mut libc::stack_t,
+) -> i32 {
     // SAFETY: the host passes null or a valid pointer.
-    let is_smaller = unsafe { new.as_ref() }.is_some_and(|new| new.ss_flags == 0 && (2048..stack_size()).contains(&new.ss_size));
-    let new = if is_smaller && os::signal_stack().ss_size == stack_size() { std::ptr::null() } else { new };
+    let is_smaller = unsafe { new.as_ref() }
+        .is_some_and(|new| new.ss_flags == 0 && (2048..stack_size()).contains(&new.ss_size));
+    let new = if is_smaller && os::signal_stack().ss_size == stack_size() {
+        std::ptr::null()
+    } else {
+        new
+    };
     syscall!(SYS_sigaltstack, new, old).map_err(os::set_errno).map_or(-1, |_| 0)
 }

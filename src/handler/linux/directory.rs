@@ -25,8 +25,12 @@ pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathT
         match make_root(&path).and_then(|root| publish_in(&root, id, files)) {
             Ok(()) => {
                 // One report only: an earlier, smaller version may have fitted somewhere else.
-                let others = roots(plan).enumerate().filter(|(other, root)| *other != index && root.as_bytes() != path.as_bytes());
-                others.filter_map(|(_, other)| open(AT_FDCWD, other.as_c_str()).ok()).for_each(|root| remove(&root, id.as_c_str()));
+                let others = roots(plan)
+                    .enumerate()
+                    .filter(|(other, root)| *other != index && root.as_bytes() != path.as_bytes());
+                others
+                    .filter_map(|(_, other)| open(AT_FDCWD, other.as_c_str()).ok())
+                    .for_each(|root| remove(&root, id.as_c_str()));
                 return Ok((join(path, id), first_error));
             }
             Err(error) => first_error = first_error.or(Some(error)),
@@ -42,7 +46,8 @@ pub(crate) fn find(plan: &Plan, id: &Id) -> Option<PathText> {
 
 /// A value that changes when the report's dump is replaced.
 pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
-    let dump = os::status(AT_FDCWD, join(find(plan, id)?, &Id::of(DUMP.as_bytes())).as_c_str()).ok()?;
+    let dump =
+        os::status(AT_FDCWD, join(find(plan, id)?, &Id::of(DUMP.as_bytes())).as_c_str()).ok()?;
     Some((dump.st_ino, dump.st_size))
 }
 
@@ -55,8 +60,12 @@ pub(crate) fn prune_sketches(plan: &Plan, id: &Id) {
             let dump = join(PathText::of(name), &Id::of(DUMP.as_bytes()));
             // Ids start with a date and a time, as in 20261225T051446.123456Z-.
             let is_id = name.get(8) == Some(&b'T') && name.get(22..24) == Some(b"Z-");
-            if let Some(dump) = os::status(root.0, dump.as_c_str()).ok().filter(|dump| is_id && dump.st_uid == os::user_id()) {
-                (count, bytes) = (count.saturating_add(1), bytes.saturating_add(dump.st_size as u64));
+            if let Some(dump) = os::status(root.0, dump.as_c_str())
+                .ok()
+                .filter(|dump| is_id && dump.st_uid == os::user_id())
+            {
+                (count, bytes) =
+                    (count.saturating_add(1), bytes.saturating_add(dump.st_size as u64));
                 if name != id.as_bytes() && name > newest.as_bytes() {
                     newest = Id::of(name);
                 }
@@ -75,7 +84,8 @@ pub(crate) fn make_root(path: &PathText) -> Outcome<File> {
         Err(libc::ENOENT) => {}
         opened => return opened,
     }
-    let parents = path.as_bytes().iter().enumerate().filter(|&(index, &byte)| index > 0 && byte == b'/');
+    let parents =
+        path.as_bytes().iter().enumerate().filter(|&(index, &byte)| index > 0 && byte == b'/');
     let mut outcome = Ok(());
     for end in parents.map(|(index, _)| index).chain([path.len()]) {
         let mut dir = *path;
@@ -133,10 +143,14 @@ fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
             return rename(root.0, hidden.as_c_str(), root.0, id.as_c_str(), 0);
         };
         // An exchange replaces all the files at one instant, where the file system has it.
-        rename(root.0, hidden.as_c_str(), root.0, id.as_c_str(), libc::RENAME_EXCHANGE).or_else(|_| {
-            let mut names = files.iter().map(|(name, _)| Name::of(name.as_bytes()));
-            names.try_for_each(|name| rename(staging.0, name.as_c_str(), earlier.0, name.as_c_str(), 0))
-        })
+        rename(root.0, hidden.as_c_str(), root.0, id.as_c_str(), libc::RENAME_EXCHANGE).or_else(
+            |_| {
+                let mut names = files.iter().map(|(name, _)| Name::of(name.as_bytes()));
+                names.try_for_each(|name| {
+                    rename(staging.0, name.as_c_str(), earlier.0, name.as_c_str(), 0)
+                })
+            },
+        )
     });
     remove(root, hidden.as_c_str());
     outcome
@@ -160,7 +174,9 @@ pub(crate) fn each_entry(dir: &File, mut visit: impl FnMut(&[u8])) {
         while let Some(&[low, high, ..]) = rest.get(16..).filter(|tail| tail.len() > 3) {
             let name = rest.get(19..).and_then(|name| CStr::from_bytes_until_nul(name).ok());
             visit(name.unwrap_or_default().to_bytes());
-            rest = rest.get(usize::from(u16::from_le_bytes([low, high])).max(19)..).unwrap_or_default();
+            rest = rest
+                .get(usize::from(u16::from_le_bytes([low, high])).max(19)..)
+                .unwrap_or_default();
         }
     }
 }

@@ -7,7 +7,9 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
 
-use libc::{SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction};
+use libc::{
+    SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction,
+};
 
 use super::machine;
 use super::os::{self, FATAL_SIGNALS, syscall};
@@ -63,14 +65,19 @@ impl Entry {
     }
 
     fn get(&self) -> sigaction {
-        action(Disposition(self.disposition.load(SeqCst)).handler(), self.flags.load(SeqCst), self.mask.load(SeqCst))
+        action(
+            Disposition(self.disposition.load(SeqCst)).handler(),
+            self.flags.load(SeqCst),
+            self.mask.load(SeqCst),
+        )
     }
 
     fn set(&self, signal: i32, host: &sigaction) -> i32 {
         // A host that learned of our handler behind our back may try to put it back.
         if host.sa_sigaction != machine::entry as *const () as usize {
             let flag = |flag: i32, bit: u64| if host.sa_flags & flag != 0 { bit } else { 0 };
-            let bits = flag(SA_ONSTACK, Disposition::ON_STACK) | flag(SA_RESETHAND, Disposition::ONE_SHOT);
+            let bits =
+                flag(SA_ONSTACK, Disposition::ON_STACK) | flag(SA_RESETHAND, Disposition::ONE_SHOT);
             self.flags.store(host.sa_flags, SeqCst);
             // SAFETY: a `sigset_t` starts with the kernel's 64 bits.
             self.mask.store(unsafe { (&raw const host.sa_mask).cast::<u64>().read() }, SeqCst);
@@ -81,7 +88,8 @@ impl Entry {
             true => (self.flags.load(SeqCst) & (SA_RESTART | SA_NODEFER), self.mask.load(SeqCst)),
             false => (SA_RESTART, 0),
         };
-        let ours = action(machine::entry as *const () as usize, flags | SA_SIGINFO | SA_ONSTACK, mask);
+        let ours =
+            action(machine::entry as *const () as usize, flags | SA_SIGINFO | SA_ONSTACK, mask);
         // SAFETY: `ours` is a whole action.
         unsafe { real_sigaction(signal, &ours, std::ptr::null_mut()) }
     }
@@ -125,7 +133,11 @@ pub(crate) fn set_handler(signal: i32, handler: usize) {
 ///
 /// # Safety
 /// That of `sigaction`.
-pub(crate) unsafe extern "C" fn host_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction) -> i32 {
+pub(crate) unsafe extern "C" fn host_sigaction(
+    signal: i32,
+    new: *const sigaction,
+    old: *mut sigaction,
+) -> i32 {
     let Some(entry) = Entry::of(signal).filter(|_| OWNER.load(SeqCst) == os::process_id()) else {
         // SAFETY: the host's own call, passed on.
         return unsafe { real_sigaction(signal, new, old) };
@@ -156,14 +168,18 @@ pub(crate) unsafe extern "C" fn host_signal(signal: i32, handler: usize) -> usiz
 /// That of `signal`.
 pub(crate) unsafe extern "C" fn host_sysv_signal(signal: i32, handler: usize) -> usize {
     // SAFETY: the host's own call.
-    unsafe { set_by_signal(&REAL_SYSV_SIGNAL, signal, &action(handler, SA_RESETHAND | SA_NODEFER, 0)) }
+    unsafe {
+        set_by_signal(&REAL_SYSV_SIGNAL, signal, &action(handler, SA_RESETHAND | SA_NODEFER, 0))
+    }
 }
 
 unsafe fn set_by_signal(real: &AtomicUsize, signal: i32, new: &sigaction) -> usize {
     // SAFETY: `real` was stored before we stood in for it, and both actions are whole.
     unsafe {
         if Entry::of(signal).is_none() || new.sa_sigaction == libc::SIG_ERR {
-            let real = std::mem::transmute::<usize, unsafe extern "C" fn(i32, usize) -> usize>(real.load(SeqCst));
+            let real = std::mem::transmute::<usize, unsafe extern "C" fn(i32, usize) -> usize>(
+                real.load(SeqCst),
+            );
             return real(signal, new.sa_sigaction);
         }
         let mut old = action(SIG_DFL, 0, 0);

@@ -55,7 +55,13 @@ pub(crate) type Identity = [u64; 5];
 
 pub(crate) fn identity(fd: i32) -> Option<Identity> {
     let file = os::status(fd, c"").ok().filter(|_| fd >= 0)?;
-    Some([file.st_dev, file.st_ino, file.st_size as u64, file.st_mtime as u64, file.st_mtime_nsec as u64])
+    Some([
+        file.st_dev,
+        file.st_ino,
+        file.st_size as u64,
+        file.st_mtime as u64,
+        file.st_mtime_nsec as u64,
+    ])
 }
 
 /// Why the reporter left no finished report.
@@ -97,13 +103,19 @@ struct Job<'a> {
     reporter: AtomicI32,
 }
 
-pub(crate) fn run_reporter(incident: &Incident, plan: &Plan, stacks: &mut Stacks) -> Result<(), Failure> {
+pub(crate) fn run_reporter(
+    incident: &Incident,
+    plan: &Plan,
+    stacks: &mut Stacks,
+) -> Result<(), Failure> {
     let deadline = os::uptime().saturating_add(plan.settings.deadline);
     let exec_stack = Stack::top(&raw mut stacks.exec);
-    let job = Job { incident, plan, exec_stack, go: 0.into(), running: 1.into(), reporter: 0.into() };
+    let job =
+        Job { incident, plan, exec_stack, go: 0.into(), running: 1.into(), reporter: 0.into() };
     // Untraced, because a debugger would take it for a thread.
     let flags = CLONE_VM | libc::CLONE_UNTRACED | libc::CLONE_CHILD_CLEARTID;
-    let supervisor = spawn(supervise, Stack::top(&raw mut stacks.supervisor), flags, &job).ok_or(Failure::NoProcess)?;
+    let supervisor = spawn(supervise, Stack::top(&raw mut stacks.supervisor), flags, &job)
+        .ok_or(Failure::NoProcess)?;
     // Yama lets a named process and its descendants trace us. The grant ends with that process.
     syscall!(SYS_prctl, libc::PR_SET_PTRACER, supervisor).ok();
     job.go.store(1, SeqCst);
@@ -136,7 +148,13 @@ extern "C" fn supervise(job: *mut c_void) -> i32 {
     signals::exit_on_faults();
     [libc::SIGCHLD, libc::SIGALRM].into_iter().for_each(dispositions::set_default);
     os::set_limit(libc::RLIMIT_CORE as _, [0, 0]);
-    for resource in [libc::RLIMIT_NOFILE, libc::RLIMIT_FSIZE, libc::RLIMIT_AS, libc::RLIMIT_DATA, libc::RLIMIT_NPROC] {
+    for resource in [
+        libc::RLIMIT_NOFILE,
+        libc::RLIMIT_FSIZE,
+        libc::RLIMIT_AS,
+        libc::RLIMIT_DATA,
+        libc::RLIMIT_NPROC,
+    ] {
         os::lift_limit(resource as _);
     }
     arrange_descriptors(&job.plan.launcher);
@@ -149,7 +167,8 @@ extern "C" fn supervise(job: *mut c_void) -> i32 {
         status
     };
     if can_exec(&job.plan.launcher) {
-        let status = wait(spawn(exec_reporter, job.exec_stack, CLONE_VM | CLONE_VFORK | libc::SIGCHLD, job));
+        let status =
+            wait(spawn(exec_reporter, job.exec_stack, CLONE_VM | CLONE_VFORK | libc::SIGCHLD, job));
         if [EXIT_DONE, EXIT_KILLED].contains(&status) {
             return status;
         }
@@ -166,13 +185,20 @@ extern "C" fn supervise(job: *mut c_void) -> i32 {
 /// Leaves only the three descriptors that the reporter expects, and nowhere for the loader to print.
 fn arrange_descriptors(launcher: &Launcher) {
     let move_to = |from: i32, to: i32| {
-        let moved = if from == to { syscall!(SYS_fcntl, to, libc::F_SETFD, 0) } else { syscall!(SYS_dup3, from, to, 0) };
+        let moved = if from == to {
+            syscall!(SYS_fcntl, to, libc::F_SETFD, 0)
+        } else {
+            syscall!(SYS_dup3, from, to, 0)
+        };
         if moved.is_err() || from != to {
             drop(File(if moved.is_ok() { from } else { to }));
         }
     };
     let open_as = |path: &CStr, to: i32| {
-        move_to(syscall!(SYS_openat, AT_FDCWD, path.as_ptr(), O_RDONLY).map_or(-1, |fd| fd as i32), to);
+        move_to(
+            syscall!(SYS_openat, AT_FDCWD, path.as_ptr(), O_RDONLY).map_or(-1, |fd| fd as i32),
+            to,
+        );
     };
     // The host may have closed our descriptor, and its number may be another file's by now.
     let is_held = launcher.identity.is_some() && identity(launcher.library) == launcher.identity;
@@ -193,9 +219,16 @@ fn arrange_descriptors(launcher: &Launcher) {
 
 /// Whether `exec` is sure to run our constructor. If it did not, it would run the host's `main`.
 fn can_exec(launcher: &Launcher) -> bool {
-    let keeps_ids = syscall!(SYS_getuid) == syscall!(SYS_geteuid) && syscall!(SYS_getgid) == syscall!(SYS_getegid);
-    let can_load = || File::open(AT_FDCWD, LIBRARY_PATH, O_RDONLY).is_ok_and(|file| identity(file.0) == launcher.identity);
-    launcher.may_exec && keeps_ids && identity(MEMORY_FD).is_some() && (launcher.identity.is_none() || can_load())
+    let keeps_ids = syscall!(SYS_getuid) == syscall!(SYS_geteuid)
+        && syscall!(SYS_getgid) == syscall!(SYS_getegid);
+    let can_load = || {
+        File::open(AT_FDCWD, LIBRARY_PATH, O_RDONLY)
+            .is_ok_and(|file| identity(file.0) == launcher.identity)
+    };
+    launcher.may_exec
+        && keeps_ids
+        && identity(MEMORY_FD).is_some()
+        && (launcher.identity.is_none() || can_load())
 }
 
 extern "C" fn exec_reporter(job: *mut c_void) -> i32 {
@@ -211,7 +244,12 @@ extern "C" fn exec_reporter(job: *mut c_void) -> i32 {
     let mut preload = Text::<64>::of(b"LD_PRELOAD=");
     preload.push(if launcher.identity.is_some() { LIBRARY_PATH.to_bytes() } else { b"" });
     let arguments = [c"lastgasp-reporter".as_ptr(), std::ptr::null()];
-    let environment = [marker.as_c_str().as_ptr(), preload.as_c_str().as_ptr(), launcher.search_path.as_c_str().as_ptr(), std::ptr::null()];
+    let environment = [
+        marker.as_c_str().as_ptr(),
+        preload.as_c_str().as_ptr(),
+        launcher.search_path.as_c_str().as_ptr(),
+        std::ptr::null(),
+    ];
     syscall!(SYS_execve, c"/proc/self/exe".as_ptr(), arguments.as_ptr(), environment.as_ptr()).ok();
     EXIT_UNABLE
 }
@@ -222,9 +260,22 @@ fn limit_lifetime(plan: &Plan) {
     syscall!(SYS_setitimer, libc::ITIMER_REAL, timer.as_ptr(), 0).ok();
 }
 
-fn spawn(main: extern "C" fn(*mut c_void) -> i32, stack_top: usize, flags: i32, job: &Job<'_>) -> Option<i32> {
+fn spawn(
+    main: extern "C" fn(*mut c_void) -> i32,
+    stack_top: usize,
+    flags: i32,
+    job: &Job<'_>,
+) -> Option<i32> {
     // SAFETY: the stack is reserved for this child, and the job outlives it.
-    let child = unsafe { super::machine::clone(main, stack_top, flags, std::ptr::from_ref(job).cast_mut().cast(), job.running.as_ptr()) };
+    let child = unsafe {
+        super::machine::clone(
+            main,
+            stack_top,
+            flags,
+            std::ptr::from_ref(job).cast_mut().cast(),
+            job.running.as_ptr(),
+        )
+    };
     (child > 0).then_some(child as i32)
 }
 

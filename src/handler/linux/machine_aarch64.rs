@@ -45,7 +45,8 @@ impl Context {
 
     /// From the exception syndrome (Linux 6.1, arch/arm64/include/asm/esr.h).
     pub fn access(&self) -> Access {
-        let syndrome = self.record(ESR_MAGIC).and_then(|index| self.records.get(index)).copied().unwrap_or(0);
+        let syndrome =
+            self.record(ESR_MAGIC).and_then(|index| self.records.get(index)).copied().unwrap_or(0);
         match syndrome >> 26 & 0x3f {
             0x20 => Access::Execute,
             0x24 if syndrome & 1 << 6 != 0 => Access::Write,
@@ -88,7 +89,8 @@ impl Context {
 
     /// Corrects the frame's pointer into itself, after the frame was copied `distance` bytes up.
     pub fn relocate(&mut self, distance: usize) {
-        if let Some(extra) = self.record(EXTRA_MAGIC).and_then(|index| self.records.get_mut(index)) {
+        if let Some(extra) = self.record(EXTRA_MAGIC).and_then(|index| self.records.get_mut(index))
+        {
             *extra = extra.wrapping_add(distance as u64);
         }
     }
@@ -124,7 +126,11 @@ pub(crate) fn thread_pointer() -> Address {
 /// # Safety
 /// The arguments are those of an `SA_SIGINFO` handler.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn entry(signal: i32, info: *mut libc::siginfo_t, context: *mut c_void) {
+pub(crate) unsafe extern "C" fn entry(
+    signal: i32,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
     naked_asm!("hint #34", "mov x3, sp", "mov x4, x30", "b {}", sym signals::on_signal) // bti c
 }
 
@@ -133,7 +139,13 @@ pub(crate) unsafe extern "C" fn entry(signal: i32, info: *mut libc::siginfo_t, c
 /// # Safety
 /// `frame` is a whole signal frame, and `info` and `context` point into it.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn reenter(signal: i32, info: usize, context: usize, frame: usize, link: usize) -> ! {
+pub(crate) unsafe extern "C" fn reenter(
+    signal: i32,
+    info: usize,
+    context: usize,
+    frame: usize,
+    link: usize,
+) -> ! {
     // The frame pointer is aimed at the context's own `x29` and `x30`, which form a frame record.
     naked_asm!("hint #34", "mov sp, x3", "add x29, x2, #416", "mov x30, x4", "b {}", sym signals::on_signal)
 }
@@ -162,7 +174,13 @@ pub(crate) unsafe fn syscall(number: libc::c_long, [a, b, c, d, e, f]: [usize; 6
 /// # Safety
 /// The stack is the child's alone, and both pointers outlive it.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn clone(main: extern "C" fn(*mut c_void) -> i32, stack_top: usize, flags: i32, argument: *mut c_void, cleared_at_exit: *mut u32) -> isize {
+pub(crate) unsafe extern "C" fn clone(
+    main: extern "C" fn(*mut c_void) -> i32,
+    stack_top: usize,
+    flags: i32,
+    argument: *mut c_void,
+    cleared_at_exit: *mut u32,
+) -> isize {
     naked_asm!(
         "hint #34",
         "mov x16, x0",

@@ -46,7 +46,10 @@ impl Context {
     }
 
     pub fn registers(&self) -> Registers {
-        use libc::{REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RBP, REG_RBX, REG_RCX};
+        use libc::{
+            REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RBP, REG_RBX,
+            REG_RCX,
+        };
         let order = [
             REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP, REG_R8, REG_R9,
             REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RIP, REG_EFL,
@@ -81,11 +84,13 @@ impl Context {
     /// The instruction before the program counter is a system call.
     pub unsafe fn last_syscall(&self) -> Option<(i64, [u64; 4])> {
         // SAFETY: the caller has seen code just before the program counter; these bytes are in the same function.
-        let [opcode, low, high, 0, 0] = (unsafe { ((self.pc() - 7).0 as *const [u8; 5]).read() }) else {
+        let [opcode, low, high, 0, 0] = (unsafe { ((self.pc() - 7).0 as *const [u8; 5]).read() })
+        else {
             return None;
         };
         // The number is gone from `rax`, but C libraries mostly load it with `mov eax, N` just before.
-        let arguments = [REG_RDI, REG_RSI, REG_RDX, libc::REG_R10].map(|register| self.get(register));
+        let arguments =
+            [REG_RDI, REG_RSI, REG_RDX, libc::REG_R10].map(|register| self.get(register));
         (opcode == 0xb8).then_some((u16::from_le_bytes([low, high]).into(), arguments))
     }
 
@@ -136,7 +141,11 @@ pub(crate) fn thread_pointer() -> Address {
 /// # Safety
 /// The arguments are those of an `SA_SIGINFO` handler.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn entry(signal: i32, info: *mut libc::siginfo_t, context: *mut c_void) {
+pub(crate) unsafe extern "C" fn entry(
+    signal: i32,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
     naked_asm!("endbr64", "mov rcx, rsp", "xor r8d, r8d", "jmp {}", sym signals::on_signal)
 }
 
@@ -145,7 +154,13 @@ pub(crate) unsafe extern "C" fn entry(signal: i32, info: *mut libc::siginfo_t, c
 /// # Safety
 /// `frame` is a whole signal frame, and `info` and `context` point into it.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn reenter(signal: i32, info: usize, context: usize, frame: usize, link: usize) -> ! {
+pub(crate) unsafe extern "C" fn reenter(
+    signal: i32,
+    info: usize,
+    context: usize,
+    frame: usize,
+    link: usize,
+) -> ! {
     naked_asm!("mov rsp, rcx", "jmp {}", sym signals::on_signal)
 }
 
@@ -173,7 +188,13 @@ pub(crate) unsafe fn syscall(number: libc::c_long, [a, b, c, d, e, f]: [usize; 6
 /// # Safety
 /// The stack is the child's alone, and both pointers outlive it.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn clone(main: extern "C" fn(*mut c_void) -> i32, stack_top: usize, flags: i32, argument: *mut c_void, cleared_at_exit: *mut u32) -> isize {
+pub(crate) unsafe extern "C" fn clone(
+    main: extern "C" fn(*mut c_void) -> i32,
+    stack_top: usize,
+    flags: i32,
+    argument: *mut c_void,
+    cleared_at_exit: *mut u32,
+) -> isize {
     naked_asm!(
         "mov r9, rdi; mov edi, edx; mov r10, r8; mov r8, rcx",
         "mov eax, {clone}",

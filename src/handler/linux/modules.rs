@@ -27,11 +27,15 @@ impl Image {
     /// The image whose header is at `base`.
     pub fn at(memory: &dyn Memory, base: Address) -> Option<Self> {
         // SAFETY: the header is integers only.
-        let header: Elf64_Ehdr = unsafe { read_value(memory, base) }.filter(|header: &Elf64_Ehdr| header.e_ident.starts_with(b"\x7fELF\x02"))?;
+        let header: Elf64_Ehdr = unsafe { read_value(memory, base) }
+            .filter(|header: &Elf64_Ehdr| header.e_ident.starts_with(b"\x7fELF\x02"))?;
         let mut image = Self { base, size: 0, build_id: Text::EMPTY, bias: 0, header };
         let first = image.segments(memory, libc::PT_LOAD).next()?;
         let start = first.p_vaddr.wrapping_sub(first.p_offset);
-        let end = image.segments(memory, libc::PT_LOAD).map(|load| load.p_vaddr.wrapping_add(load.p_memsz)).max()?;
+        let end = image
+            .segments(memory, libc::PT_LOAD)
+            .map(|load| load.p_vaddr.wrapping_add(load.p_memsz))
+            .max()?;
         (image.bias, image.size) = (base.0.wrapping_sub(start), end.checked_sub(start)?);
         if let Some((id, len)) = image.notes(memory, b"GNU\0", 3).next() {
             image.build_id.fill(len, |room| memory.read_some(id, room));
@@ -39,11 +43,17 @@ impl Image {
         Some(image)
     }
 
-    pub fn segments<'a>(&self, memory: &'a dyn Memory, kind: u32) -> impl Iterator<Item = Elf64_Phdr> + use<'a> {
+    pub fn segments<'a>(
+        &self,
+        memory: &'a dyn Memory,
+        kind: u32,
+    ) -> impl Iterator<Item = Elf64_Phdr> + use<'a> {
         let table = self.base + self.header.e_phoff;
-        let entry = move |index: u16| table + u64::from(index).wrapping_mul(size_of::<Elf64_Phdr>() as u64);
+        let entry =
+            move |index: u16| table + u64::from(index).wrapping_mul(size_of::<Elf64_Phdr>() as u64);
         // SAFETY: a program header is integers only.
-        let all = (0..self.header.e_phnum.min(256)).map_while(move |index| unsafe { read_value(memory, entry(index)) });
+        let all = (0..self.header.e_phnum.min(256))
+            .map_while(move |index| unsafe { read_value(memory, entry(index)) });
         all.filter(move |segment: &Elf64_Phdr| segment.p_type == kind)
     }
 
@@ -52,7 +62,12 @@ impl Image {
     }
 
     /// Where the description of each note with this name and type is, and its length.
-    pub fn notes<'a>(&self, memory: &'a dyn Memory, name: &[u8; 4], kind: u32) -> impl Iterator<Item = (Address, usize)> + use<'a> {
+    pub fn notes<'a>(
+        &self,
+        memory: &'a dyn Memory,
+        name: &[u8; 4],
+        kind: u32,
+    ) -> impl Iterator<Item = (Address, usize)> + use<'a> {
         let (bias, wanted) = (Address(self.bias), [4, kind, u32::from_le_bytes(*name)]);
         let all = self.segments(memory, libc::PT_NOTE).flat_map(move |segment| {
             let slack = if segment.p_align == 8 { 7 } else { 3 };
@@ -60,7 +75,8 @@ impl Image {
             let start = bias + segment.p_vaddr;
             let mut next = start;
             std::iter::from_fn(move || {
-                let note = Some(next).filter(|&note| (note + 16) - start <= segment.p_memsz.min(1 << 16))?;
+                let note = Some(next)
+                    .filter(|&note| (note + 16) - start <= segment.p_memsz.min(1 << 16))?;
                 // SAFETY: any bytes are four integers.
                 let [name_len, len, kind, name]: [u32; 4] = unsafe { read_value(memory, note) }?;
                 let description = align(note + 12 + u64::from(name_len));
@@ -68,14 +84,18 @@ impl Image {
                 Some(([name_len, kind, name], description, len as usize))
             })
         });
-        all.filter(move |(found, ..)| *found == wanted).map(|(_, description, len)| (description, len))
+        all.filter(move |(found, ..)| *found == wanted)
+            .map(|(_, description, len)| (description, len))
     }
 
     /// The tags and values of the dynamic section.
     pub fn dynamic<'a>(&self, memory: &'a dyn Memory) -> impl Iterator<Item = [u64; 2]> + use<'a> {
-        let table = self.segments(memory, libc::PT_DYNAMIC).next().map(|segment| self.start_of(&segment));
+        let table =
+            self.segments(memory, libc::PT_DYNAMIC).next().map(|segment| self.start_of(&segment));
         // SAFETY: any bytes are two integers.
-        let entry = move |index: usize| unsafe { read_value::<[u64; 2]>(memory, table? + index.wrapping_mul(16) as u64) };
+        let entry = move |index: usize| unsafe {
+            read_value::<[u64; 2]>(memory, table? + index.wrapping_mul(16) as u64)
+        };
         (0..MOST_ENTRIES).map_while(move |index| entry(index).filter(|[tag, _]| *tag != 0))
     }
 }
@@ -86,10 +106,14 @@ pub(crate) struct Loaded {
 }
 
 /// The executable, then the list that the loader keeps for debuggers.
-pub(crate) fn loaded<'a>(memory: &'a dyn Memory, landmarks: &Landmarks) -> impl Iterator<Item = Loaded> + use<'a> {
+pub(crate) fn loaded<'a>(
+    memory: &'a dyn Memory,
+    landmarks: &Landmarks,
+) -> impl Iterator<Item = Loaded> + use<'a> {
     const DT_DEBUG: u64 = 21;
     let executable = Image::at(memory, landmarks.executable);
-    let debug = executable.and_then(|image| image.dynamic(memory).find(|[tag, _]| *tag == DT_DEBUG));
+    let debug =
+        executable.and_then(|image| image.dynamic(memory).find(|[tag, _]| *tag == DT_DEBUG));
     let first = debug.and_then(|[_, debug]| memory.read_address(Address(debug) + 8));
     // SAFETY: any bytes are four addresses. They are `link_map`'s bias, name, dynamic section and next.
     let read = move |entry: Address| unsafe { read_value::<[Address; 4]>(memory, entry) };

@@ -10,8 +10,15 @@ use crate::handler::text::Text;
 pub(crate) const MINIDUMP_PLATFORM: u32 = 0x8201;
 
 /// The signals that a report is made for.
-pub(crate) const FATAL_SIGNALS: [i32; 7] =
-    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS, libc::SIGABRT];
+pub(crate) const FATAL_SIGNALS: [i32; 7] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+    libc::SIGABRT,
+];
 
 /// The error is an `errno` value.
 pub(crate) type Outcome<T = usize> = Result<T, i32>;
@@ -88,7 +95,10 @@ pub(crate) fn timespec(duration: Duration) -> libc::timespec {
 
 pub(crate) fn read_link<const N: usize>(path: &CStr) -> Text<N> {
     let mut target = Text::EMPTY;
-    target.fill(N, |room| syscall!(SYS_readlinkat, libc::AT_FDCWD, path.as_ptr(), room.as_mut_ptr(), room.len()).unwrap_or(0));
+    target.fill(N, |room| {
+        syscall!(SYS_readlinkat, libc::AT_FDCWD, path.as_ptr(), room.as_mut_ptr(), room.len())
+            .unwrap_or(0)
+    });
     target
 }
 
@@ -97,7 +107,9 @@ pub(crate) fn read_link<const N: usize>(path: &CStr) -> Text<N> {
 pub(crate) fn proc_dir() -> Text<32> {
     let link = read_link::<64>(c"/proc/thread-self");
     let mut dir = Text::EMPTY;
-    if let Some(thread) = link.as_bytes().rsplit(|&byte| byte == b'/').next().filter(|id| !id.is_empty()) {
+    if let Some(thread) =
+        link.as_bytes().rsplit(|&byte| byte == b'/').next().filter(|id| !id.is_empty())
+    {
         dir.push(b"/proc/");
         dir.push(thread);
     }
@@ -109,7 +121,8 @@ pub(crate) struct File(pub i32);
 
 impl File {
     pub fn open(dir: i32, path: &CStr, flags: i32) -> Outcome<Self> {
-        syscall!(SYS_openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600).map(|fd| Self(fd as i32))
+        syscall!(SYS_openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600)
+            .map(|fd| Self(fd as i32))
     }
 
     pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
@@ -171,14 +184,17 @@ pub(crate) fn lift_limit(resource: u32) {
 /// In a dying process that has run out of descriptors, frees a few for this thread.
 pub(crate) fn make_room_for_files(launcher: &Launcher) {
     const NOFILE: u32 = libc::RLIMIT_NOFILE as _;
-    let has_room = || [(); 3].map(|()| File::open(libc::AT_FDCWD, c"/", libc::O_PATH)).iter().all(Result::is_ok);
+    let has_room = || {
+        [(); 3].map(|()| File::open(libc::AT_FDCWD, c"/", libc::O_PATH)).iter().all(Result::is_ok)
+    };
     lift_limit(libc::RLIMIT_FSIZE as _);
     if has_room() {
         return;
     }
     lift_limit(NOFILE);
     // Closing happens in a private copy of the table, so the other threads keep their files.
-    let is_private = syscall!(SYS_close_range, u32::MAX, u32::MAX, libc::CLOSE_RANGE_UNSHARE).is_ok()
+    let is_private = syscall!(SYS_close_range, u32::MAX, u32::MAX, libc::CLOSE_RANGE_UNSHARE)
+        .is_ok()
         || syscall!(SYS_unshare, libc::CLONE_FILES).is_ok();
     let spare = [0, 1].into_iter().chain(3..16).filter(|&fd| is_private && fd != launcher.library);
     spare.take_while(|_| !has_room()).for_each(|fd| drop(File(fd)));
@@ -222,7 +238,9 @@ pub(crate) fn admit_faults() {
 pub(crate) fn release_signals(Held(mask, pending): Held) {
     let ours = (bit(libc::SIGPIPE) | bit(libc::SIGXFSZ)) & !pending;
     let now = timespec(Duration::ZERO);
-    while pending_signals() & ours != 0 && syscall!(SYS_rt_sigtimedwait, &raw const ours, 0, &raw const now, 8).is_ok() {}
+    while pending_signals() & ours != 0
+        && syscall!(SYS_rt_sigtimedwait, &raw const ours, 0, &raw const now, 8).is_ok()
+    {}
     mask_signals(libc::SIG_SETMASK, mask);
 }
 
@@ -237,7 +255,11 @@ pub(crate) fn signal_stack() -> libc::stack_t {
 
 pub(crate) fn swap_signal_stack(memory: &mut [u8]) -> libc::stack_t {
     let earlier = signal_stack();
-    restore_signal_stack(&libc::stack_t { ss_sp: memory.as_mut_ptr().cast(), ss_flags: 0, ss_size: memory.len() });
+    restore_signal_stack(&libc::stack_t {
+        ss_sp: memory.as_mut_ptr().cast(),
+        ss_flags: 0,
+        ss_size: memory.len(),
+    });
     earlier
 }
 

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use libc::{SIG_DFL, SIG_IGN, SIGABRT, siginfo_t};
 
+use super::adopt;
 use super::dispositions::{self, Disposition};
 use super::machine::{self, Context};
 use super::os::{self, syscall};
-use super::adopt;
 use crate::handler::cause::{Cause, Fault};
 use crate::handler::guard::{self, OwnMemory};
 use crate::handler::incident::{PLAN, Trigger};
@@ -24,11 +24,18 @@ use crate::process::Address;
 pub(crate) static OPEN_OFFERS: AtomicUsize = AtomicUsize::new(0);
 
 /// Reached from [`machine::entry`], which adds the stack pointer and link register it was entered with.
-pub(super) unsafe extern "C-unwind" fn on_signal(signal: i32, info: *mut siginfo_t, context: *mut Context, entry_sp: usize, link: usize) {
+pub(super) unsafe extern "C-unwind" fn on_signal(
+    signal: i32,
+    info: *mut siginfo_t,
+    context: *mut Context,
+    entry_sp: usize,
+    link: usize,
+) {
     // SAFETY: the kernel, or a handler that chains to us, passes a real frame or null.
     let (Some(info), Some(context)) = (unsafe { (info.as_mut(), context.as_mut()) }) else {
         dispositions::set_default(signal);
-        return drop(syscall!(SYS_tgkill, os::process_id(), os::thread_id(), signal));
+        syscall!(SYS_tgkill, os::process_id(), os::thread_id(), signal).ok();
+        return;
     };
     let is_fault = info.si_code > 0;
     if adopt::answer(info, context) || (is_fault && guard::recover(context)) {
@@ -53,7 +60,12 @@ pub(super) unsafe extern "C-unwind" fn on_signal(signal: i32, info: *mut siginfo
 
 /// The exit hook looks for this function on the stack.
 #[inline(never)]
-pub(crate) fn offer_to_host(host: Disposition, signal: i32, info: *mut siginfo_t, context: *mut Context) {
+pub(crate) fn offer_to_host(
+    host: Disposition,
+    signal: i32,
+    info: *mut siginfo_t,
+    context: *mut Context,
+) {
     if host.is_one_shot() {
         dispositions::spend(signal);
     }
@@ -69,21 +81,34 @@ pub(crate) fn offer_to_host(host: Disposition, signal: i32, info: *mut siginfo_t
 /// A handler without `SA_ONSTACK` expects the thread's own stack, so this starts over there, on a copy
 /// of the frame, as if the kernel had put it there. Returns true if no move is needed, and false if
 /// the stack has no room.
-fn move_to_own_stack(host: Disposition, signal: i32, info: &siginfo_t, context: &Context, (frame, link): (usize, usize)) -> bool {
-    let is_on_signal_stack = |address: usize| address.wrapping_sub(context.stack.ss_sp as usize) < context.stack.ss_size;
+fn move_to_own_stack(
+    host: Disposition,
+    signal: i32,
+    info: &siginfo_t,
+    context: &Context,
+    (frame, link): (usize, usize),
+) -> bool {
+    let is_on_signal_stack =
+        |address: usize| address.wrapping_sub(context.stack.ss_sp as usize) < context.stack.ss_size;
     let own_sp = context.sp().0 as usize;
     let was_switched = is_on_signal_stack(frame) && !is_on_signal_stack(own_sp);
     if host.wants_signal_stack() || !was_switched || !context.starts_frame(frame) {
         return true;
     }
-    let size = (context.stack.ss_sp as usize).wrapping_add(context.stack.ss_size).wrapping_sub(frame);
+    let size =
+        (context.stack.ss_sp as usize).wrapping_add(context.stack.ss_size).wrapping_sub(frame);
     // The saved vector registers must stay aligned to 64 bytes.
-    let distance = own_sp.wrapping_sub(RED_ZONE as usize).wrapping_sub(size).wrapping_sub(frame) & !63;
+    let distance =
+        own_sp.wrapping_sub(RED_ZONE as usize).wrapping_sub(size).wrapping_sub(frame) & !63;
     let copy = frame.wrapping_add(distance);
     // The kernel answers EFAULT where we would fault, and grows the main thread's stack as we would.
     let is_writable = |address: usize| syscall!(SYS_rt_sigpending, address, 8).is_ok();
     let last_word = size.wrapping_sub(8);
-    if !(0..last_word).step_by(4096).chain([last_word]).all(|offset| is_writable(copy.wrapping_add(offset))) {
+    if !(0..last_word)
+        .step_by(4096)
+        .chain([last_word])
+        .all(|offset| is_writable(copy.wrapping_add(offset)))
+    {
         return false;
     }
     let moved = |address: Address| (address.0 as usize).wrapping_add(distance);
@@ -103,12 +128,17 @@ fn was_raised_again(signal: i32) -> bool {
 /// When its signal does not kill, `abort` restores the default action behind our back and tries again.
 #[inline(never)]
 fn is_inside_abort(signal: i32, context: &Context) -> bool {
-    let Some((plan, turn)) = PLAN.get().filter(|_| signal == SIGABRT).and_then(|plan| Some((plan, Turn::take()?))) else {
+    let Some((plan, turn)) =
+        PLAN.get().filter(|_| signal == SIGABRT).and_then(|plan| Some((plan, Turn::take()?)))
+    else {
         return false;
     };
     let (start, end) = plan.landmarks.abort;
     let mut inside = false;
-    turn.run(|_| inside = Trace::of(&context.registers()).frames().take(6).any(|(pc, _)| start < pc && pc <= end));
+    turn.run(|_| {
+        inside =
+            Trace::of(&context.registers()).frames().take(6).any(|(pc, _)| start < pc && pc <= end)
+    });
     turn.give_back();
     inside
 }
@@ -139,11 +169,16 @@ fn die(signal: i32, info: &siginfo_t, context: &mut Context) {
         match signal {
             libc::SIGTRAP if info.si_code > 0 => context.repeat_trap(),
             libc::SIGSYS if info.si_code > 0 => {
-                context.repeat_syscall(fault(info, context, 1).detail.into(), context.syscall_result() as u64);
+                context.repeat_syscall(
+                    fault(info, context, 1).detail.into(),
+                    context.syscall_result() as u64,
+                );
             }
             _ => {}
         }
-    } else if syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info)).is_err() {
+    } else if syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info))
+        .is_err()
+    {
         syscall!(SYS_tgkill, process, thread, signal).ok();
     }
 }
@@ -182,5 +217,8 @@ pub(crate) fn exit_on_faults() {
     for signal in os::FATAL_SIGNALS.into_iter().chain([libc::SIGVTALRM]) {
         dispositions::set_handler(signal, on_fault as *const () as usize);
     }
-    os::mask_signals(libc::SIG_SETMASK, !(os::fatal_signals() | os::bit(libc::SIGALRM) | os::bit(libc::SIGVTALRM)));
+    os::mask_signals(
+        libc::SIG_SETMASK,
+        !(os::fatal_signals() | os::bit(libc::SIGALRM) | os::bit(libc::SIGVTALRM)),
+    );
 }

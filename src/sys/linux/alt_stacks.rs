@@ -24,7 +24,12 @@ pub(crate) fn prepare() {
     const AT_MINSIGSTKSZ: libc::c_ulong = 51;
     let mut key = 0;
     // SAFETY: `key` outlives the call, and our library is never unloaded.
-    let (frame, has_key) = unsafe { (libc::getauxval(AT_MINSIGSTKSZ) as usize, libc::pthread_key_create(&mut key, Some(adopt::release)) == 0) };
+    let (frame, has_key) = unsafe {
+        (
+            libc::getauxval(AT_MINSIGSTKSZ) as usize,
+            libc::pthread_key_create(&mut key, Some(adopt::release)) == 0,
+        )
+    };
     let size = (HANDLER_ROOM + 4 * frame.max(libc::SIGSTKSZ)).next_multiple_of(adopt::GUARD);
     adopt::MAPPING_SIZE.store(adopt::GUARD + size, SeqCst);
     if has_key {
@@ -35,20 +40,32 @@ pub(crate) fn prepare() {
 
 fn serve_this_thread() {
     let has_key = adopt::KEY.load(SeqCst) != u32::MAX;
-    if let Some(stack) = has_key.then(|| adopt::replacement_for(&os::signal_stack(), true)).flatten() {
+    if let Some(stack) =
+        has_key.then(|| adopt::replacement_for(&os::signal_stack(), true)).flatten()
+    {
         os::restore_signal_stack(&stack);
     }
     // The kernel kills for a blocked fault without calling any handler. Where the host has none, letting
     // the signal in ends the process in the same way.
-    let is_unhandled = |&signal: &i32| signal != libc::SIGABRT && dispositions::of(signal).handler() == libc::SIG_DFL;
-    let unhandled = os::FATAL_SIGNALS.into_iter().filter(is_unhandled).fold(0, |set, signal| set | os::bit(signal));
+    let is_unhandled = |&signal: &i32| {
+        signal != libc::SIGABRT && dispositions::of(signal).handler() == libc::SIG_DFL
+    };
+    let unhandled = os::FATAL_SIGNALS
+        .into_iter()
+        .filter(is_unhandled)
+        .fold(0, |set, signal| set | os::bit(signal));
     os::mask_signals(libc::SIG_UNBLOCK, unhandled);
 }
 
 type ThreadMain = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 
 /// Stands in for `pthread_create`.
-pub(super) unsafe extern "C" fn host_pthread_create(thread: *mut c_void, attributes: *const c_void, main: ThreadMain, argument: *mut c_void) -> i32 {
+pub(super) unsafe extern "C" fn host_pthread_create(
+    thread: *mut c_void,
+    attributes: *const c_void,
+    main: ThreadMain,
+    argument: *mut c_void,
+) -> i32 {
     type Create = unsafe extern "C" fn(*mut c_void, *const c_void, ThreadMain, *mut c_void) -> i32;
 
     /// `pthread_exit` unwinds through this, so it holds nothing to drop.
@@ -103,7 +120,8 @@ pub(crate) fn serve_running_threads(threads: &[u64]) {
     let calls = vec![BlockedCall::default(); threads.len()].leak();
     for (&id, call) in threads.iter().zip(calls) {
         let dir = format!("/proc/self/task/{id}");
-        let id = if is_renumbered { super::threads::id_in_namespace(Path::new(&dir)) } else { Some(id) };
+        let id =
+            if is_renumbered { super::threads::id_in_namespace(Path::new(&dir)) } else { Some(id) };
         id.and_then(|id| ask(Path::new(&dir), id, call));
     }
 }
@@ -115,8 +133,11 @@ fn ask(dir: &Path, thread: u64, call: &'static mut BlockedCall) -> Option<()> {
         *call = blocked;
     }
     let sender = [0, os::process_id(), 0];
-    let request = Request { signal, magic: adopt::MAGIC, code: libc::SI_QUEUE, sender, call, rest: [0; 12] };
-    syscall!(SYS_rt_tgsigqueueinfo, os::process_id(), thread, signal, &raw const request).ok().map(drop)
+    let request =
+        Request { signal, magic: adopt::MAGIC, code: libc::SI_QUEUE, sender, call, rest: [0; 12] };
+    syscall!(SYS_rt_tgsigqueueinfo, os::process_id(), thread, signal, &raw const request)
+        .ok()
+        .map(drop)
 }
 
 /// One of our signals that the thread lets in and the host has no handler for.
@@ -124,24 +145,35 @@ fn carrier(dir: &Path) -> Option<i32> {
     /// Only the C library blocks its own first signal, and only for a moment, as while a thread starts.
     const PASSING: u64 = os::bit(32);
     let mut buffer = [0; 1024];
-    let mut blocked: u64 = stat_field(read_once(&dir.join("stat"), &mut buffer)?, 32)?.parse().ok()?;
+    let mut blocked: u64 =
+        stat_field(read_once(&dir.join("stat"), &mut buffer)?, 32)?.parse().ok()?;
     if blocked & os::bit(libc::SIGSYS) != 0 {
         let status = fs::read(dir.join("status")).ok()?;
         let whole = u64::from_str_radix(status_field(&status, "SigBlk")?, 16).ok()?;
         blocked = if whole & PASSING != 0 { 0 } else { whole };
     }
-    let mut signals = [libc::SIGSYS, libc::SIGFPE, libc::SIGILL, libc::SIGBUS, libc::SIGSEGV].into_iter();
-    signals.find(|&signal| blocked & os::bit(signal) == 0 && !dispositions::of(signal).is_function())
+    let mut signals =
+        [libc::SIGSYS, libc::SIGFPE, libc::SIGILL, libc::SIGBUS, libc::SIGSEGV].into_iter();
+    signals
+        .find(|&signal| blocked & os::bit(signal) == 0 && !dispositions::of(signal).is_function())
 }
 
 /// The system call that the thread is blocked in, if it is.
 pub(super) fn blocked_call(dir: &Path) -> Option<BlockedCall> {
     let mut buffer = [0; 256];
-    let mut words = str::from_utf8(read_once(&dir.join("syscall"), &mut buffer)?).ok()?.split_ascii_whitespace();
+    let mut words = str::from_utf8(read_once(&dir.join("syscall"), &mut buffer)?)
+        .ok()?
+        .split_ascii_whitespace();
     let number = words.next()?.parse().ok()?;
-    let values: Vec<u64> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+    let values: Vec<u64> =
+        words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
     let &[first, second, third, fourth, _, _, sp, pc] = values.as_slice() else { return None };
-    Some(BlockedCall { number, arguments: [first, second, third, fourth], sp: Address(sp), pc: Address(pc) })
+    Some(BlockedCall {
+        number,
+        arguments: [first, second, third, fourth],
+        sp: Address(sp),
+        pc: Address(pc),
+    })
 }
 
 /// Half the system calls of `fs::read`, which counts when there are many threads.

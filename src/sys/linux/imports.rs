@@ -28,7 +28,10 @@ fn value(image: &Image, wanted: u64) -> Option<u64> {
 /// glibc adds the bias to these entries in place; musl and the vDSO do not.
 fn table<T>(image: &Image, tag: u64) -> Option<*const T> {
     let address = value(image, tag)?;
-    Some((if address < image.base.0 { address.wrapping_add(image.bias) } else { address }) as *const T)
+    Some(
+        (if address < image.base.0 { address.wrapping_add(image.bias) } else { address })
+            as *const T,
+    )
 }
 
 struct Symbols {
@@ -45,22 +48,34 @@ impl Symbols {
     /// `index` comes from one of the same module's tables.
     unsafe fn get(&self, index: usize) -> (*const Elf64_Sym, &'static CStr) {
         // SAFETY: the loader trusts the same tables.
-        unsafe { (self.entries.add(index), CStr::from_ptr(self.names.add((*self.entries.add(index)).st_name as usize))) }
+        unsafe {
+            (
+                self.entries.add(index),
+                CStr::from_ptr(self.names.add((*self.entries.add(index)).st_name as usize)),
+            )
+        }
     }
 }
 
 /// Every version of `name` that the module defines, by its GNU hash table.
 fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
-    let (Some(symbols), Some(header)) = (Symbols::of(image), table::<u32>(image, DT_GNU_HASH)) else {
+    let (Some(symbols), Some(header)) = (Symbols::of(image), table::<u32>(image, DT_GNU_HASH))
+    else {
         return Vec::new();
     };
-    let hash = name.to_bytes().iter().fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+    let hash = name
+        .to_bytes()
+        .iter()
+        .fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
     let mut found = Vec::new();
     // SAFETY: this is the walk that the loader makes of the same table.
     unsafe {
-        let [bucket_count, first_symbol, filter_words, _] = header.cast::<[u32; 4]>().read().map(|word| word as usize);
+        let [bucket_count, first_symbol, filter_words, _] =
+            header.cast::<[u32; 4]>().read().map(|word| word as usize);
         let buckets = header.add(4 + 2 * filter_words);
-        let mut index = (hash as usize).checked_rem(bucket_count).map_or(0, |bucket| *buckets.add(bucket) as usize);
+        let mut index = (hash as usize)
+            .checked_rem(bucket_count)
+            .map_or(0, |bucket| *buckets.add(bucket) as usize);
         while index >= first_symbol.max(1) {
             let link = *buckets.add(bucket_count + index - first_symbol);
             let (symbol, symbol_name) = symbols.get(index);
@@ -85,7 +100,10 @@ pub(super) fn c_library() -> Vec<Image> {
     let mut images = Vec::new();
     loaded::each(|path, image| {
         let name = std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
-        if ["libc.so", "libc.musl", "ld-musl", "libpthread.so"].iter().any(|start| name.starts_with(start.as_bytes())) {
+        if ["libc.so", "libc.musl", "ld-musl", "libpthread.so"]
+            .iter()
+            .any(|start| name.starts_with(start.as_bytes()))
+        {
             images.push(*image);
         }
     });
@@ -105,12 +123,17 @@ pub(super) fn redefine(image: &Image, name: &CStr, replacement: usize) {
 }
 
 /// Offers each import's address and name to `replace`, and stores what it returns. It allocates nothing.
-pub(super) fn rebind(image: &Image, replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>) {
+pub(super) fn rebind(
+    image: &Image,
+    replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>,
+) {
     let Some(symbols) = Symbols::of(image) else { return };
     // Relative relocations come first, and a large library has hundreds of thousands.
     let relative = value(image, DT_RELACOUNT).unwrap_or(0);
     for (start, size, skip) in [(DT_RELA, DT_RELASZ, relative), (DT_JMPREL, DT_PLTRELSZ, 0)] {
-        let Some((start, size)) = table::<[u64; 3]>(image, start).zip(value(image, size)) else { continue };
+        let Some((start, size)) = table::<[u64; 3]>(image, start).zip(value(image, size)) else {
+            continue;
+        };
         // SAFETY: these are the `Elf64_Rela` entries that the loader has applied.
         let relocations = unsafe { std::slice::from_raw_parts(start, size as usize / 24) };
         for &[offset, info, _] in relocations.iter().skip(skip as usize) {
@@ -119,7 +142,9 @@ pub(super) fn rebind(image: &Image, replace: impl Fn(usize, &dyn Fn() -> &'stati
             }
             let slot = Address(image.bias) + offset;
             // SAFETY: the slot and the symbol are the relocation's own.
-            let (bound, name) = unsafe { ((slot.0 as *const usize).read_volatile(), || symbols.get((info >> 32) as usize).1) };
+            let (bound, name) = unsafe {
+                ((slot.0 as *const usize).read_volatile(), || symbols.get((info >> 32) as usize).1)
+            };
             if let Some(replacement) = replace(bound, &name) {
                 overwrite(image, slot, replacement as u64);
             }
@@ -134,7 +159,9 @@ fn overwrite(image: &Image, address: Address, word: u64) {
     let page_size = unsafe { libc::getauxval(libc::AT_PAGESZ) };
     let page_of = |address: Address| address.0 & !(page_size - 1);
     let mut loads = image.segments(&Mapped, libc::PT_LOAD);
-    let Some(load) = loads.find(|load| address - image.start_of(load) < load.p_memsz) else { return };
+    let Some(load) = loads.find(|load| address - image.start_of(load) < load.p_memsz) else {
+        return;
+    };
     let is_sealed = image.segments(&Mapped, libc::PT_GNU_RELRO).any(|relro| {
         let start = image.start_of(&relro);
         (page_of(start)..page_of(start + relro.p_memsz)).contains(&address.0)
@@ -143,7 +170,10 @@ fn overwrite(image: &Image, address: Address, word: u64) {
     let usual = if load.p_flags & libc::PF_X != 0 { PROT_READ | PROT_EXEC } else { PROT_READ };
     // SAFETY: the page is this module's, stays readable throughout, and gets one aligned store.
     unsafe {
-        let protect = |flags| is_writable || libc::mprotect(page_of(address) as *mut _, page_size as usize, flags) == 0;
+        let protect = |flags| {
+            is_writable
+                || libc::mprotect(page_of(address) as *mut _, page_size as usize, flags) == 0
+        };
         if protect(usual | PROT_WRITE) {
             AtomicU64::from_ptr(address.0 as *mut u64).store(word, Ordering::SeqCst);
             protect(usual);

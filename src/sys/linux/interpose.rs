@@ -27,7 +27,8 @@ pub(crate) fn install() {
     let c_library = imports::c_library();
     let mut swaps = Vec::new();
     for (name, stand_in, real) in stand_ins {
-        let definition = c_library.iter().find_map(|image| Some((image, imports::defined_in(image, name)?)));
+        let definition =
+            c_library.iter().find_map(|image| Some((image, imports::defined_in(image, name)?)));
         if let Some((image, (address, _))) = definition {
             real.store(address.0 as usize, SeqCst);
             imports::redefine(image, name, stand_in as usize);
@@ -38,6 +39,8 @@ pub(crate) fn install() {
     // SAFETY: the executable's own handle is never unloaded.
     unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
     loaded::each(|_, image| {
-        imports::rebind(image, |bound, _| swaps.iter().find(|(real, _)| *real == bound).map(|swap| swap.1));
+        imports::rebind(image, |bound, _| {
+            swaps.iter().find(|(real, _)| *real == bound).map(|swap| swap.1)
+        });
     });
 }

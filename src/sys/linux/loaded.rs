@@ -48,7 +48,8 @@ pub(super) fn own_library() -> Option<&'static CStr> {
     // SAFETY: `dladdr` fills in `info`, whose name lives as long as our library does.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(image.base.0 as *const _, &mut info) != 0 && !info.dli_fname.is_null();
+        let found =
+            libc::dladdr(image.base.0 as *const _, &mut info) != 0 && !info.dli_fname.is_null();
         found.then(|| CStr::from_ptr(info.dli_fname))
     }
 }
@@ -61,7 +62,9 @@ pub(super) fn own_library_path() -> Option<PathBuf> {
 pub(crate) fn pin() {
     if let Some(name) = own_library() {
         // SAFETY: this only marks a library that is already loaded.
-        unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+        unsafe {
+            libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE)
+        };
     }
 }
 
@@ -75,14 +78,20 @@ fn tables_of(image: &Image) -> Option<Tables> {
     let segment = image.segments(&Mapped, libc::PT_GNU_EH_FRAME).next()?;
     // SAFETY: both slices lie inside a loaded segment. After a `dlclose` they fault, which their one
     // reader survives.
-    let slice = |start: Address, len: u64| unsafe { std::slice::from_raw_parts(start.0 as *const u8, len as usize) };
+    let slice = |start: Address, len: u64| unsafe {
+        std::slice::from_raw_parts(start.0 as *const u8, len as usize)
+    };
     let eh_frame_hdr = slice(image.start_of(&segment), segment.p_memsz);
     let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(image.start_of(&segment).0);
     let header = gimli::EhFrameHdr::new(eh_frame_hdr, gimli::LittleEndian).parse(&bases, 8).ok()?;
     let start = Address(header.eh_frame_ptr().direct().ok()?);
     let mut loads = image.segments(&Mapped, libc::PT_LOAD);
     let len = loads.find_map(|load| load.p_memsz.checked_sub(start - image.start_of(&load)))?;
-    Some(Tables { code: image.base.0..image.base.0 + image.size, eh_frame_hdr, eh_frame: slice(start, len) })
+    Some(Tables {
+        code: image.base.0..image.base.0 + image.size,
+        eh_frame_hdr,
+        eh_frame: slice(start, len),
+    })
 }
 
 pub(crate) fn landmarks() -> Landmarks {
@@ -100,7 +109,9 @@ pub(crate) fn landmarks() -> Landmarks {
         executable: executable.unwrap_or_default(),
         environment: Address::of(&raw const environ),
         startup_strings: startup_strings(),
-        abort_message: imports::in_c_library(c"__abort_msg").map(|(start, _)| start).unwrap_or_default(),
+        abort_message: imports::in_c_library(c"__abort_msg")
+            .map(|(start, _)| start)
+            .unwrap_or_default(),
         abort: range(imports::in_c_library(c"abort").unwrap_or(static_abort)),
     }
 }
@@ -142,7 +153,8 @@ pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Opti
         let mut copies = Vec::new();
         each(|_, image| {
             let notes = image.notes(&Mapped, b"LGP\0", NOTE_TYPE);
-            let addresses = notes.filter_map(|(at, _)| Some(at + Mapped.read_u32(at)? as i32 as u64));
+            let addresses =
+                notes.filter_map(|(at, _)| Some(at + Mapped.read_u32(at)? as i32 as u64));
             // SAFETY: the note leads to a copy's `Notes`, whose layout is the same in every version.
             copies.extend(addresses.map(|address| unsafe { &*(address.0 as *const Notes) }));
         });

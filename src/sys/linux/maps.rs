@@ -31,20 +31,31 @@ pub(super) fn parse(maps: &[u8]) -> impl Iterator<Item = (Mapping, u64)> {
 
 /// The ELF files that are mapped to be run, as opposed to read.
 pub(super) fn modules(maps: &[u8], memory: &dyn Memory, proc_dir: &Path) -> Vec<Module> {
-    let named: Vec<_> = parse(maps).filter(|(mapping, inode)| *inode != 0 || mapping.name == Path::new("[vdso]")).collect();
+    let named: Vec<_> = parse(maps)
+        .filter(|(mapping, inode)| *inode != 0 || mapping.name == Path::new("[vdso]"))
+        .collect();
     let mut modules: Vec<Module> = Vec::new();
     for (index, (first, inode)) in named.iter().enumerate() {
         let is_new = modules.last().is_none_or(|last| last.range().end <= first.range.start);
-        let mut same_file = named[index..].iter().take_while(|(_, other)| other == inode).map(|(mapping, _)| mapping);
+        let mut same_file = named[index..]
+            .iter()
+            .take_while(|(_, other)| other == inode)
+            .map(|(mapping, _)| mapping);
         // Reading a mapped device, or a data file on a dead server, could do harm or block.
-        let code = same_file.find(|mapping| mapping.executable).filter(|_| is_new && first.file_offset == 0);
+        let code = same_file
+            .find(|mapping| mapping.executable)
+            .filter(|_| is_new && first.file_offset == 0);
         let image = code.and_then(|code| {
-            Image::at(memory, first.range.start).filter(|image| code.range.start - image.base < image.size)
+            Image::at(memory, first.range.start)
+                .filter(|image| code.range.start - image.base < image.size)
         });
         if let Some(image) = image {
             let name = first.name.as_os_str().as_bytes();
             let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name));
-            modules.push(Module { mapped_file: mapped_file(first, *inode, proc_dir), ..module(&image, path) });
+            modules.push(Module {
+                mapped_file: mapped_file(first, *inode, proc_dir),
+                ..module(&image, path)
+            });
         }
     }
     modules
@@ -61,5 +72,8 @@ fn mapped_file(mapping: &Mapping, inode: u64, proc_dir: &Path) -> Option<PathBuf
     let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
     let is_same = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == inode);
     let candidates = [mapping.name.clone(), proc_dir.join("exe"), "/proc/self/fd/3".into()];
-    candidates.into_iter().find(is_same).or_else(|| Some(proc_dir.join(link)).filter(|link| File::open(link).is_ok()))
+    candidates
+        .into_iter()
+        .find(is_same)
+        .or_else(|| Some(proc_dir.join(link)).filter(|link| File::open(link).is_ok()))
 }

@@ -55,7 +55,11 @@ fn seal(allocation: usize) -> u32 {
 
 fn allocate(size: usize, align: usize) -> Option<usize> {
     let needed = size.checked_add(align.max(size_of::<Header>()))?;
-    let size = if needed < LARGE { needed.next_power_of_two().max(32) } else { needed.checked_next_multiple_of(LARGE)? };
+    let size = if needed < LARGE {
+        needed.next_power_of_two().max(32)
+    } else {
+        needed.checked_next_multiple_of(LARGE)?
+    };
     let block = if size < LARGE { small_block(size)? } else { os::map_pages(size).ok()? };
     let allocation = (block + size_of::<Header>()).next_multiple_of(align);
     let header = Header { size, offset: (allocation - block) as u32, seal: seal(allocation) };
@@ -81,7 +85,8 @@ fn small_block(size: usize) -> Option<usize> {
 /// `None` for memory that is not ours.
 unsafe fn header(allocation: *mut c_void) -> Option<Header> {
     // SAFETY: the heaps that we replace keep a header below each allocation too.
-    let header = (!allocation.is_null()).then(|| unsafe { allocation.cast::<Header>().sub(1).read() })?;
+    let header =
+        (!allocation.is_null()).then(|| unsafe { allocation.cast::<Header>().sub(1).read() })?;
     (header.seal == seal(allocation as usize)).then_some(header)
 }
 
@@ -113,7 +118,7 @@ unsafe extern "C" fn free(allocation: *mut c_void) {
         let block = allocation as usize - offset as usize;
         match size < LARGE {
             true => (block as *mut usize).write(FREE[size.ilog2() as usize].swap(block, Relaxed)),
-            false => drop(syscall!(SYS_munmap, block, size)),
+            false => _ = syscall!(SYS_munmap, block, size),
         }
     }
 }
@@ -129,7 +134,12 @@ unsafe extern "C" fn realloc(old: *mut c_void, size: usize) -> *mut c_void {
         if !new.is_null() {
             match room {
                 Some(room) => new.copy_from_nonoverlapping(old, room),
-                None => drop(OwnMemory.read_some(Address::of(old), std::slice::from_raw_parts_mut(new.cast(), size))),
+                None => {
+                    drop(OwnMemory.read_some(
+                        Address::of(old),
+                        std::slice::from_raw_parts_mut(new.cast(), size),
+                    ))
+                }
             }
             free(old);
         }

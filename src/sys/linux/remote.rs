@@ -30,7 +30,11 @@ pub(super) struct Cached {
 
 impl Cached {
     pub fn new(source: &'static dyn Memory) -> Self {
-        Self { source, forbidden: RefCell::default(), pages: RefCell::new(vec![None; CACHED_PAGES]) }
+        Self {
+            source,
+            forbidden: RefCell::default(),
+            pages: RefCell::new(vec![None; CACHED_PAGES]),
+        }
     }
 
     /// Forgets what was read. `forbidden` is sorted.

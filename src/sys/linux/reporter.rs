@@ -31,7 +31,8 @@ pub(crate) fn launcher(lookup: Lookup<'_>) -> Launcher {
     let path = loaded::own_library_path();
     let library = path.as_ref().and_then(|path| File::open(path).ok()).filter(is_own_file);
     // Not among the standard three, which a host that started without them may be about to open.
-    let library = library.and_then(|file| if file.as_raw_fd() > 2 { Some(file) } else { file.try_clone().ok() });
+    let library = library
+        .and_then(|file| if file.as_raw_fd() > 2 { Some(file) } else { file.try_clone().ok() });
     let library = library.map_or(-1, File::into_raw_fd);
     let mut search_path = Text::of(b"LD_LIBRARY_PATH=");
     search_path.push(lookup("LD_LIBRARY_PATH").unwrap_or_default().as_bytes());
@@ -52,13 +53,16 @@ fn is_own_file(file: &File) -> bool {
     use crate::process::Memory;
     use std::os::unix::fs::FileExt;
     let mut start = [0; 1024];
-    let loaded = loaded::own_image().map(|image| loaded::Mapped.read_up_to(image.base, start.len()));
+    let loaded =
+        loaded::own_image().map(|image| loaded::Mapped.read_up_to(image.base, start.len()));
     file.read_exact_at(&mut start, 0).is_ok() && loaded.is_some_and(|loaded| loaded == start)
 }
 
 extern "C" fn run_if_reporter() {
     // SAFETY: no other thread changes the environment while a module's constructors run, by convention.
-    let variable = |name: &CStr| unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
+    let variable = |name: &CStr| unsafe {
+        libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value))
+    };
     let Some(marker) = variable(launch::MARKER) else { return };
     // There may be other copies of lastgasp here. Only the one that crashed knows its own layout.
     let preloaded = variable(c"LD_PRELOAD").filter(|path| !path.is_empty());

@@ -35,9 +35,12 @@ impl Target {
 
     /// `None` if this rung cannot see the process, and the next should try.
     pub fn open(incident: &Incident, plan: &Plan, rung: Rung) -> Option<Self> {
-        let proc_dir = Some(PathBuf::from(incident.proc_dir.to_string())).filter(|dir| dir.is_dir());
+        let proc_dir =
+            Some(PathBuf::from(incident.proc_dir.to_string())).filter(|dir| dir.is_dir());
         let maps = proc_dir.as_ref().and_then(|dir| fs::read(dir.join("maps")).ok());
-        let maps = maps.or_else(|| (rung == Rung::Fork).then(|| fs::read("/proc/self/maps").unwrap_or_default()))?;
+        let maps = maps.or_else(|| {
+            (rung == Rung::Fork).then(|| fs::read("/proc/self/maps").unwrap_or_default())
+        })?;
         let is_live = MemoryFile.read_u32(incident.plan).is_some();
         let is_renumbered = incident.proc_dir.to_string() != format!("/proc/{}", incident.thread);
         let mut target = Self {
@@ -52,11 +55,17 @@ impl Target {
         };
         target.forget_memory();
         target.modules = match &target.proc_dir {
-            Some(dir) if !target.maps.is_empty() => maps::modules(&target.maps, &target.memory, dir),
+            Some(dir) if !target.maps.is_empty() => {
+                maps::modules(&target.maps, &target.memory, dir)
+            }
             _ => {
                 target.missing.push("the memory map: /proc is not mounted".into());
                 let loaded = modules::loaded(&target.memory, &plan.landmarks);
-                loaded.map(|module| maps::module(&module.image, OsStr::from_bytes(module.path.as_bytes()))).collect()
+                loaded
+                    .map(|module| {
+                        maps::module(&module.image, OsStr::from_bytes(module.path.as_bytes()))
+                    })
+                    .collect()
             }
         };
         target.modules.sort_by_key(|module| module.base);
@@ -69,8 +78,13 @@ impl Target {
 
     pub fn stop(&self, incident: &Incident) -> Stopped {
         let refusal = match self.is_live {
-            false => Some("the process is not dumpable, as after a change of user, so ptrace is denied".to_owned()),
-            true => self.is_ptrace_lethal().then(|| "ptrace is forbidden by a seccomp filter".to_owned()),
+            false => Some(
+                "the process is not dumpable, as after a change of user, so ptrace is denied"
+                    .to_owned(),
+            ),
+            true => self
+                .is_ptrace_lethal()
+                .then(|| "ptrace is forbidden by a seccomp filter".to_owned()),
         };
         let stopped = Stopped::stop(self.tasks.as_ref(), incident, refusal);
         self.forget_memory();
@@ -89,13 +103,16 @@ impl Target {
                 os::syscall!(SYS_ptrace, libc::PTRACE_SEIZE, 0).ok();
                 os::exit(0)
             }
-            Ok(child) => os::syscall!(SYS_wait4, child, &raw mut status, 0, 0).is_ok() && status != 0,
+            Ok(child) => {
+                os::syscall!(SYS_wait4, child, &raw mut status, 0, 0).is_ok() && status != 0
+            }
             Err(_) => false,
         }
     }
 
     fn forget_memory(&self) {
-        let forbidden = self.mappings.iter().filter(|mapping| !mapping.readable && !mapping.executable);
+        let forbidden =
+            self.mappings.iter().filter(|mapping| !mapping.readable && !mapping.executable);
         self.memory.reset(forbidden.map(|mapping| mapping.range.clone()).collect());
     }
 
@@ -107,7 +124,9 @@ impl Target {
     pub fn command_line(&self) -> Vec<String> {
         let bytes = self.proc_file("cmdline").unwrap_or_default();
         let arguments = bytes.split_inclusive(|&byte| byte == 0);
-        arguments.map(|argument| String::from_utf8_lossy(argument).trim_end_matches('\0').to_owned()).collect()
+        arguments
+            .map(|argument| String::from_utf8_lossy(argument).trim_end_matches('\0').to_owned())
+            .collect()
     }
 
     pub fn instance(&self) -> Option<String> {
@@ -117,22 +136,35 @@ impl Target {
 
     pub fn os_version(&self) -> Option<String> {
         let system = nix::sys::utsname::uname().ok()?;
-        Some(format!("{} {} {}", system.sysname().display(), system.release().display(), system.machine().display()))
+        Some(format!(
+            "{} {} {}",
+            system.sysname().display(),
+            system.release().display(),
+            system.machine().display()
+        ))
     }
 
     /// Breakpad's streams of Linux text files, by their type. The environment's is left out on purpose.
     pub fn text_streams(&self) -> Vec<(u32, &[u8])> {
         const LINUX_MAPS: u32 = 0x4767_0009;
-        [(LINUX_MAPS, self.maps.as_slice())].into_iter().filter(|(_, text)| !text.is_empty()).collect()
+        [(LINUX_MAPS, self.maps.as_slice())]
+            .into_iter()
+            .filter(|(_, text)| !text.is_empty())
+            .collect()
     }
 
     /// The fatal signal, if any, whose frame has its `ucontext_t` at `context`.
     pub fn fault_at(&self, context: Address, pid: u32) -> Option<(Fault, Registers)> {
         // SAFETY: both are integers only, and the pointer in the context is never followed.
-        let (info, context): (libc::siginfo_t, Context) =
-            unsafe { (read_value(&self.memory, context + INFO_FROM_CONTEXT as u64)?, read_value(&self.memory, context)?) };
+        let (info, context): (libc::siginfo_t, Context) = unsafe {
+            (
+                read_value(&self.memory, context + INFO_FROM_CONTEXT as u64)?,
+                read_value(&self.memory, context)?,
+            )
+        };
         let fault = signals::fault(&info, &context, pid);
         let is_ours = fault.code == libc::SI_QUEUE && info.si_errno == crate::handler::adopt::MAGIC;
-        (os::FATAL_SIGNALS.contains(&fault.signal) && !is_ours).then(|| (fault, context.registers()))
+        (os::FATAL_SIGNALS.contains(&fault.signal) && !is_ours)
+            .then(|| (fault, context.registers()))
     }
 }

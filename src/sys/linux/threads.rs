@@ -51,18 +51,27 @@ impl Tasks {
             true => id_in_namespace(dir),
             false => dir.file_name()?.to_str()?.parse().ok(),
         };
-        let dirs = fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
+        let dirs =
+            fs::read_dir(&self.dir).into_iter().flatten().flatten().map(|entry| entry.path());
         dirs.filter_map(|dir| Some((id(&dir)?, dir))).collect()
     }
 }
 
 pub(super) fn id_in_namespace(dir: &Path) -> Option<u64> {
-    status_field(&fs::read(dir.join("status")).ok()?, "NSpid")?.split_ascii_whitespace().last()?.parse().ok()
+    status_field(&fs::read(dir.join("status")).ok()?, "NSpid")?
+        .split_ascii_whitespace()
+        .last()?
+        .parse()
+        .ok()
 }
 
 impl Stopped {
     /// With `refusal`, which says why, no thread is stopped and they are only listed.
-    pub(super) fn stop(tasks: Option<&Tasks>, incident: &Incident, mut refusal: Option<String>) -> Self {
+    pub(super) fn stop(
+        tasks: Option<&Tasks>,
+        incident: &Incident,
+        mut refusal: Option<String>,
+    ) -> Self {
         let mut stopped = Self { threads: Vec::new(), missing: Vec::new(), held: Vec::new() };
         let mut threads = BTreeMap::new();
         for _ in 0..MOST_ROUNDS {
@@ -81,15 +90,24 @@ impl Stopped {
                 }
             }
             // Read while they come to a stop.
-            threads.extend(new.iter().map(|(id, dir)| (*id, Thread { id: *id, name: name(dir), ..Thread::default() })));
+            threads.extend(
+                new.iter().map(|(id, dir)| {
+                    (*id, Thread { id: *id, name: name(dir), ..Thread::default() })
+                }),
+            );
             stopped.collect(seized, &mut threads);
         }
 
-        let mut first = threads.remove(&incident.thread).unwrap_or(Thread { id: incident.thread, ..Thread::default() });
-        (first.registers, first.thread_pointer) = (Some(incident.registers), Some(incident.thread_pointer));
+        let mut first = threads
+            .remove(&incident.thread)
+            .unwrap_or(Thread { id: incident.thread, ..Thread::default() });
+        (first.registers, first.thread_pointer) =
+            (Some(incident.registers), Some(incident.thread_pointer));
         let lost = threads.values().filter(|thread| thread.registers.is_none()).count();
         if tasks.is_none() {
-            stopped.missing.push("other threads: /proc is not mounted, so they cannot be listed".into());
+            stopped
+                .missing
+                .push("other threads: /proc is not mounted, so they cannot be listed".into());
         } else if lost > 0 {
             let reason = refusal.as_deref().unwrap_or("they ended, or did not stop in time");
             stopped.missing.push(format!("the stacks of other threads ({lost}): {reason}"));
@@ -102,9 +120,11 @@ impl Stopped {
     fn collect(&mut self, mut count: usize, threads: &mut BTreeMap<u64, Thread>) {
         let mut give_up = Instant::now() + PATIENCE;
         while count > 0 {
-            let (id, signal) = match waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG)) {
+            let (id, signal) = match waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG))
+            {
                 Ok(WaitStatus::StillAlive) if Instant::now() < give_up => {
-                    let (child, pause) = (os::bit(libc::SIGCHLD), os::timespec(Duration::from_millis(10)));
+                    let (child, pause) =
+                        (os::bit(libc::SIGCHLD), os::timespec(Duration::from_millis(10)));
                     syscall!(SYS_rt_sigtimedwait, &raw const child, 0, &raw const pause, 8).ok();
                     continue;
                 }
@@ -141,12 +161,15 @@ fn seize(id: u64) -> nix::Result<()> {
 
 /// `None` if the thread is only gone or going.
 fn refusal_of(error: Errno, id: u64, tasks: &[(u64, PathBuf)]) -> Option<String> {
-    let (_, dir) = tasks.iter().find(|(other, _)| *other == id).filter(|_| error != Errno::ESRCH)?;
+    let (_, dir) =
+        tasks.iter().find(|(other, _)| *other == id).filter(|_| error != Errno::ESRCH)?;
     let status = fs::read(dir.join("status")).ok()?;
     status_field(&status, "State").filter(|state| !state.starts_with(['Z', 'X']))?;
     Some(match status_field(&status, "TracerPid") {
         Some("0") | None => format!("ptrace was denied ({error}), as by seccomp or Yama"),
-        Some(tracer) => format!("ptrace was denied: process {tracer}, a debugger or tracer, is attached"),
+        Some(tracer) => {
+            format!("ptrace was denied: process {tracer}, a debugger or tracer, is attached")
+        }
     })
 }
 
@@ -167,9 +190,23 @@ fn name(dir: &Path) -> Option<String> {
 fn is_repeatable(number: i64) -> bool {
     use libc::*;
     let calls = [
-        SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop, SYS_io_getevents, SYS_read, SYS_readv,
-        SYS_write, SYS_writev, SYS_accept, SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_sendto,
-        SYS_sendmsg, SYS_io_uring_enter,
+        SYS_epoll_pwait2,
+        SYS_rt_sigtimedwait,
+        SYS_semop,
+        SYS_semtimedop,
+        SYS_io_getevents,
+        SYS_read,
+        SYS_readv,
+        SYS_write,
+        SYS_writev,
+        SYS_accept,
+        SYS_accept4,
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_recvmmsg,
+        SYS_sendto,
+        SYS_sendmsg,
+        SYS_io_uring_enter,
     ];
     calls.contains(&number) || crate::handler::adopt::is_epoll_wait(number)
 }

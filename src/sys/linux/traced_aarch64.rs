@@ -9,8 +9,14 @@ use crate::process::{Address, Arch, Registers};
 const NT_PRSTATUS: usize = 1;
 const NT_ARM_TLS: usize = 0x401;
 
-fn transfer<const N: usize>(request: u32, id: Pid, set: usize, mut words: [u64; N]) -> Option<[u64; N]> {
-    let mut buffer = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(&words) };
+fn transfer<const N: usize>(
+    request: u32,
+    id: Pid,
+    set: usize,
+    mut words: [u64; N],
+) -> Option<[u64; N]> {
+    let mut buffer =
+        libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(&words) };
     syscall!(SYS_ptrace, request, id.as_raw(), set, &raw mut buffer).ok().map(|_| words)
 }
 
@@ -25,7 +31,8 @@ pub(super) fn registers(id: Pid) -> Option<(Registers, Address)> {
 /// `x0`, but `/proc` still shows it.
 pub(super) fn hide_interruption(id: Pid) -> Option<()> {
     let mut values = transfer(libc::PTRACE_GETREGSET as _, id, NT_PRSTATUS, [0; 34])?;
-    let is_cut_short = values[0] as i64 == -i64::from(libc::EINTR) && super::is_repeatable(values[8] as i64);
+    let is_cut_short =
+        values[0] as i64 == -i64::from(libc::EINTR) && super::is_repeatable(values[8] as i64);
     let dir = is_cut_short.then(|| format!("/proc/{id}"))?;
     let call = super::super::alt_stacks::blocked_call(dir.as_ref())?;
     (values[0], values[32]) = (call.arguments[0], values[32] - 4);

@@ -1,0 +1,44 @@
+//! Steps for the tests to put a process through. `tests/fixtures/host.c` loads this as a library.
+
+mod deaths;
+
+use std::ffi::{CStr, c_char};
+
+/// Takes one step by name. Text after a `=` is its argument.
+pub fn take(step: &str) {
+    let (name, argument) = step.split_once('=').unwrap_or((step, ""));
+    match name {
+        "init" => {
+            if let Err(error) = lastgasp::init() {
+                println!("init failed: {error}");
+                std::process::exit(3);
+            }
+        }
+        "init_in" => lastgasp::Config::new().dir(argument).init().expect("a usable directory"),
+        "annotate" => {
+            let (key, value) = argument.split_once('=').expect("key=value");
+            lastgasp::annotate(key, value);
+        }
+        "breadcrumb" => lastgasp::breadcrumb(argument),
+        "snapshot" => match lastgasp::snapshot(argument) {
+            Ok(dir) => println!("snapshot in {}", dir.display()),
+            Err(error) => println!("snapshot failed: {error}"),
+        },
+        "panic_hook" => std::panic::set_hook(Box::new(|info| println!("hook saw {info}"))),
+        "on_thread" => std::thread::scope(|scope| {
+            let worker = std::thread::Builder::new().name("worker".into());
+            worker.spawn_scoped(scope, || take(argument)).expect("a thread");
+        }),
+        _ => deaths::by_name(name, argument),
+    }
+}
+
+/// [`take`], for C.
+///
+/// # Safety
+/// `step` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn victim_take(step: *const c_char) {
+    // SAFETY: the caller passes a C string.
+    take(&unsafe { CStr::from_ptr(step) }.to_string_lossy());
+}
