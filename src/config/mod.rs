@@ -35,6 +35,7 @@ pub(crate) struct Settings {
     pub keep_command_line: bool,
     pub scrub_stacks: bool,
     pub keep_arguments: bool,
+    pub any_lean_version: bool,
     pub watch_memory: bool,
     pub memory_limit: Option<u64>,
     pub snapshot_signal: Option<i32>,
@@ -51,6 +52,7 @@ impl Default for Settings {
             keep_command_line: false,
             scrub_stacks: false,
             keep_arguments: false,
+            any_lean_version: false,
             watch_memory: true,
             memory_limit: None,
             snapshot_signal: None,
@@ -126,6 +128,13 @@ impl Config {
         self
     }
 
+    /// Looks for Lean frames in a release of Lean that lastgasp was not tested on
+    /// (`LASTGASP_ANY_LEAN_VERSION`).
+    pub fn any_lean_version(mut self, any: bool) -> Self {
+        self.settings.any_lean_version = any;
+        self
+    }
+
     /// Whether to write a report ahead of the kernel's OOM killer (`LASTGASP_WATCH_MEMORY`): on by
     /// default.
     pub fn watch_memory(mut self, watch: bool) -> Self {
@@ -172,6 +181,7 @@ impl Config {
         environment.read("LASTGASP_KEEP_COMMAND_LINE", &mut s.keep_command_line, parse::switch)?;
         environment.read("LASTGASP_SCRUB_STACKS", &mut s.scrub_stacks, parse::switch)?;
         environment.read("LASTGASP_KEEP_ARGUMENTS", &mut s.keep_arguments, parse::switch)?;
+        environment.read("LASTGASP_ANY_LEAN_VERSION", &mut s.any_lean_version, parse::switch)?;
         environment.read("LASTGASP_WATCH_MEMORY", &mut s.watch_memory, parse::switch)?;
         environment.read("LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, |text| {
             parse::size(text).map(Some)

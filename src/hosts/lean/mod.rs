@@ -1,38 +1,142 @@
-//! The lean host.
+//! Lean 4: the names of interpreted and compiled declarations, what was being elaborated, and why
+//! Lean gave up.
+
+mod calls;
+mod code;
+mod death;
+mod elaboration;
+mod frames;
+mod interpreter;
+mod mangling;
+mod name;
+mod objects;
+mod runtime;
+mod weave;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use self::calls::Calls;
+use self::death::Death;
+use self::elaboration::Elaboration;
+use self::objects::Object;
+use self::runtime::{KNOWN_RELEASE, Runtime};
+use self::weave::{Woven, weave};
 use super::{FatalExit, Scene};
-use crate::process::{Memory, Module};
-use crate::report::Report;
+use crate::process::{Address, Memory, Module};
+use crate::report::{Fact, HostFacts, Kind, Report};
 use crate::symbols::Symbolizer;
 use crate::unwind::Bridge;
 
-pub(super) const FATAL_EXIT: FatalExit = FatalExit { callers: &[], deadly: || false };
+pub(super) const FATAL_EXIT: FatalExit =
+    FatalExit { callers: &[c"lean_internal_panic"], deadly: || true };
 
-pub(super) struct Inspector {}
+pub(super) struct Inspector {
+    runtime: Runtime,
+}
 
 impl Inspector {
-    pub fn prepare(
-        _modules: &[Module],
-        _memory: &dyn Memory,
-        _symbols: &Symbolizer,
-    ) -> Option<Self> {
-        None
+    pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
+        Runtime::find(modules, memory, symbols).map(|runtime| Self { runtime })
     }
 
     pub fn bridge(&self) -> Option<&dyn Bridge> {
         None
     }
 
-    pub fn inspect(&self, _scene: &Scene<'_>) -> Findings {
-        Findings {}
+    pub fn inspect(&self, scene: &Scene<'_>) -> Findings {
+        let (runtime, process) = (&self.runtime, scene.process);
+        let mut findings = Findings {
+            version: runtime.version.clone(),
+            readable: runtime.is_known() || scene.settings.any_lean_version,
+            interpreter: runtime.interpreter.as_ref().map(|code| code.range.clone()),
+            file: file_argument(scene.command_line),
+            ..Findings::default()
+        };
+        for (thread, stack) in process.threads.iter().zip(scene.stacks) {
+            let crashed = thread.id == scene.crashed_thread;
+            if crashed && scene.kind == Kind::Abort {
+                findings.death = Death::read(process, &stack.frames, runtime);
+            }
+            let Some(code) = runtime.interpreter.as_ref().filter(|_| findings.readable) else {
+                continue;
+            };
+            let read_name = |address| Object::new(process.memory, address).name();
+            let woven = Calls::read(process, thread, stack, code)
+                .map(|calls| weave(&stack.frames, &calls, &read_name));
+            let elaboration = (crashed || woven.is_some())
+                .then(|| Elaboration::read(process.memory, &stack.frames))
+                .unwrap_or_default();
+            findings
+                .threads
+                .insert(thread.id, ThreadFindings { woven, facts: elaboration.facts() });
+            let file = elaboration.position.map(|position| position.file);
+            findings.file = findings.file.or(file);
+        }
+        findings
     }
 }
 
+/// `lean` takes a path, and a file worker a URI.
+fn file_argument(command_line: &[String]) -> Option<String> {
+    let (program, arguments) = command_line.split_first()?;
+    let is_file = |argument: &&String| argument.ends_with(".lean") && !argument.starts_with('-');
+    arguments.iter().find(is_file).filter(|_| program.rsplit('/').next() == Some("lean")).cloned()
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Findings {}
+#[serde(default)]
+pub(super) struct Findings {
+    version: Option<String>,
+    /// Whether this version's memory and symbols may be read as those of the known one.
+    readable: bool,
+    interpreter: Option<Range<Address>>,
+    file: Option<String>,
+    death: Option<Death>,
+    threads: BTreeMap<u64, ThreadFindings>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct ThreadFindings {
+    woven: Option<Woven>,
+    facts: Vec<Fact>,
+}
 
 impl Findings {
-    pub fn explain(&self, _report: &mut Report) {}
+    pub fn explain(&self, report: &mut Report) {
+        let facts = [("version", &self.version), ("file", &self.file)];
+        let facts = facts.iter().filter_map(|(name, value)| Some(Fact::new(name, value.as_ref()?)));
+        report.hosts.push(HostFacts { name: "lean".into(), facts: facts.collect() });
+        if let Some(death) = &self.death {
+            (report.kind, report.message) = (death.kind, death.message.clone());
+        }
+        if !self.readable {
+            let version = self.version.as_deref().unwrap_or("of an unknown version");
+            report.missing.push(format!(
+                "Lean frames: this is Lean {version}, and lastgasp knows Lean {KNOWN_RELEASE}; \
+                 LASTGASP_ANY_LEAN_VERSION=1 reads it as if it were"
+            ));
+            return;
+        }
+        for thread in &mut report.threads {
+            frames::translate(&mut thread.frames, self.interpreter.as_ref());
+            let Some(found) = self.threads.get(&thread.id) else { continue };
+            thread.facts.extend_from_slice(&found.facts);
+            let Some(woven) = &found.woven else { continue };
+            thread.frames = frames::interleave(&thread.frames, woven);
+            if woven.guess || woven.unnamed > 0 {
+                report.missing.push(format!(
+                    "the names of {} interpreted calls on thread {}: the interpreter's call stack \
+                     could not be matched to all of the native one",
+                    woven.unnamed, thread.id
+                ));
+            }
+        }
+        for stack in &mut report.memory.heap {
+            frames::translate(&mut stack.frames, self.interpreter.as_ref());
+        }
+    }
 }

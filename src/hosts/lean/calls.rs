@@ -1,0 +1,199 @@
+//! Matches a thread's interpreted calls to its native frames.
+//!
+//! The interpreter records a call just before it calls either `eval_body`, to interpret the function,
+//! or `curry`, to run its compiled code. So the native frames that are in one of those two calls
+//! pair off, in order, with the recorded calls. `eval_body` may have no symbol: it is the function
+//! whose number of calls makes the two sides equal.
+
+use std::ops::Range;
+
+use super::code::Code;
+use super::interpreter::Interpreter;
+use super::runtime::InterpreterCode;
+use crate::process::{Address, Memory, Process, Thread};
+use crate::unwind::{RawFrame, Stack};
+
+/// No frame of the interpreter is larger than this.
+const LARGEST_FRAME: u64 = 4096;
+/// How much of a recursion that nests interpreters is searched for them.
+const RECURSION_SEARCH: u64 = 4 << 20;
+
+/// How a native frame calls a Lean function.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Entry {
+    Interpreted,
+    Compiled,
+}
+
+/// The interpreter's side of a thread's stack.
+pub(super) struct Calls {
+    /// For each native frame.
+    pub entries: Vec<Option<Entry>>,
+    /// Addresses of names for the innermost entries, innermost first.
+    pub inner: Vec<u64>,
+    /// The same for the outermost entries. Empty unless part of the stack was not walked.
+    pub outer: Vec<u64>,
+    /// The native frames from here on are named by `outer`.
+    pub outer_from: usize,
+    /// The two sides did not pair off. The names are right, but perhaps not their places.
+    pub guess: bool,
+}
+
+impl Calls {
+    /// `None` if no interpreter is running on the thread.
+    pub fn read(
+        process: &Process<'_>,
+        thread: &Thread,
+        stack: &Stack,
+        code: &InterpreterCode,
+    ) -> Option<Self> {
+        let (memory, frames) = (process.memory, &stack.frames[..]);
+        let innermost = frames.iter().find(|frame| code.range.contains(&frame.pc))?;
+        let (mut interpreters, mut unseen) = search(memory, frames, code);
+        if stack.cut_short.is_some() {
+            let end = Address(u64::MAX);
+            unseen = Some(unseen.map_or(frames.last()?.sp, |unseen| unseen.start)..end);
+        }
+        let current = thread.thread_pointer.and_then(|pointer| {
+            Interpreter::current(memory, pointer, &(innermost.sp..Address(u64::MAX)))
+        });
+        let callees: Vec<_> = frames
+            .iter()
+            .map(|frame| code.range.contains(&frame.pc).then(|| Code::of(process).callee(frame))?)
+            .collect();
+        let sites = Sites { frames, callees: &callees, code };
+
+        let Some(unseen) = unseen else {
+            let mut inner = functions(memory, &interpreters)?;
+            // A thread stopped between recording a call and making it has one record too many.
+            for extra in 0..inner.len().min(2) {
+                if let Some(entries) = sites.with_count((inner.len() - extra) as u64) {
+                    inner.drain(..extra);
+                    let outer_from = frames.len();
+                    return Some(Self {
+                        entries,
+                        inner,
+                        outer: Vec::new(),
+                        outer_from,
+                        guess: false,
+                    });
+                }
+            }
+            if inner.len() == 1 && sites.count(None) == 0 {
+                return None;
+            }
+            let (entries, outer_from) = (sites.likeliest(), frames.len());
+            let inner = current?.functions(memory)?;
+            return Some(Self { entries, inner, outer: Vec::new(), outer_from, guess: true });
+        };
+
+        // Interpreters may hide in what was not seen, so each end is named from its own side.
+        let outer: Vec<_> =
+            interpreters.iter().filter(|found| found.address >= unseen.end).cloned().collect();
+        interpreters.retain(|found| found.address < unseen.start);
+        if interpreters.is_empty() {
+            interpreters.extend(current);
+        }
+        Some(Self {
+            entries: sites.likeliest(),
+            inner: functions(memory, &interpreters)?,
+            outer: functions(memory, &outer)?,
+            outer_from: frames
+                .iter()
+                .rposition(|frame| frame.sp < unseen.end)
+                .map_or(0, |last| last + 1),
+            guess: false,
+        })
+    }
+}
+
+fn functions(memory: &dyn Memory, interpreters: &[Interpreter]) -> Option<Vec<u64>> {
+    let stacks = interpreters.iter().map(|interpreter| interpreter.functions(memory));
+    Some(stacks.collect::<Option<Vec<_>>>()?.concat())
+}
+
+/// The ranges of `frames` that are each one frame or one folded recursion.
+pub(super) fn stretches(frames: &[RawFrame]) -> impl Iterator<Item = Range<usize>> {
+    let cycles = frames.chunk_by(|a, b| a.repeat > 1 && a.repeat == b.repeat && b.skipped == 0);
+    cycles.scan(0, |end, cycle| {
+        *end += cycle.len();
+        Some(*end - cycle.len()..*end)
+    })
+}
+
+/// The interpreters in a thread's frames, innermost first, and the span of stack that may hide more.
+fn search(
+    memory: &dyn Memory,
+    frames: &[RawFrame],
+    code: &InterpreterCode,
+) -> (Vec<Interpreter>, Option<Range<Address>>) {
+    let (mut interpreters, mut unseen) = (Vec::new(), None::<Range<Address>>);
+    let mut miss = |span: Range<Address>| {
+        unseen = Some(unseen.as_ref().map_or(span.start, |unseen| unseen.start)..span.end);
+    };
+    for stretch in stretches(frames) {
+        let Some(caller) = frames.get(stretch.end) else { break };
+        let (first, last) = (&frames[stretch.start], &frames[stretch.end - 1]);
+        let mut found = Vec::new();
+        for pair in frames[stretch.start..=stretch.end].windows(2) {
+            if code.range.contains(&pair[0].pc) {
+                let size = (pair[1].sp - pair[0].sp).min(LARGEST_FRAME);
+                found.extend(Interpreter::all_in(memory, pair[0].sp, size));
+            }
+        }
+        if first.repeat > 1
+            && found.iter().any(|found| found.address < caller.sp)
+            && caller.skipped == 0
+        {
+            // Each round of the recursion has an interpreter of its own.
+            let size = (caller.sp - first.sp).min(RECURSION_SEARCH);
+            found = Interpreter::all_in(memory, first.sp, size);
+            if size == RECURSION_SEARCH {
+                miss(first.sp + size..caller.sp);
+            }
+        } else if caller.skipped > 0 {
+            miss(last.sp..caller.sp);
+        }
+        interpreters.extend(found);
+    }
+    (interpreters, unseen)
+}
+
+/// The calls that the interpreter's native frames are making.
+struct Sites<'a> {
+    frames: &'a [RawFrame],
+    callees: &'a [Option<Address>],
+    code: &'a InterpreterCode,
+}
+
+impl Sites<'_> {
+    /// What `eval_body` may be, outermost first. It need not be on the stack at all.
+    fn candidates(&self) -> impl DoubleEndedIterator<Item = Option<Address>> {
+        let inside = |callee: &&Address| self.code.range.contains(callee);
+        self.callees.iter().rev().flatten().filter(inside).copied().map(Some).chain([None])
+    }
+
+    fn entries(&self, eval_body: Option<Address>) -> impl Iterator<Item = Option<Entry>> {
+        self.callees.iter().map(move |&callee| match callee? {
+            callee if callee == self.code.curry => Some(Entry::Compiled),
+            callee => (Some(callee) == eval_body).then_some(Entry::Interpreted),
+        })
+    }
+
+    fn count(&self, eval_body: Option<Address>) -> u64 {
+        let calling = self.entries(eval_body).zip(self.frames).filter(|(entry, _)| entry.is_some());
+        calling.map(|(_, frame)| frame.repeat).sum()
+    }
+
+    /// No function of the interpreter is entered more often than `eval_body`. One that is entered as
+    /// often has its calls between the same compiled frames, so it serves as well.
+    fn with_count(&self, count: u64) -> Option<Vec<Option<Entry>>> {
+        let eval_body = self.candidates().find(|&candidate| self.count(candidate) == count)?;
+        Some(self.entries(eval_body).collect())
+    }
+
+    fn likeliest(&self) -> Vec<Option<Entry>> {
+        let eval_body = self.candidates().rev().max_by_key(|&candidate| self.count(candidate));
+        self.entries(eval_body.flatten()).collect()
+    }
+}

@@ -1,0 +1,96 @@
+//! Turns a thread's native frames into Lean's: compiled functions renamed, interpreted ones added.
+
+use std::ops::Range;
+
+use super::mangling::demangle;
+use super::name::Origin;
+use super::weave::{Step, Woven};
+use crate::process::Address;
+use crate::report::{Frame, Language};
+
+/// How the runtime's functions that only pass a call on start.
+const PLUMBING: [&str; 9] = [
+    "lean_apply_",
+    "lean_eval_const",
+    "lean_internal_panic",
+    "lean::curry",
+    "lean::ir::",
+    "lean_object* lean::ir::",
+    "lean::lthread::",
+    "lean::task_manager::",
+    "std::_Function_handler<lean_object* (lean::ir::",
+];
+
+/// Renames compiled Lean functions and marks the runtime's plumbing.
+pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address>>) {
+    let mut callee = None;
+    for frame in frames {
+        let Some(symbol) = &frame.function else {
+            frame.machinery |=
+                interpreter.zip(frame.address).is_some_and(|(code, pc)| code.contains(&pc));
+            continue;
+        };
+        frame.machinery |= PLUMBING.iter().any(|start| symbol.starts_with(start));
+        let Some((name, in_package)) = demangle(symbol) else {
+            callee = None;
+            continue;
+        };
+        let origin = name.origin();
+        frame.machinery |= origin.boxed && callee.as_ref() == Some(&origin.declaration);
+        frame.own_code |= in_package && !frame.machinery;
+        callee = Some(origin.declaration.clone());
+        // A line of the generated C file would only mislead.
+        (frame.file, frame.line) = (None, None);
+        name_after(frame, origin);
+    }
+}
+
+fn name_after(frame: &mut Frame, origin: Origin) {
+    let specialized = origin.specialized_in.map(|caller| format!("specialized in {caller}"));
+    let notes = [frame.note.take(), origin.lambda.then(|| "closure".to_owned()), specialized];
+    let notes: Vec<_> = notes.into_iter().flatten().collect();
+    frame.note = (!notes.is_empty()).then(|| notes.join("; "));
+    frame.function = Some(origin.declaration);
+    frame.language = Language::Lean;
+}
+
+/// The frames that `woven` describes. `native` has been through [`translate`].
+pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
+    let mut frames: Vec<Frame> = Vec::new();
+    let mut left_out = None;
+    for step in &woven.steps {
+        match step {
+            &Step::Native { pc, sp, repeat, copy } => {
+                let same = native
+                    .iter()
+                    .filter(|frame| (frame.address, frame.stack_pointer) == (Some(pc), Some(sp)));
+                let stack_pointer = (!copy).then_some(sp);
+                frames.extend(same.map(|frame| Frame { repeat, stack_pointer, ..frame.clone() }));
+            }
+            &Step::Lean { ref name, compiled, repeat } => {
+                let origin = name.origin();
+                let callee = frames.iter().rev().find(|frame| !frame.machinery);
+                let is_callee = callee
+                    .is_some_and(|callee| callee.function.as_ref() == Some(&origin.declaration));
+                if compiled && is_callee {
+                    continue;
+                }
+                let mut frame = Frame {
+                    repeat,
+                    guess: woven.guess || frames.last().is_some_and(|inner| inner.guess),
+                    module: callee.filter(|_| compiled).and_then(|callee| callee.module.clone()),
+                    machinery: origin.boxed && is_callee,
+                    own_code: !compiled,
+                    note: left_out
+                        .take()
+                        .map(|calls| format!("{calls} Lean calls are left out above this one")),
+                    ..Frame::default()
+                };
+                name_after(&mut frame, origin);
+                frames.push(frame);
+            }
+            Step::LeftOut { calls } => left_out = Some(calls),
+        }
+    }
+    frames
+}

@@ -1,0 +1,73 @@
+//! Where Lean's runtime is in a process, and which version it is.
+
+use std::ops::Range;
+
+use super::objects::Object;
+use crate::process::{Address, Memory, Module};
+use crate::symbols::Symbolizer;
+
+/// The release whose source was read and on which the tests run.
+pub(super) const KNOWN_RELEASE: &str = "4.33";
+/// The interpreter is one object file of about 60 KiB, which exports `lean_eval_const`.
+const INTERPRETER_REACH: u64 = 96 << 10;
+
+/// The functions of runtime/object.cpp (4.33) that call `lean_internal_panic` with a fixed text.
+const FIXED_PANICS: [(&str, &str); 4] = [
+    ("lean_internal_panic_out_of_memory", "out of memory"),
+    ("lean_internal_panic_unreachable", "unreachable code has been reached"),
+    ("lean_internal_panic_rc_overflow", "reference counter overflowed"),
+    ("lean_internal_panic_overflow", "integer overflow in runtime computation"),
+];
+
+pub(super) struct Runtime {
+    /// `None` before Lean has initialized itself, or in a program that was linked without it.
+    pub version: Option<String>,
+    pub internal_panic: Range<Address>,
+    pub fixed_panics: Vec<(Address, &'static str)>,
+    /// A compiled program may have no interpreter.
+    pub interpreter: Option<InterpreterCode>,
+}
+
+pub(super) struct InterpreterCode {
+    /// Holds all of the interpreter's functions, and some of their neighbours.
+    pub range: Range<Address>,
+    /// `lean::curry`, through which it calls compiled code.
+    pub curry: Address,
+}
+
+impl Runtime {
+    pub fn find(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
+        let may_hold_lean = |module: &&Module| {
+            let name = module.name();
+            name.starts_with("libleanshared") || !name.contains(".so") && !name.ends_with(".dylib")
+        };
+        modules
+            .iter()
+            .filter(may_hold_lean)
+            .find_map(|module| Self::in_module(module, memory, symbols))
+    }
+
+    fn in_module(module: &Module, memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
+        let (panic, size) = symbols.find(module, "lean_internal_panic")?;
+        let find = |name| symbols.find(module, name).map(|(address, _)| address);
+        let version = find("l_Lean_versionString").and_then(|variable| memory.read_u64(variable));
+        let interpreter = find("lean_eval_const").zip(find("_ZN4lean5curryEPvjPP11lean_object"));
+        Some(Self {
+            version: version.and_then(|string| Object::new(memory, string).string(256)),
+            internal_panic: panic..panic + size,
+            fixed_panics: FIXED_PANICS
+                .iter()
+                .filter_map(|&(name, text)| Some((find(name)?, text)))
+                .collect(),
+            interpreter: interpreter.map(|(anchor, curry)| InterpreterCode {
+                range: anchor - INTERPRETER_REACH..anchor + INTERPRETER_REACH,
+                curry,
+            }),
+        })
+    }
+
+    pub fn is_known(&self) -> bool {
+        let patch = self.version.as_ref().and_then(|version| version.strip_prefix(KNOWN_RELEASE));
+        patch.is_some_and(|patch| patch.starts_with('.'))
+    }
+}
