@@ -1,0 +1,5 @@
+import Runaway
+
+theorem descend_demo : True := by
+  skip
+  runaway descend

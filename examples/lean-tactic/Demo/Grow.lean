@@ -1,0 +1,5 @@
+import Runaway
+
+theorem grow_demo : True := by
+  skip
+  runaway grow

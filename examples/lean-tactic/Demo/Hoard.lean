@@ -1,0 +1,5 @@
+import Runaway
+
+theorem hoard_demo : True := by
+  skip
+  runaway hoard

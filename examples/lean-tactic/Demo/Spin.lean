@@ -1,0 +1,5 @@
+import Runaway
+
+theorem spin_demo : True := by
+  skip
+  runaway spin

@@ -1,0 +1,26 @@
+//! lastgasp for people who write no Rust. One library serves `lean --plugin`, `LD_PRELOAD`, and C or
+//! C++ through `include/lastgasp.h`.
+
+mod c_api;
+#[cfg(target_os = "linux")]
+mod preload;
+
+use std::io::Write;
+
+/// The `IO` result `.ok ()`, as lean.h (4.33) lays it out: a header that says one field and no
+/// reference count, then `()`. A constant needs no symbol from Lean, which other hosts lack.
+static IO_SUCCESS: [u64; 2] = [1 << 48, 1];
+
+/// Lean calls `initialize_<name of the library>` when it loads a plugin.
+#[unsafe(no_mangle)]
+pub extern "C" fn initialize_lastgasp_plugin(_builtin: u8) -> *const [u64; 2] {
+    start(lastgasp::Config::new());
+    &IO_SUCCESS
+}
+
+/// There is no caller to take an error, and the host must run all the same.
+fn start(config: lastgasp::Config) {
+    if let Err(error) = config.init() {
+        writeln!(std::io::stderr(), "lastgasp: no crash reports: {error}").ok();
+    }
+}

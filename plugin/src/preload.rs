@@ -1,0 +1,93 @@
+//! Starts lastgasp before `main` when the library is named in `LD_PRELOAD`.
+//!
+//! Every program that the host starts inherits the variable, and must run as it would without it.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// Shells and wrappers, which die of their child's signal or hand out descriptors by number; the
+/// BEAM's helpers; and what Lake runs. None of them holds the user's code.
+const HELPERS: &str = "sh ash dash bash ksh mksh zsh fish busybox env timeout nohup \
+    erlexec erl_child_setup inet_gethost epmd heart run_erl to_erl escript erlc dyn_erl memsup cpu_sup \
+    lake elan leanc leantar cc gcc clang cc1 collect2 as ar llvm-ar ld ld.bfd ld.lld lld git";
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    if is_preloaded() && !is_helper() {
+        // SAFETY: `errno` is this thread's own. A program may count on it being zero in `main`.
+        let errno = unsafe { libc::__errno_location().read() };
+        crate::start(lastgasp::Config::new().watch_memory(starts_threads()));
+        // SAFETY: as above.
+        unsafe { libc::__errno_location().write(errno) };
+    }
+}
+
+/// A program that links the library starts it by calling `lastgasp_init`.
+fn is_preloaded() -> bool {
+    // SAFETY: zeros are a valid `Dl_info`, and on success `dli_fname` is the loader's own string.
+    let own_path = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(on_load as *const c_void, &mut info) == 0 || info.dli_fname.is_null() {
+            return false;
+        }
+        CStr::from_ptr(info.dli_fname)
+    };
+    let file_name = |path| Path::new(OsStr::from_bytes(path)).file_name();
+    let preloads = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let mut preloads = preloads.as_bytes().split(|byte| b": ".contains(byte));
+    preloads.any(|path| file_name(path) == file_name(own_path.to_bytes()))
+}
+
+/// By the name it was called by as well as by its file's, which may carry a version or a target.
+fn is_helper() -> bool {
+    let paths = [std::env::current_exe().ok(), std::env::args_os().next().map(Into::into)];
+    let mut names = paths.iter().flatten().filter_map(|path| path.file_name());
+    names.any(|name| HELPERS.split_ascii_whitespace().any(|helper| name == helper))
+}
+
+/// The memory watcher is a thread, and a second thread breaks a program that counts on having one:
+/// `unshare` and `setns` fail, for instance.
+fn starts_threads() -> bool {
+    // SAFETY: the name is a C string.
+    let is_lean = !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"lean_main".as_ptr()) }.is_null();
+    // SAFETY: this only clears the error that a failed look-up left for the program to find.
+    unsafe { libc::dlerror() };
+    // SAFETY: the callback ignores its data.
+    is_lean || unsafe { libc::dl_iterate_phdr(Some(imports_threads), std::ptr::null_mut()) } > 0
+}
+
+/// Ends the iteration at its first module, the executable: with 1 for yes, and -1 for no.
+unsafe extern "C" fn imports_threads(
+    module: *mut libc::dl_phdr_info,
+    _: usize,
+    _: *mut c_void,
+) -> c_int {
+    // SAFETY: the loader passes a valid description.
+    let names = unsafe { dynamic_strings(&*module) }.unwrap_or_default();
+    if names.split(|&byte| byte == 0).any(|name| name == b"pthread_create") { 1 } else { -1 }
+}
+
+/// # Safety
+/// `module` describes a module that stays loaded.
+unsafe fn dynamic_strings(module: &libc::dl_phdr_info) -> Option<&[u8]> {
+    const DT_STRTAB: usize = 5;
+    const DT_STRSZ: usize = 10;
+    let base = module.dlpi_addr as usize;
+    // SAFETY: the headers, the dynamic section and its strings are mapped with the module.
+    unsafe {
+        let headers = std::slice::from_raw_parts(module.dlpi_phdr, module.dlpi_phnum.into());
+        let dynamic = headers.iter().find(|header| header.p_type == libc::PT_DYNAMIC)?;
+        let start = (base + dynamic.p_vaddr as usize) as *const [usize; 2];
+        let entries =
+            std::slice::from_raw_parts(start, dynamic.p_memsz as usize / size_of::<[usize; 2]>());
+        let value = |tag| entries.iter().find(|entry| entry[0] == tag).map(|entry| entry[1]);
+        // glibc has added the base to this address, and musl has not.
+        let strings = value(DT_STRTAB)
+            .map(|address| if address < base { base + address } else { address })?;
+        Some(std::slice::from_raw_parts(strings as *const u8, value(DT_STRSZ)?))
+    }
+}
