@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::render::{self, Colour};
 use super::{Context, Failure, Progress, Result, input, load, warn};
 use crate::report::summary::{self, Page, Style};
-use crate::report::{Frame, Kind, Report, clock, counted, lead_index, shortened};
+use crate::report::{Frame, Kind, ProcessFacts, Report, clock, counted, lead_index, shortened};
 
 const REPORTS_OF_A_GROUP: usize = 3;
 
@@ -144,8 +144,20 @@ fn state(report: &Report) -> State {
         Kind::Snapshot => State::Ended,
         _ => return State::Crashed,
     };
-    let _ = gone;
-    State::Unknown
+    is_running(&report.process)
+        .map_or(State::Unknown, |runs| if runs { State::Running } else { gone })
+}
+
+#[cfg(backend)]
+fn is_running(process: &ProcessFacts) -> Option<bool> {
+    let now = crate::sys::process_instance(process.id);
+    // A raw record has no instance, so another process may have its id by now.
+    now.map_or(Some(false), |now| Some(now == *process.instance.as_ref()?))
+}
+
+#[cfg(not(backend))]
+fn is_running(_process: &ProcessFacts) -> Option<bool> {
+    None
 }
 
 fn page(entries: &[Entry], most: usize) -> Page {

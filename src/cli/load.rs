@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Context, Failure, Result, debuginfod, dump, input, warn};
+use crate::config;
 use crate::report::{Bytes, FORMAT, Report, Rung, store};
 
 const LARGEST_JSON: u64 = 128 << 20;
@@ -79,13 +80,33 @@ pub(super) fn quickly(dir: &Path) -> Result<Report> {
     }
 }
 
-/// Where the library would put reports, if it ran in this environment.
+/// The directory in `LASTGASP_DIR`, or else every place where the library puts reports by default.
 pub(super) fn default_dirs() -> Vec<PathBuf> {
-    let variable =
-        |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let state =
-        variable("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    variable("LASTGASP_DIR").or(state.map(|dir| dir.join("lastgasp"))).into_iter().collect()
+    let lookup = |name: &str| std::env::var_os(name);
+    let chosen = lookup("LASTGASP_DIR").and_then(config::parse::path);
+    let places = config::places::places(chosen.as_deref(), &lookup).into_iter();
+    let dirs = places.take(if chosen.is_some() { 1 } else { usize::MAX });
+    let mut dirs: Vec<_> = dirs
+        .filter_map(|place| if place.per_user { our_own(place.path) } else { Some(place.path) })
+        .collect();
+    dirs.sort();
+    dirs.dedup();
+    dirs
+}
+
+/// This user's directory below a shared one, unless someone else has taken its name.
+#[cfg(backend)]
+fn our_own(prefix: PathBuf) -> Option<PathBuf> {
+    use std::os::unix::fs::MetadataExt;
+    let (mut path, user) = (prefix.into_os_string(), crate::handler::os::user_id());
+    path.push(user.to_string());
+    let found = std::fs::symlink_metadata(&path).ok()?;
+    (found.is_dir() && found.uid() == user).then(|| path.into())
+}
+
+#[cfg(not(backend))]
+fn our_own(_prefix: PathBuf) -> Option<PathBuf> {
+    None
 }
 
 /// The reports in those of `dirs` that exist, oldest first.

@@ -1,6 +1,6 @@
 //! Settings, from code and from the environment.
 
-mod parse;
+pub(crate) mod parse;
 pub(crate) mod places;
 
 use std::ffi::OsString;

@@ -45,7 +45,7 @@ pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 /// `None` for a blank value. Spaces and a carriage return around the path are not part of it.
-pub(super) fn path(value: OsString) -> Option<PathBuf> {
+pub(crate) fn path(value: OsString) -> Option<PathBuf> {
     let trimmed = value.as_encoded_bytes().trim_ascii();
     // SAFETY: only ASCII was cut, and only from the ends, which keeps the encoding valid.
     let trimmed = unsafe { std::ffi::OsStr::from_encoded_bytes_unchecked(trimmed) };

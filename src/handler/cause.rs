@@ -29,18 +29,18 @@ pub(crate) enum Access {
 }
 
 // From Linux 6.1, include/uapi/asm-generic/signal.h and siginfo.h.
-const SIGILL: i32 = 4;
-const SIGTRAP: i32 = 5;
-const SIGABRT: i32 = 6;
-const SIGBUS: i32 = 7;
-const SIGFPE: i32 = 8;
-const SIGSEGV: i32 = 11;
-const SIGSYS: i32 = 31;
-const SI_KERNEL: i32 = 0x80;
-const SEGV_ACCERR: i32 = 2;
-const BUS_ADRALN: i32 = 1;
-const BUS_ADRERR: i32 = 2;
-const FPE_INTDIV: i32 = 1;
+pub(crate) const SIGILL: i32 = 4;
+pub(crate) const SIGTRAP: i32 = 5;
+pub(crate) const SIGABRT: i32 = 6;
+pub(crate) const SIGBUS: i32 = 7;
+pub(crate) const SIGFPE: i32 = 8;
+pub(crate) const SIGSEGV: i32 = 11;
+pub(crate) const SIGSYS: i32 = 31;
+pub(crate) const SI_KERNEL: i32 = 0x80;
+pub(crate) const SEGV_ACCERR: i32 = 2;
+pub(crate) const BUS_ADRALN: i32 = 1;
+pub(crate) const BUS_ADRERR: i32 = 2;
+pub(crate) const FPE_INTDIV: i32 = 1;
 const FPE_INTOVF: i32 = 2;
 
 /// Linux maps nothing below this by default (`vm.mmap_min_addr`).

@@ -85,6 +85,20 @@ fn mark(frames: &mut [Frame], system: &SystemModules) {
         frame.own_code |= !frame.machinery && !library;
     }
     fold_callees_of_machinery(frames, system);
+    fold_glue(frames);
+}
+
+/// Iterators and the like, inlined between two of the user's calls, and the `main` that rustc writes.
+fn fold_glue(frames: &mut [Frame]) {
+    let first_own = frames.iter().position(|frame| frame.own_code).unwrap_or(frames.len());
+    let mut starts_rust = false;
+    for frame in frames.iter_mut().skip(first_own) {
+        let name = frame.function.as_deref().unwrap_or_default();
+        if (frame.inlined && is_standard(frame)) || (starts_rust && name == "main") {
+            (frame.machinery, frame.own_code) = (true, false);
+        }
+        starts_rust = name.starts_with("std::rt::lang_start");
+    }
 }
 
 /// What `abort` or a panic calls is plumbing too, even where it has no name.

@@ -56,7 +56,15 @@ fn a_crash_dumped_by_minidump_writer_is_unwound_and_named() {
     assert_eq!(report["process"]["id"], report["threads"][0]["id"]);
     assert!(!report.to_string().contains("XDG_STATE_HOME"), "the environment stays in the dump");
     let text = succeed(show(&dump)).stdout;
-    assert_has(&text, &["0x18", "dumped.c:4", ">    4 |     return cells[6] = 1;", "     5 | }"]);
+    assert_has(
+        &text,
+        &[
+            "access to 0x18, near null",
+            "dumped.c:4",
+            ">    4 |     return cells[6] = 1;",
+            "     5 | }",
+        ],
+    );
     assert_fit_the_schema(&[report]);
 
     if let Some(stackwalk) = hosts::tool("minidump-stackwalk") {

@@ -1,76 +1,87 @@
-//! The exception record of someone else's minidump, as a signal.
+//! The exception record of someone else's minidump, as the signal that Linux would send.
 
 use minidump::format::MINIDUMP_EXCEPTION;
 
+use crate::handler::cause::{
+    BUS_ADRALN, BUS_ADRERR, FPE_INTDIV, Fault, SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV,
+    SIGSYS, SIGTRAP,
+};
 use crate::process::{Address, Os};
-use crate::report::{Kind, Signal};
-
-/// Each fatal signal with its numbers on Linux and on macOS.
-const SIGNALS: [(&str, i32, i32, Kind); 7] = [
-    ("SIGILL", 4, 4, Kind::IllegalInstruction),
-    ("SIGTRAP", 5, 5, Kind::Trap),
-    ("SIGABRT", 6, 6, Kind::Abort),
-    ("SIGBUS", 7, 10, Kind::BusError),
-    ("SIGFPE", 8, 8, Kind::Arithmetic),
-    ("SIGSEGV", 11, 11, Kind::Segfault),
-    ("SIGSYS", 31, 12, Kind::BadSyscall),
-];
 
 /// What Breakpad and Crashpad write when no crash took place (minidump-common 0.26, `errors/`).
 const LINUX_DUMP_REQUESTED: u32 = u32::MAX;
 const MAC_SIMULATED: u32 = 0x4350_7378;
 
-/// From `mach/exception_types.h` in XNU 7195, and Breakpad's code for an abort.
+// From XNU 7195: osfmk/mach/exception_types.h, kern_return.h and */exception.h, bsd/sys/signal.h.
 const EXC_BAD_ACCESS: u32 = 1;
 const EXC_BAD_INSTRUCTION: u32 = 2;
 const EXC_ARITHMETIC: u32 = 3;
 const EXC_SOFTWARE: u32 = 5;
 const EXC_BREAKPOINT: u32 = 6;
-const EXC_SYSCALL: u32 = 7;
 const EXC_CRASH: u32 = 10;
 const EXC_UNIX_ABORT: u32 = 0x1_0002;
 const EXC_SOFT_SIGNAL: u32 = 0x1_0003;
-/// The codes of `EXC_BAD_ACCESS` that mean what `SIGBUS` means on Linux.
 const KERN_MEMORY_ERROR: u32 = 10;
+const EXC_I386_GPFLT: u32 = 13;
 const EXC_ARM_DA_ALIGN: u32 = 0x101;
+const MAC_SIGNALS: [(u64, i32); 7] = [
+    (4, SIGILL),
+    (5, SIGTRAP),
+    (6, SIGABRT),
+    (8, SIGFPE),
+    (10, SIGBUS),
+    (11, SIGSEGV),
+    (12, SIGSYS),
+];
+
+/// Values of `si_code`: from a process, and from an instruction where no more is known.
+const SENT: i32 = 0;
+const FAULTED: i32 = 1;
 
 pub(super) enum Event {
     Requested,
-    Signal(Kind, Signal),
+    Fault(Fault),
     /// Something that ended the process and is none of the fatal signals.
     Other,
 }
 
 pub(super) fn event(os: Os, record: &MINIDUMP_EXCEPTION) -> Event {
     let (exception, code) = (record.exception_code, record.exception_flags);
-    let by_mac_number = |number: u64| SIGNALS.iter().find(|signal| signal.2 as u64 == number);
-    let by_name = |name: &str| SIGNALS.iter().find(|signal| signal.0 == name);
+    let [_, mach_code, mach_subcode, ..] = record.exception_information;
+    let mac_signal = |number| MAC_SIGNALS.iter().find(|it| it.0 == number).map(|it| (it.1, SENT));
     let found = match (os, exception, code) {
         (Os::Linux, 0 | LINUX_DUMP_REQUESTED, _) | (Os::MacOs, MAC_SIMULATED, _) => {
             return Event::Requested;
         }
-        (Os::Linux, ..) => SIGNALS.iter().find(|signal| signal.1 as u32 == exception),
-        (_, EXC_BAD_ACCESS, KERN_MEMORY_ERROR | EXC_ARM_DA_ALIGN) => by_name("SIGBUS"),
-        (_, EXC_BAD_ACCESS, _) => by_name("SIGSEGV"),
-        (_, EXC_BAD_INSTRUCTION, _) => by_name("SIGILL"),
-        (_, EXC_ARITHMETIC, _) => by_name("SIGFPE"),
-        (_, EXC_BREAKPOINT, _) => by_name("SIGTRAP"),
-        (_, EXC_SYSCALL, _) => by_name("SIGSYS"),
-        (_, EXC_SOFTWARE, EXC_UNIX_ABORT) => by_name("SIGABRT"),
-        (_, EXC_SOFTWARE, EXC_SOFT_SIGNAL) => by_mac_number(record.exception_information[2]),
-        (_, 0, _) if record.exception_information[1] == 0 => return Event::Requested,
+        (Os::Linux, ..) => linux_signal(exception as i32, code as i32),
+        (_, EXC_BAD_ACCESS, KERN_MEMORY_ERROR) => Some((SIGBUS, BUS_ADRERR)),
+        (_, EXC_BAD_ACCESS, EXC_ARM_DA_ALIGN) => Some((SIGBUS, BUS_ADRALN)),
+        (_, EXC_BAD_ACCESS, EXC_I386_GPFLT) => Some((SIGSEGV, SI_KERNEL)),
+        // Not mapped and protected are 1 and 2 on both systems.
+        (_, EXC_BAD_ACCESS, _) => Some((SIGSEGV, (code as i32).max(FAULTED))),
+        (_, EXC_BAD_INSTRUCTION, _) => Some((SIGILL, FAULTED)),
+        (_, EXC_ARITHMETIC, 1) => Some((SIGFPE, FPE_INTDIV)),
+        (_, EXC_ARITHMETIC, _) => Some((SIGFPE, SI_KERNEL)),
+        (_, EXC_BREAKPOINT, _) => Some((SIGTRAP, FAULTED)),
+        (_, EXC_SOFTWARE, EXC_UNIX_ABORT) => Some((SIGABRT, SENT)),
+        (_, EXC_SOFTWARE, EXC_SOFT_SIGNAL) => mac_signal(mach_subcode),
+        (_, 0, _) if mach_code == 0 => return Event::Requested,
         // `EXC_CRASH` keeps the signal in the top byte of its code's low word.
-        (_, 0 | EXC_CRASH, _) => by_mac_number(record.exception_information[1] >> 24 & 0xff),
+        (_, 0 | EXC_CRASH, _) => mac_signal(mach_code >> 24 & 0xff),
         _ => None,
     };
-    let Some(&(name, on_linux, on_mac, kind)) = found else { return Event::Other };
-    // Where a process sent the signal, Linux puts the sender's ids in place of an address.
-    let has_address = kind != Kind::Abort && (os == Os::MacOs || code as i32 > 0);
-    let signal = Signal {
-        name: name.to_owned(),
-        number: if os == Os::Linux { on_linux } else { on_mac },
-        code: code as i32,
-        address: has_address.then_some(Address(record.exception_address)),
-    };
-    Event::Signal(kind, signal)
+    let address = Address(record.exception_address);
+    let fault = |(signal, code)| Event::Fault(Fault { signal, code, address, ..Fault::default() });
+    found.map_or(Event::Other, fault)
+}
+
+fn linux_signal(signal: i32, code: i32) -> Option<(i32, i32)> {
+    match (signal, code) {
+        // Breakpad long wrote no code at all, and nearly every such signal is a fault.
+        (SIGSEGV | SIGILL | SIGTRAP, SENT) => Some((signal, FAULTED)),
+        (SIGSEGV | SIGILL | SIGTRAP | SIGBUS | SIGFPE, _) => Some((signal, code)),
+        // The dump does not say which system call was refused.
+        (SIGABRT | SIGSYS, _) => Some((signal, SENT)),
+        _ => None,
+    }
 }

@@ -9,7 +9,10 @@ use minidump::{
 
 use super::exception::{self, Event};
 use super::file::Dump;
-use crate::report::{FORMAT, Kind, Module, ProcessFacts, Report, Thread};
+use crate::handler::cause::{Cause, SEGV_ACCERR, SIGSEGV};
+use crate::handler::time::Utc;
+use crate::process::{self, Address, Memory, Os, Registers};
+use crate::report::{FORMAT, Kind, ProcessFacts, Report, Signal, Thread};
 
 /// The command line and environment stay in the dump: nobody has taken the secrets out of them.
 pub(super) fn facts(dump: &Dump<'_>) -> Report {
@@ -18,9 +21,11 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
     let crashed = dump.threads.iter().position(|thread| Some(thread.id) == blamed);
     let (version, build) = dump.system.os_parts();
     let os = format!("{} {version} {}", dump.system.os.long_name(), build.unwrap_or_default());
+    let seconds = u64::from(dump.file.header.time_date_stamp);
     let mut report = Report {
         format: FORMAT,
         message: "a minidump was asked for, and the process had not crashed".to_owned(),
+        time: (seconds > 0).then(|| Utc(seconds * 1_000_000).to_string()),
         process: ProcessFacts {
             id: process_id(dump).unwrap_or(0),
             executable: dump.executable.clone(),
@@ -52,12 +57,39 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
 
 fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'_>) {
     let reason = exception.get_crash_reason(dump.system.os, dump.system.cpu).to_string();
-    match exception::event(dump.os, &exception.raw.exception_record) {
+    let record = &exception.raw.exception_record;
+    match exception::event(dump.os, record) {
         Event::Requested => return,
-        Event::Other => (report.kind, report.message) = (Kind::Abort, reason),
-        Event::Signal(kind, signal) => {
-            (report.kind, report.message) = (kind, reason);
-            report.signal = Some(signal);
+        Event::Other => {
+            (report.kind, report.message) = (Kind::Abort, format!("the exception {reason}"))
+        }
+        Event::Fault(mut fault) => {
+            if fault.signal == SIGSEGV && fault.is_synchronous() && record.exception_flags == 0 {
+                report.missing.push(
+                    "the signal's code, which says if its address is real: the minidump has none"
+                        .into(),
+                );
+                if process::mapping_at(&dump.mappings, fault.address).is_some() {
+                    fault.code = SEGV_ACCERR;
+                }
+            }
+            let blamed = dump.threads.iter().find(|thread| thread.id == report.threads[0].id);
+            let registers = blamed.and_then(|thread| thread.registers);
+            let registers = registers.unwrap_or(Registers { arch: dump.arch, values: [0; 34] });
+            let cause = Cause::of(&fault, &registers, &Mapped(dump));
+            report.kind = cause.kind();
+            report.message = match (dump.os, fault.is_synchronous()) {
+                (Os::Linux, true) => cause.to_string(),
+                (Os::MacOs, true) => format!("{cause} ({reason})"),
+                // The dump does not say who sent it.
+                (_, false) => format!("the process got {}", fault.signal_name()),
+            };
+            report.signal = Some(Signal {
+                name: fault.signal_name().to_owned(),
+                number: fault.signal,
+                code: record.exception_flags as i32,
+                address: fault.known_address(),
+            });
         }
     }
     // Where `abort` and `assert` leave their text on macOS.
@@ -68,6 +100,18 @@ fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'
     }
 }
 
+/// Says which addresses could be read in the process, though the dump holds few of them.
+struct Mapped<'a, 'd>(&'a Dump<'d>);
+
+impl Memory for Mapped<'_, '_> {
+    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
+        match process::mapping_at(&self.0.mappings, address) {
+            Some(mapping) if mapping.readable => buffer.len(),
+            _ => self.0.memory.read_some(address, buffer),
+        }
+    }
+}
+
 fn threads(dump: &Dump<'_>, crashed: usize) -> Vec<Thread> {
     let threads = dump.threads.iter();
     let mut threads: Vec<_> = threads
@@ -75,15 +119,10 @@ fn threads(dump: &Dump<'_>, crashed: usize) -> Vec<Thread> {
         .collect();
     let registers = dump.threads[crashed].registers;
     let named = registers.iter().flat_map(|registers| registers.named());
-    threads[crashed].registers =
-        named.map(|(name, value)| (name.into(), crate::process::Address(value))).collect();
+    threads[crashed].registers = named.map(|(name, value)| (name.into(), Address(value))).collect();
     threads[crashed].crashed = true;
     threads[..=crashed].rotate_right(1);
     threads
-}
-
-pub(super) fn modules(dump: &Dump<'_>) -> Vec<Module> {
-    dump.modules.iter().map(Module::from).collect()
 }
 
 fn process_id(dump: &Dump<'_>) -> Option<u32> {

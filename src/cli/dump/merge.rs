@@ -2,33 +2,39 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Walked;
 use crate::process::Address;
-use crate::report::{self, Frame, Language, Report};
+use crate::report::{self, Frame, Language, Report, Thread};
 
 /// How `Symbolizer::missing` begins its entries, which go on ` in MODULE, MODULE: WHY`.
 const SYMBOL_GAPS: [&str; 4] = ["names and lines", "lines", "some lines", "inlined calls"];
+/// How the reporter ends an entry about what it had no time for.
+const LEFT_TO_SHOW: &str = "`lastgasp show` adds them";
 
-pub(super) fn reports(stored: Report, fresh: Report, walked: &[Walked], asked: bool) -> Report {
+/// `walked` are the threads whose stacks in `fresh` go further.
+pub(super) fn reports(
+    stored: Report,
+    fresh: Report,
+    walked: &BTreeSet<u64>,
+    asked: bool,
+) -> Report {
     let (then, now) = (Names::of(&stored), Names::of(&fresh));
-    // Hosts recognise frames by name, so only a stack with every name is explained anew.
-    let is_complete = |frames: &[Frame]| calls(frames).all(|call| now.is_as_good_as(call));
-    let mut merged = stored.clone();
+    let gains = |frames: &[Frame]| calls(frames).any(|call| now.better_than(call).is_some());
+    let loses = |frames: &[Frame]| !calls(frames).all(|call| now.is_as_good_as(call));
     let fresh_threads: BTreeMap<_, _> =
         fresh.threads.iter().map(|thread| (thread.id, thread)).collect();
-    let further: BTreeSet<_> = walked.iter().map(|walk| walk.thread).collect();
+    let mut merged = stored.clone();
     for thread in &mut merged.threads {
-        let Some(&new) = fresh_threads.get(&thread.id) else { continue };
-        let gains = calls(&thread.frames).any(|call| now.better_than(call).is_some());
-        if further.contains(&thread.id) {
-            thread.frames = then.improve(&new.frames);
-        } else if gains && is_complete(&thread.frames) {
-            (thread.frames, thread.facts) = (new.frames.clone(), new.facts.clone());
-            if thread.crashed {
-                (merged.kind, merged.message) = (fresh.kind, fresh.message.clone());
+        // Hosts recognise frames by name, so without some names they may find fewer of their own.
+        let keeps_host = |new: &&&Thread| host_frames(new) >= host_frames(thread);
+        match fresh_threads.get(&thread.id).filter(keeps_host) {
+            Some(new) if walked.contains(&new.id) => thread.frames = then.improve(&new.frames),
+            Some(new) if gains(&thread.frames) && !loses(&thread.frames) => {
+                (thread.frames, thread.facts) = (new.frames.clone(), new.facts.clone());
+                if thread.crashed && fresh.kind != stored.kind {
+                    (merged.kind, merged.message) = (fresh.kind, fresh.message.clone());
+                }
             }
-        } else {
-            thread.frames = now.improve(&thread.frames);
+            _ => thread.frames = now.improve(&thread.frames),
         }
     }
     for stack in &mut merged.memory.heap {
@@ -36,15 +42,18 @@ pub(super) fn reports(stored: Report, fresh: Report, walked: &[Walked], asked: b
     }
     restore_source(&mut merged, &stored);
 
-    let outdated: BTreeSet<_> =
-        walked.iter().filter_map(|walk| walk.was_cut_short.as_ref()).collect();
-    let is_current = |entry: &String| !outdated.iter().any(|reason| entry.ends_with(*reason));
-    merged.missing.retain(|entry| symbol_gap(entry).is_none() && is_current(entry));
+    let is_done =
+        |entry: &str| entry.ends_with(LEFT_TO_SHOW) && every_frame_list(&stored).any(gains);
+    merged.missing.retain(|entry| symbol_gap(entry).is_none() && !is_done(entry));
     merged.missing.extend(symbol_gaps(&merged, (&stored, &then), (&fresh, &now), asked));
     report::finish(&mut merged);
     // `list` and the pruning of old reports know the report by this.
     merged.signature = stored.signature;
     merged
+}
+
+fn host_frames(thread: &Thread) -> usize {
+    thread.frames.iter().filter(|frame| frame.language != Language::Native).count()
 }
 
 /// The text that was stored is the text that crashed; the file here may have been edited since.

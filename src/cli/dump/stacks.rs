@@ -1,0 +1,99 @@
+//! Unwinds from a dump, where that gets further than the process did.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::file::Dump;
+use crate::analysis::Evidence;
+use crate::cli::Progress;
+use crate::process::Address;
+use crate::report::{Frame, Kind, Language, Report};
+use crate::symbols::Symbolizer;
+use crate::unwind::{FoundBy, RawFrame, Stack, Unwinder};
+
+/// Each walk is bounded; this bounds a dump of very many threads.
+const MOST_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct Walks {
+    /// The threads that got a new stack.
+    pub threads: BTreeSet<u64>,
+    /// Why their old stacks had ended early.
+    pub outdated: BTreeSet<String>,
+    pub missing: Vec<String>,
+}
+
+/// Walks each stack that is not whole, and keeps whichever walk proves more frames.
+///
+/// `raw` is the signal handler's report. Its walk is short, but it had the right unwind tables.
+pub(super) fn unwind(
+    dump: &Dump<'_>,
+    evidence: &mut Evidence,
+    raw: Option<&Report>,
+    symbols: &Symbolizer,
+) -> Walks {
+    let Dump { os, arch, modules, mappings, memory, threads, .. } = dump;
+    let unwinder = Unwinder::new(*os, *arch, modules, mappings, memory, symbols);
+    let crashed = evidence.facts.crashed_thread().map(|thread| thread.id);
+    let progress = Progress::start("Unwinding", Some(threads.len() as u64));
+    let (started, mut walks) = (Instant::now(), Walks::default());
+    for thread in threads {
+        progress.advance(1);
+        let (id, is_crashed) = (thread.id, crashed == Some(thread.id));
+        let old = evidence.stacks.get(&id).filter(|stack| !stack.frames.is_empty());
+        // The frames that a panic unwound are in the old stack, and no longer in memory.
+        let is_final = |old| is_whole(old) || (is_crashed && evidence.facts.kind == Kind::Panic);
+        let Some(registers) = thread.registers.filter(|_| !old.is_some_and(is_final)) else {
+            continue;
+        };
+        if started.elapsed() > MOST_TIME {
+            let seconds = MOST_TIME.as_secs();
+            walks
+                .missing
+                .push(format!("stacks from thread {id} on: unwinding took over {seconds} s"));
+            break;
+        }
+        let mut new = unwinder.walk(&registers, None);
+        let by_handler = raw.and_then(Report::crashed_thread).filter(|_| is_crashed);
+        if let Some(better) = by_handler
+            .map(|thread| as_walked(&thread.frames))
+            .filter(|it| proved(it) > proved(&new))
+        {
+            new.frames = better.frames;
+        }
+        if old.is_none_or(|old| proved(&new) > proved(old)) {
+            let reason = new.cut_short.iter().filter(|_| is_crashed);
+            walks
+                .missing
+                .extend(reason.map(|why| format!("the outer frames of the crashed thread: {why}")));
+            walks.outdated.extend(evidence.stacks.insert(id, new).and_then(|old| old.cut_short));
+            walks.threads.insert(id);
+        }
+    }
+    walks
+}
+
+fn is_whole(stack: &Stack) -> bool {
+    stack.cut_short.is_none() && stack.frames.iter().all(|frame| !frame.found_by.is_guess())
+}
+
+/// How many calls come before the first guess.
+fn proved(stack: &Stack) -> u64 {
+    let frames = stack.frames.iter().take_while(|frame| !frame.found_by.is_guess());
+    frames.fold(0, |sum, frame| sum.saturating_add(frame.repeat).saturating_add(frame.skipped))
+}
+
+/// The walk that gave a report these frames.
+pub(super) fn as_walked(frames: &[Frame]) -> Stack {
+    let frames = frames.iter().filter(|frame| frame.language == Language::Native && !frame.inlined);
+    let raw = frames.enumerate().filter_map(|(depth, frame)| {
+        let found_by = match (depth, frame.guess) {
+            (0, _) => FoundBy::Registers,
+            (_, true) => FoundBy::Scan,
+            (_, false) => FoundBy::UnwindTable,
+        };
+        let (pc, sp) = (frame.address?, frame.stack_pointer.unwrap_or_default());
+        Some(RawFrame { pc, sp, fp: Address(0), found_by, repeat: frame.repeat, skipped: 0 })
+    });
+    Stack { frames: raw.collect(), cut_short: None }
+}
