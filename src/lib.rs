@@ -44,6 +44,7 @@ pub use config::Config;
 pub use error::Error;
 use handler::notes::NOTES;
 use handler::time::Utc;
+pub use hooks::allocator::Allocator;
 
 /// Installs the crash reporter with the default settings and those of the environment.
 ///

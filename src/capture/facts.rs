@@ -7,7 +7,7 @@ use crate::handler::notes::NotesAt;
 use crate::handler::privacy::{self, Secrets};
 use crate::handler::time::Utc;
 use crate::process::{self, Address, Memory};
-use crate::report::{self, Breadcrumb, FORMAT, ProcessFacts, Report, Rung, Signal};
+use crate::report::{self, Breadcrumb, FORMAT, Kind, ProcessFacts, Report, Rung, Signal};
 use crate::sys::Target;
 use crate::unwind::Stack;
 
@@ -94,6 +94,8 @@ pub(super) fn add(
     let fault = incident.fault;
     report.format = FORMAT;
     report.kind = incident.kind;
+    // A program may get over a failed allocation, and die of something else.
+    report.memory.failed_allocation.take_if(|_| incident.kind != Kind::OutOfMemory);
     report.message = incident.message.to_string();
     report.time = Some(incident.time.to_string());
     report.written_by = rung;

@@ -3,6 +3,7 @@
 mod cause;
 mod dump;
 mod facts;
+mod heap;
 mod stacks;
 
 use std::ffi::OsStr;
@@ -15,6 +16,7 @@ use self::dump::Dump;
 use crate::analysis::Evidence;
 use crate::handler::directory;
 use crate::handler::incident::{Incident, Plan, Trigger};
+use crate::handler::notes::NotesAt;
 use crate::handler::privacy::Secrets;
 use crate::hosts::{Inspectors, Scene};
 use crate::process::Process;
@@ -142,6 +144,8 @@ impl Reporter<'_> {
         let mut facts = facts::of_threads(&stopped.threads, &stacks, incident);
         facts.missing.extend(stopped.missing.iter().chain(&target.missing).cloned());
         facts::add_notes(&mut facts, memory, plan);
+        let copies = NotesAt::all(memory, plan.landmarks.notes);
+        heap::read(memory, copies.filter_map(NotesAt::heap_profile), &mut facts);
         if findings.is_none() {
             facts.missing.push("Erlang or Lean frames: reading the host's state failed".into());
         }

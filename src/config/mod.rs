@@ -161,6 +161,8 @@ impl Config {
     pub fn init(self) -> Result<(), Error> {
         let lookup = |name: &str| std::env::var_os(name);
         if is_disabled(&lookup)? {
+            #[cfg(backend)]
+            crate::hooks::allocator::trace::stop();
             return Ok(());
         }
         crate::hooks::install(self.resolve(&lookup)?, &lookup)

@@ -37,6 +37,7 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
         panic::install();
         Ok(())
     };
+    super::allocator::trace::allow();
     INSTALLED.get_or_try_init(install).copied()
 }
 

@@ -1,5 +1,6 @@
 //! What runs while the process is healthy: `init`, and the hooks that it leaves in place.
 
+pub(crate) mod allocator;
 #[cfg(backend)]
 mod copies;
 #[cfg(backend)]

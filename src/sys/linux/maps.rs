@@ -7,25 +7,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::handler::modules::Image;
-use crate::process::{Address, Mapping, Memory, Module};
+use crate::process::{Mapping, Memory, Module};
 
 /// Each mapping, with the inode of its file.
 pub(super) fn parse(maps: &[u8]) -> impl Iterator<Item = (Mapping, u64)> {
     maps.split(|&byte| byte == b'\n').filter_map(|line| {
-        let mut fields = line.splitn(6, |&byte| byte == b' ');
-        let mut text = || str::from_utf8(fields.next()?).ok();
-        let hex = |digits| u64::from_str_radix(digits, 16).ok();
-        let ((start, end), rights) = (text()?.split_once('-')?, text()?);
-        let (file_offset, _device, inode) = (hex(text()?)?, text()?, text()?.parse().ok()?);
-        let mapping = Mapping {
-            range: Address(hex(start)?)..Address(hex(end)?),
-            readable: rights.contains('r'),
-            writable: rights.contains('w'),
-            executable: rights.contains('x'),
-            file_offset,
-            name: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
-        };
-        Some((mapping, inode))
+        let inode = str::from_utf8(line.split(|&byte| byte == b' ').nth(4)?).ok()?;
+        Some((Mapping::parse(line)?, inode.parse().ok()?))
     })
 }
 

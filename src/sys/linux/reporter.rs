@@ -88,6 +88,7 @@ fn run_forked(incident: &Incident) -> i32 {
 fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
     const STACK: usize = 4 << 20;
     ARMED.store(false, SeqCst);
+    crate::hooks::allocator::trace::stop();
     signals::exit_on_faults();
     syscall!(SYS_prctl, libc::PR_SET_NAME, c"lastgasp".as_ptr()).ok();
     let Ok(stack) = os::map_pages(STACK) else { return EXIT_UNABLE };

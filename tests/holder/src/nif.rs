@@ -1,0 +1,16 @@
+//! A NIF whose memory comes from the BEAM's own allocator.
+
+mod hold;
+
+#[global_allocator]
+static ALLOCATOR: lastgasp::Allocator<rustler::EnifAllocator> =
+    lastgasp::Allocator::wrap(rustler::EnifAllocator);
+
+#[rustler::nif(schedule = "DirtyCpu")]
+fn hold_and_abort() {
+    lastgasp::init().expect("init");
+    hold::a_known_mix();
+    std::process::abort();
+}
+
+rustler::init!("holder");
