@@ -39,7 +39,7 @@ pub(super) fn settle(
             incident.message.print(format_args!("{cause}"));
         }
         if incident.kind == Kind::Abort {
-            explain_c_library(incident, target.memory(), plan.landmarks.abort_message);
+            explain_c_library(incident, target.memory(), &plan.landmarks);
         }
         stack = walk(&registers);
     }

@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 use minidump_writer::mem_writer::{
     Buffer, MemoryArrayWriter, MemoryWriter, MemoryWriterError, write_string_to_location,
 };
-use minidump_writer::minidump_format::format::CvSignature;
 use minidump_writer::minidump_format::*;
 
 use super::stacks;
@@ -16,7 +15,6 @@ use crate::analysis::{EVIDENCE_STREAM, Evidence, REPORT_STREAM};
 use crate::config::Settings;
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::privacy::{self, Secrets};
-use crate::handler::stage0::exception_code;
 use crate::handler::{context, os};
 use crate::process::{self, Address, Module, Process, Thread};
 use crate::sys::Target;
@@ -236,7 +234,7 @@ impl Dump {
             }
         }
         if let Some(marked) = threads.first() {
-            let (exception_code, exception_flags) = exception_code(&self.incident);
+            let (exception_code, exception_flags) = os::exception_code(&self.incident);
             let exception_address = self.incident.fault.known_address().unwrap_or_default().0;
             let exception = MDRawExceptionStream {
                 thread_id: marked.thread_id,
@@ -271,8 +269,7 @@ impl Dump {
             if file.buffer.position() + 108 * entries.len() as u64 > limit {
                 break;
             }
-            let id =
-                [&(CvSignature::Elf as u32).to_le_bytes(), module.build_id.as_slice()].concat();
+            let id = os::code_view(&module.build_id, module.path.as_os_str().as_encoded_bytes());
             entries.push(MDRawModule {
                 base_of_image: module.base.0,
                 size_of_image: module.size.try_into().unwrap_or(u32::MAX),
@@ -284,7 +281,7 @@ impl Dump {
                 cv_record: if module.build_id.is_empty() {
                     Default::default()
                 } else {
-                    file.bytes(&id)
+                    file.bytes(id.as_bytes())
                 },
                 ..Default::default()
             });

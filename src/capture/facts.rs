@@ -114,9 +114,6 @@ pub(super) fn add(
     ];
     report.versions.extend(build.map(|(name, version)| (name.to_owned(), version.to_owned())));
     report.versions.extend(target.os_version().map(|version| ("os".to_owned(), version)));
-    if rung == Rung::Fork {
-        report.missing.push("a fresh address space for the reporter: exec was denied or failed, so it ran in a fork".into());
-    }
 }
 
 fn process_facts(target: &Target, incident: &Incident, plan: &Plan) -> ProcessFacts {

@@ -1,10 +1,10 @@
 //! The message behind an abort: a Rust panic's, a failed `assert`'s, or the C library's.
 
 use super::guard::OwnMemory;
-use super::incident::{Incident, Plan};
+use super::incident::{Incident, Landmarks, Plan};
 use super::notes::{NotesAt, Panic};
 use super::privacy::read_string;
-use crate::process::{Address, Memory};
+use crate::process::Memory;
 use crate::report::Kind;
 
 // The panics that Rust's runtime adds on its way to the abort (1.95, core/src/panicking.rs).
@@ -24,7 +24,7 @@ pub(super) fn explain_abort(incident: &mut Incident, plan: &Plan) {
     });
     match panicking {
         Some((notes, last)) => explain_panic(incident, notes, last),
-        None => explain_c_library(incident, &OwnMemory, plan.landmarks.abort_message),
+        None => explain_c_library(incident, &OwnMemory, &plan.landmarks),
     }
 }
 
@@ -46,18 +46,16 @@ fn explain_panic(incident: &mut Incident, notes: NotesAt<'_>, last: Panic) {
     }
 }
 
-/// glibc points `__abort_msg` at a 32-bit size and then the text (2.36, include/stdlib.h).
+/// Replaces the message with the system libraries' own, if they left one.
 pub(crate) fn explain_c_library(
     incident: &mut Incident,
     memory: &dyn Memory,
-    abort_message: Address,
+    landmarks: &Landmarks,
 ) {
-    let Some(record) = memory.read_address(abort_message).filter(|record| record.0 != 0) else {
-        return;
-    };
+    let Some(text) = super::modules::abort_text(memory, landmarks) else { return };
     incident.message.truncate(0);
     incident.message.fill(usize::MAX, |room| {
-        let len = read_string(memory, record + 4, room);
+        let len = read_string(memory, text, room);
         room.get(..len).unwrap_or_default().trim_ascii_end().len()
     });
 }

@@ -22,9 +22,17 @@ pub(crate) mod text;
 pub(crate) mod time;
 
 #[cfg(backend)]
+mod chain;
+#[cfg(backend)]
 pub(crate) mod context;
 #[cfg(backend)]
 pub(crate) mod cpu;
+#[cfg(backend)]
+pub(crate) mod directory;
+#[cfg(backend)]
+pub(crate) mod dispositions;
+#[cfg(backend)]
+mod failure;
 #[cfg(backend)]
 pub(crate) mod guard;
 #[cfg(backend)]
@@ -34,7 +42,11 @@ pub(crate) mod last_words;
 #[cfg(backend = "linux")]
 mod linux;
 #[cfg(backend)]
+mod posix;
+#[cfg(backend)]
 pub(crate) mod privacy;
+#[cfg(backend)]
+pub(crate) mod signal_stacks;
 #[cfg(backend)]
 mod sketch;
 #[cfg(backend)]
@@ -44,5 +56,7 @@ pub(crate) mod stage0;
 #[cfg(backend)]
 pub(crate) mod walk;
 
+#[cfg(backend)]
+pub(crate) use failure::Failure;
 #[cfg(backend = "linux")]
 pub(crate) use linux::*;

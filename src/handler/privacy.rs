@@ -170,8 +170,8 @@ pub(crate) fn read_string(memory: &dyn Memory, address: Address, room: &mut [u8]
 pub(crate) fn scrub(stack: &mut [u8], is_address: impl Fn(Address) -> bool) {
     let (words, rest) = stack.as_chunks_mut::<8>();
     rest.fill(0);
-    // A signed return address has its signature in the top 16 bits.
-    let signature = if cfg!(target_arch = "aarch64") { 0xffff << 48 } else { 0 };
+    let signature =
+        if cfg!(target_arch = "aarch64") { u64::MAX << super::os::ADDRESS_BITS } else { 0 };
     for word in words
         .iter_mut()
         .filter(|word| !is_address(Address(u64::from_le_bytes(**word) & !signature)))

@@ -6,7 +6,7 @@ use super::guard::OwnMemory;
 use super::incident::{Incident, Plan};
 use super::privacy::{self, Secrets};
 use super::text::{Text, characters, copy};
-use super::{context, modules};
+use super::{context, modules, os};
 use crate::analysis::EVIDENCE_STREAM;
 use crate::process::{Address, Memory};
 use crate::report::Kind;
@@ -54,7 +54,7 @@ impl SmallDump {
         let no_text = self.string(&[]);
         self.stream(7, |dump| {
             let architecture = context::architecture(incident.registers.arch).into();
-            dump.words(&[architecture, 1 << 16, 0, 0, 0, super::os::MINIDUMP_PLATFORM, no_text, 0]);
+            dump.words(&[architecture, 1 << 16, 0, 0, 0, os::MINIDUMP_PLATFORM, no_text, 0]);
             dump.words(&[0; 6]);
         });
         self.stream(15, |dump| dump.words(&[24, 1, incident.pid, 0, 0, 0]));
@@ -70,8 +70,8 @@ impl SmallDump {
             let name = self.string(module.path.as_bytes());
             let build_id = self.place(|dump| {
                 if !module.image.build_id.is_empty() {
-                    dump.bytes.push(b"LEpB");
-                    dump.bytes.push(module.image.build_id.as_bytes());
+                    let (id, path) = (module.image.build_id.as_bytes(), module.path.as_bytes());
+                    dump.bytes.push(os::code_view(id, path).as_bytes());
                 }
             });
             if let Some(slot) = self.modules.get_mut(self.module_count) {
@@ -117,7 +117,7 @@ impl SmallDump {
             pieces.for_each(|piece| descriptor(dump, piece));
         });
         self.stream(6, |dump| {
-            let (code, flags) = exception_code(incident);
+            let (code, flags) = os::exception_code(incident);
             dump.words(&[incident.thread as u32, 0, code, flags, 0, 0]);
             dump.address(incident.fault.known_address().unwrap_or_default());
             dump.words(&[0; 32]);
@@ -199,14 +199,6 @@ impl SmallDump {
     }
 }
 
-/// The exception stream's code and flags. A report without a signal is a requested dump.
-pub(crate) fn exception_code(incident: &Incident) -> (u32, u32) {
-    match incident.fault.signal {
-        0 => (u32::MAX, 0),
-        signal => (signal as u32, incident.fault.code as u32),
-    }
-}
-
 /// The first readable address of the stack at `sp`, which after an overflow is above `sp`.
 pub(crate) fn start_of_stack(memory: &dyn Memory, sp: Address) -> Option<Address> {
     let pages = (1..=256u64).map(|page| Address(sp.0 & !4095) + page.wrapping_mul(4096));
@@ -217,9 +209,7 @@ pub(crate) fn start_of_stack(memory: &dyn Memory, sp: Address) -> Option<Address
 /// Where the copies of the inner end and, after an overflow, the outer end begin.
 fn stack_ends(incident: &Incident, plan: &Plan) -> [Option<Address>; 2] {
     let inner = start_of_stack(&OwnMemory, incident.registers.sp());
-    // A thread's control block sits just above its stack.
-    let is_main = incident.thread == u64::from(incident.pid);
-    let top = if is_main { plan.landmarks.startup_strings.0 } else { incident.thread_pointer };
+    let top = os::top_of_stack(incident, &plan.landmarks);
     let outer = inner.filter(|_| incident.kind == Kind::StackOverflow).and_then(|inner| {
         let start = Address((top - END_OF_STACK).0 & !7).max(inner + END_OF_STACK);
         (start < top).then_some(start)

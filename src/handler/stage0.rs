@@ -15,7 +15,7 @@ use super::{Failure, directory, launch, os};
 use crate::process::Registers;
 use crate::report::store::{DUMP, JSON, SUMMARY};
 
-pub(crate) use super::small_dump::{RED_ZONE, exception_code, start_of_stack};
+pub(crate) use super::small_dump::{RED_ZONE, start_of_stack};
 
 /// All the memory that a report needs in this process. It is reserved at `init`, as zero pages that
 /// cost nothing until they are touched.

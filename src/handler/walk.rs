@@ -1,13 +1,13 @@
 //! Stage 0's unwinder: framehop over the modules that were loaded at `init`.
 
 use std::cell::UnsafeCell;
-use std::ops::Range;
 
 use framehop::{CacheNative, FrameAddress, MustNotAllocateDuringUnwind, Unwinder, UnwinderNative};
 use once_cell::sync::OnceCell;
 
 use super::cpu;
 use super::guard::{self, OwnMemory};
+use super::tables::Tables;
 use crate::process::{Address, Memory, Registers};
 
 pub(crate) static WALKER: OnceCell<Walker> = OnceCell::new();
@@ -20,30 +20,6 @@ pub(crate) struct Walker {
 
 // SAFETY: only the thread whose turn it is to report touches the cache.
 unsafe impl Sync for Walker {}
-
-/// One module's unwind tables, in place in memory.
-pub(crate) struct Tables {
-    pub code: Range<u64>,
-    pub eh_frame_hdr: &'static [u8],
-    pub eh_frame: &'static [u8],
-}
-
-impl Tables {
-    /// framehop follows the frame pointer where no entry covers an address, and does not say so.
-    fn covers(&self, address: u64) -> Option<()> {
-        use gimli::{BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, UnwindSection};
-        let bases = BaseAddresses::default()
-            .set_eh_frame_hdr(self.eh_frame_hdr.as_ptr() as u64)
-            .set_eh_frame(self.eh_frame.as_ptr() as u64);
-        let header = EhFrameHdr::new(self.eh_frame_hdr, LittleEndian).parse(&bases, 8).ok()?;
-        let entries = EhFrame::new(self.eh_frame, LittleEndian);
-        header
-            .table()?
-            .fde_for_address(&entries, &bases, address, EhFrame::cie_from_offset)
-            .ok()
-            .map(drop)
-    }
-}
 
 const MOST_FRAMES: usize = 48;
 

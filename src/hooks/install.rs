@@ -4,8 +4,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::SeqCst;
 
-use framehop::{CacheNative, ExplicitModuleSectionInfo, Unwinder, UnwinderNative};
-use nix::unistd::{AccessFlags, eaccess};
+use framehop::{CacheNative, Unwinder, UnwinderNative};
 use once_cell::sync::OnceCell;
 
 use super::{copies, exit, panic};
@@ -99,7 +98,7 @@ fn check(root: &Root) -> io::Result<()> {
         || std::path::Path::new(std::ffi::OsStr::from_bytes(path.as_bytes())).is_symlink();
     let refuse = |reason| io::Error::new(io::ErrorKind::PermissionDenied, reason);
     match directory::make_root(&path) {
-        Ok(_) => Ok(eaccess(path.as_c_str(), AccessFlags::W_OK | AccessFlags::X_OK)?),
+        Ok(_) => crate::sys::check_writable(path.as_c_str()),
         Err(directory::FOREIGN) => Err(refuse("it belongs to another user")),
         Err(_) if is_symlink() => {
             Err(refuse("it is a symlink; name the directory that it leads to"))
@@ -112,20 +111,11 @@ fn walker() -> Walker {
     let tables = loaded::unwind_tables();
     let mut unwinder = UnwinderNative::new();
     for module in &tables {
-        let place = |bytes: &[u8]| Some(bytes.as_ptr() as u64..bytes.as_ptr_range().end as u64);
-        let sections = ExplicitModuleSectionInfo {
-            base_svma: module.code.start,
-            eh_frame_svma: place(module.eh_frame),
-            eh_frame: Some(module.eh_frame),
-            eh_frame_hdr_svma: place(module.eh_frame_hdr),
-            eh_frame_hdr: Some(module.eh_frame_hdr),
-            ..Default::default()
-        };
         unwinder.add_module(framehop::Module::new(
             String::new(),
             module.code.clone(),
             module.code.start,
-            sections,
+            module.sections(),
         ));
     }
     Walker { unwinder, cache: CacheNative::new_in().into(), tables }

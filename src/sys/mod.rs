@@ -2,6 +2,9 @@
 
 #[cfg(backend = "linux")]
 mod linux;
+mod private_heap;
+mod steps;
+mod thread_start;
 
 #[cfg(backend = "linux")]
 pub(crate) use linux::*;

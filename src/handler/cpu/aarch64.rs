@@ -99,7 +99,7 @@ pub(crate) fn current_registers() -> Registers {
 }
 
 pub(crate) fn unwind_registers(registers: &Registers) -> UnwindRegsNative {
-    let user_space = PtrAuthMask(u64::MAX >> 16);
+    let user_space = PtrAuthMask(!(u64::MAX << crate::handler::os::ADDRESS_BITS));
     UnwindRegsNative::new_with_ptr_auth_mask(
         user_space,
         registers.lr().0,

@@ -1,23 +1,14 @@
-//! Alternate stacks, without which a stack overflow cannot be handled.
+//! Alternate stacks for the threads that were there first.
 //!
 //! Only a thread can set its own. One that was already running at `init` does so here, in a signal
 //! that it must not notice: the system call that the signal interrupted is carried on.
 
-use std::ffi::c_void;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use super::machine::{Context, SYSCALL_INSTRUCTION};
 use super::os::{self, syscall};
+use crate::handler::signal_stacks::{KEY, replacement_for};
 use crate::process::Address;
-
-/// The size of each mapping. Its first 64 KiB are a guard, which suits any page size.
-pub(crate) static MAPPING_SIZE: AtomicUsize = AtomicUsize::new(0);
-pub(crate) const GUARD: usize = 64 << 10;
-/// The key whose destructor frees a thread's stack.
-pub(crate) static KEY: AtomicU32 = AtomicU32::new(u32::MAX);
-/// Stacks of threads that have ended, for the next ones.
-static SPARES: [AtomicUsize; 16] = [const { AtomicUsize::new(0) }; 16];
 
 /// A system call that a thread was seen to be blocked in.
 #[derive(Clone, Copy, Default)]
@@ -156,76 +147,4 @@ fn resume(seen: &BlockedCall, context: &mut Context) {
             );
         }
     }
-}
-
-/// The usable size of our stacks. It is odd enough to tell ours from any other.
-pub(crate) fn stack_size() -> usize {
-    MAPPING_SIZE.load(SeqCst).wrapping_sub(GUARD).wrapping_sub(208)
-}
-
-/// A stack for the calling thread, unless `current` will do. With `own`, it ends with the thread.
-pub(crate) fn replacement_for(current: &libc::stack_t, own: bool) -> Option<libc::stack_t> {
-    let is_set = current.ss_flags & libc::SS_DISABLE == 0;
-    if current.ss_flags & libc::SS_ONSTACK != 0 || (is_set && current.ss_size >= stack_size()) {
-        return None;
-    }
-    let spare = SPARES
-        .iter()
-        .filter(|spare| spare.load(SeqCst) != 0)
-        .map(|spare| spare.swap(0, SeqCst))
-        .find(|&at| at != 0);
-    let mapping = spare.or_else(map_stack)?;
-    if own {
-        // SAFETY: the key exists, and the caller knows that storing under it will not allocate.
-        unsafe { libc::pthread_setspecific(KEY.load(SeqCst), mapping as *const c_void) };
-    }
-    Some(libc::stack_t {
-        ss_sp: mapping.wrapping_add(GUARD) as *mut c_void,
-        ss_flags: 0,
-        ss_size: stack_size(),
-    })
-}
-
-fn map_stack() -> Option<usize> {
-    /// Linux 6.13, include/uapi/asm-generic/mman-common.h. Unlike `mprotect`, it spends no mapping.
-    const MADV_GUARD_INSTALL: i32 = 102;
-    let mapping = os::map_pages(MAPPING_SIZE.load(SeqCst)).ok()?;
-    syscall!(SYS_madvise, mapping, GUARD, MADV_GUARD_INSTALL)
-        .or_else(|_| syscall!(SYS_mprotect, mapping, GUARD, libc::PROT_NONE))
-        .ok();
-    Some(mapping)
-}
-
-/// The destructor of [`KEY`].
-pub(crate) extern "C" fn release(mapping: *mut c_void) {
-    let (mapping, current) = (mapping as usize, os::signal_stack());
-    if current.ss_sp as usize == mapping.wrapping_add(GUARD) {
-        if current.ss_flags & libc::SS_ONSTACK != 0 {
-            return;
-        }
-        os::restore_signal_stack(&os::NO_SIGNAL_STACK);
-    }
-    if !SPARES.iter().any(|spare| spare.compare_exchange(0, mapping, SeqCst, SeqCst).is_ok()) {
-        syscall!(SYS_munmap, mapping, MAPPING_SIZE.load(SeqCst)).ok();
-    }
-}
-
-/// Stands in for `sigaltstack`. Hosts size their stacks for one handler, not for theirs and ours, so a
-/// thread keeps our stack when the host offers a smaller one.
-///
-/// # Safety
-/// That of `sigaltstack`.
-pub(crate) unsafe extern "C" fn host_sigaltstack(
-    new: *const libc::stack_t,
-    old: *mut libc::stack_t,
-) -> i32 {
-    // SAFETY: the host passes null or a valid pointer.
-    let is_smaller = unsafe { new.as_ref() }
-        .is_some_and(|new| new.ss_flags == 0 && (2048..stack_size()).contains(&new.ss_size));
-    let new = if is_smaller && os::signal_stack().ss_size == stack_size() {
-        std::ptr::null()
-    } else {
-        new
-    };
-    syscall!(SYS_sigaltstack, new, old).map_err(os::set_errno).map_or(-1, |_| 0)
 }

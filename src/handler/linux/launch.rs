@@ -13,10 +13,11 @@ use std::time::Duration;
 use libc::{AT_FDCWD, CLONE_VFORK, CLONE_VM, O_RDONLY, SIGKILL};
 
 use super::os::{self, File, syscall};
-use super::{dispositions, signals};
+use super::signals;
 use crate::handler::incident::{Incident, PathText, Plan};
 use crate::handler::stage0::Stack;
 use crate::handler::text::Text;
+use crate::handler::{Failure, dispositions};
 use crate::process::Address;
 
 /// Holds the address of the [`Incident`], and turns the executable into the reporter.
@@ -62,28 +63,6 @@ pub(crate) fn identity(fd: i32) -> Option<Identity> {
         file.st_mtime as u64,
         file.st_mtime_nsec as u64,
     ])
-}
-
-/// Why the reporter left no finished report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Failure {
-    NoProcess,
-    Crashed,
-    Killed,
-    Late,
-    NoDirectory,
-}
-
-impl Failure {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::NoProcess => "no new process could be started for the reporter",
-            Self::Crashed => "the reporter crashed",
-            Self::Killed => "the reporter was killed",
-            Self::Late => "the reporter missed its deadline",
-            Self::NoDirectory => "no directory could be written",
-        }
-    }
 }
 
 pub(crate) struct Stacks {

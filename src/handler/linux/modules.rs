@@ -133,3 +133,9 @@ pub(crate) fn loaded<'a>(
     });
     executable.into_iter().chain(libraries)
 }
+
+/// glibc points `__abort_msg` at a 32-bit size and then the text (2.36, include/stdlib.h).
+pub(crate) fn abort_text(memory: &dyn Memory, landmarks: &Landmarks) -> Option<Address> {
+    let record = memory.read_address(landmarks.abort_message)?;
+    (record.0 != 0).then(|| record + 4)
+}

@@ -5,23 +5,16 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 use super::{Launcher, machine};
+use crate::handler::incident::{Incident, Landmarks};
+pub(crate) use crate::handler::posix::*;
 use crate::handler::text::Text;
+use crate::process::Address;
 
 pub(crate) const MINIDUMP_PLATFORM: u32 = 0x8201;
-
-/// The signals that a report is made for.
-pub(crate) const FATAL_SIGNALS: [i32; 7] = [
-    libc::SIGSEGV,
-    libc::SIGBUS,
-    libc::SIGILL,
-    libc::SIGFPE,
-    libc::SIGTRAP,
-    libc::SIGSYS,
-    libc::SIGABRT,
-];
-
-/// The error is an `errno` value.
-pub(crate) type Outcome<T = usize> = Result<T, i32>;
+/// A signed return address has its signature above these.
+pub(crate) const ADDRESS_BITS: u32 = 48;
+/// Whether a signal's frame can be taken from the alternate stack to the thread's own.
+pub(crate) const CAN_MOVE_SIGNAL_FRAMES: bool = true;
 
 /// Makes a system call. Its arguments are integers, or pointers that are valid for that call.
 macro_rules! syscall {
@@ -77,20 +70,9 @@ pub(crate) fn exit(status: i32) -> ! {
     }
 }
 
-pub(crate) fn uptime() -> Duration {
-    let mut now = timespec(Duration::ZERO);
-    // SAFETY: `now` outlives the call, which is safe in a signal handler and cannot fail.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-    Duration::from_secs(now.tv_sec as u64).saturating_add(Duration::from_nanos(now.tv_nsec as u64))
-}
-
 pub(crate) fn sleep(duration: Duration) {
     let duration = timespec(duration);
     syscall!(SYS_nanosleep, &raw const duration, 0).ok();
-}
-
-pub(crate) fn timespec(duration: Duration) -> libc::timespec {
-    libc::timespec { tv_sec: duration.as_secs() as _, tv_nsec: duration.subsec_nanos().into() }
 }
 
 pub(crate) fn read_link<const N: usize>(path: &CStr) -> Text<N> {
@@ -200,13 +182,19 @@ pub(crate) fn make_room_for_files(launcher: &Launcher) {
     spare.take_while(|_| !has_room()).for_each(|fd| drop(File(fd)));
 }
 
-/// A set of signals, as the kernel holds it.
-pub(crate) const fn bit(signal: i32) -> u64 {
-    1u64.wrapping_shl((signal as u32).wrapping_sub(1))
+/// The C library's set starts with the kernel's 64 bits.
+pub(crate) fn bits_of(set: &libc::sigset_t) -> u64 {
+    // SAFETY: a set is longer than that.
+    unsafe { std::ptr::from_ref(set).cast::<u64>().read() }
 }
 
-pub(crate) fn fatal_signals() -> u64 {
-    FATAL_SIGNALS.into_iter().fold(0, |set, signal| set | bit(signal))
+pub(crate) fn set_of(bits: u64) -> libc::sigset_t {
+    // SAFETY: zeros are an empty set, which is longer than `bits`.
+    unsafe {
+        let mut set = std::mem::zeroed::<libc::sigset_t>();
+        (&raw mut set).cast::<u64>().write(bits);
+        set
+    }
 }
 
 /// Changes this thread's mask, and returns the old one.
@@ -222,18 +210,6 @@ pub(crate) fn pending_signals() -> u64 {
     set
 }
 
-/// The mask and the pending signals from before [`hold_signals`].
-pub(crate) struct Held(u64, u64);
-
-pub(crate) fn hold_signals() -> Held {
-    Held(mask_signals(libc::SIG_SETMASK, u64::MAX), pending_signals())
-}
-
-/// Lets in the signals that our own faults raise.
-pub(crate) fn admit_faults() {
-    mask_signals(libc::SIG_UNBLOCK, fatal_signals() & !bit(libc::SIGABRT));
-}
-
 /// Restores the mask, after discarding the signals that our own writes raised.
 pub(crate) fn release_signals(Held(mask, pending): Held) {
     let ours = (bit(libc::SIGPIPE) | bit(libc::SIGXFSZ)) & !pending;
@@ -243,9 +219,6 @@ pub(crate) fn release_signals(Held(mask, pending): Held) {
     {}
     mask_signals(libc::SIG_SETMASK, mask);
 }
-
-pub(crate) const NO_SIGNAL_STACK: libc::stack_t =
-    libc::stack_t { ss_sp: std::ptr::null_mut(), ss_flags: libc::SS_DISABLE, ss_size: 0 };
 
 pub(crate) fn signal_stack() -> libc::stack_t {
     let mut current = NO_SIGNAL_STACK;
@@ -271,4 +244,55 @@ pub(crate) fn restore_signal_stack(stack: &libc::stack_t) {
 pub(crate) fn map_pages(size: usize) -> Outcome {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
     syscall!(SYS_mmap, 0, size, libc::PROT_READ | libc::PROT_WRITE, flags, -1i32, 0)
+}
+
+pub(crate) fn unmap_pages(start: usize, size: usize) {
+    syscall!(SYS_munmap, start, size).ok();
+}
+
+/// Makes every access to these pages fault.
+pub(crate) fn guard_pages(start: usize, size: usize) {
+    /// Linux 6.13, include/uapi/asm-generic/mman-common.h. Unlike `mprotect`, it spends no mapping.
+    const MADV_GUARD_INSTALL: i32 = 102;
+    syscall!(SYS_madvise, start, size, MADV_GUARD_INSTALL)
+        .or_else(|_| syscall!(SYS_mprotect, start, size, libc::PROT_NONE))
+        .ok();
+}
+
+pub(crate) fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> Outcome {
+    syscall!(SYS_sigaltstack, new, old)
+}
+
+/// Restores a signal's default action, behind the C library's back.
+pub(crate) fn set_default_action(signal: i32) {
+    let default = [0u64; 4];
+    syscall!(SYS_rt_sigaction, signal, default.as_ptr(), 0, 8).ok();
+}
+
+/// Raises `SIGVTALRM` after this much CPU time, or never if it is zero.
+pub(crate) fn set_cpu_timer(time: Duration) {
+    let timer = [0, 0, time.as_secs(), time.subsec_micros().into()];
+    syscall!(SYS_setitimer, libc::ITIMER_VIRTUAL, timer.as_ptr(), 0).ok();
+}
+
+/// The outer end of the reporting thread's stack.
+pub(crate) fn top_of_stack(incident: &Incident, landmarks: &Landmarks) -> Address {
+    // A thread's control block sits just above its stack.
+    let is_main = incident.thread == u64::from(incident.pid);
+    if is_main { landmarks.startup_strings.0 } else { incident.thread_pointer }
+}
+
+/// The exception stream's code and flags. A report without a signal is a requested dump.
+pub(crate) fn exception_code(incident: &Incident) -> (u32, u32) {
+    match incident.fault.signal {
+        0 => (u32::MAX, 0),
+        signal => (signal as u32, incident.fault.code as u32),
+    }
+}
+
+/// A module's CodeView record in a minidump.
+pub(crate) fn code_view(build_id: &[u8], _path: &[u8]) -> Text<128> {
+    let mut record = Text::of(b"LEpB");
+    record.push(build_id);
+    record
 }

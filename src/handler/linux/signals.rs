@@ -2,26 +2,18 @@
 //!
 //! A host's handler may leave by `longjmp` or an exception, so these frames hold nothing to drop.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
-
-use libc::{SIG_DFL, SIG_IGN, SIGABRT, siginfo_t};
+use libc::{SIG_DFL, SIG_IGN, siginfo_t};
 
 use super::adopt;
-use super::dispositions::{self, Disposition};
 use super::machine::{self, Context};
 use super::os::{self, syscall};
-use crate::handler::cause::{Cause, Fault};
-use crate::handler::guard::{self, OwnMemory};
-use crate::handler::incident::{PLAN, Trigger};
-use crate::handler::last_words;
-use crate::handler::stage0::{RED_ZONE, Turn};
-use crate::handler::walk::Trace;
+use crate::handler::cause::Fault;
+pub(crate) use crate::handler::chain::{OPEN_OFFERS, exit_on_faults, offer_to_host};
+use crate::handler::chain::{is_inside_abort, report, was_raised_again};
+use crate::handler::dispositions::{self, Disposition};
+use crate::handler::guard;
+use crate::handler::stage0::RED_ZONE;
 use crate::process::Address;
-
-/// How many calls of [`offer_to_host`] have not returned. While there are none, no `exit` is a death
-/// by signal. One that left by `longjmp` stays counted.
-pub(crate) static OPEN_OFFERS: AtomicUsize = AtomicUsize::new(0);
 
 /// Reached from [`machine::entry`], which adds the stack pointer and link register it was entered with.
 pub(super) unsafe extern "C-unwind" fn on_signal(
@@ -56,26 +48,6 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
     if is_fatal {
         die(signal, info, context);
     }
-}
-
-/// The exit hook looks for this function on the stack.
-#[inline(never)]
-pub(crate) fn offer_to_host(
-    host: Disposition,
-    signal: i32,
-    info: *mut siginfo_t,
-    context: *mut Context,
-) {
-    if host.is_one_shot() {
-        dispositions::spend(signal);
-    }
-    OPEN_OFFERS.fetch_add(1, SeqCst);
-    // SAFETY: the host installed this handler. One that takes a single argument ignores the others.
-    unsafe {
-        type Handler = unsafe extern "C-unwind" fn(i32, *mut siginfo_t, *mut Context);
-        std::mem::transmute::<usize, Handler>(host.handler())(signal, info, context);
-    }
-    OPEN_OFFERS.fetch_sub(1, SeqCst);
 }
 
 /// A handler without `SA_ONSTACK` expects the thread's own stack, so this starts over there, on a copy
@@ -120,44 +92,10 @@ fn move_to_own_stack(
     }
 }
 
-/// A handler that gives up often restores the default action and raises the signal again.
-fn was_raised_again(signal: i32) -> bool {
-    dispositions::of(signal).handler() == SIG_DFL && os::pending_signals() & os::bit(signal) != 0
-}
-
-/// When its signal does not kill, `abort` restores the default action behind our back and tries again.
-#[inline(never)]
-fn is_inside_abort(signal: i32, context: &Context) -> bool {
-    let Some((plan, turn)) =
-        PLAN.get().filter(|_| signal == SIGABRT).and_then(|plan| Some((plan, Turn::take()?)))
-    else {
-        return false;
-    };
-    let (start, end) = plan.landmarks.abort;
-    let mut inside = false;
-    turn.run(|_| {
-        inside =
-            Trace::of(&context.registers()).frames().take(6).any(|(pc, _)| start < pc && pc <= end)
-    });
-    turn.give_back();
-    inside
-}
-
 /// Reports, then arranges for the return from the handler to end the process as the signal would have.
 #[inline(never)]
 fn die(signal: i32, info: &siginfo_t, context: &mut Context) {
-    if let Some(turn) = Turn::take() {
-        let describe = |incident: &mut crate::handler::incident::Incident, plan: &_| {
-            incident.fault = fault(info, context, incident.pid);
-            let cause = Cause::of(&incident.fault, &incident.registers, &OwnMemory);
-            incident.kind = cause.kind();
-            incident.message.print(format_args!("{cause}"));
-            if signal == SIGABRT && incident.fault.raised {
-                last_words::explain_abort(incident, plan);
-            }
-        };
-        turn.report(Trigger::Signal, &context.registers(), describe, |_| {});
-    }
+    report(context, |pid| fault(info, context, pid));
     // Queued again with its own `siginfo`, it arrives with the original registers, so the core dump
     // is the one there would have been. No other signal may get in first.
     os::hold_signals();
@@ -203,22 +141,4 @@ pub(crate) fn fault(info: &siginfo_t, context: &Context, pid: u32) -> Fault {
         detail: if is_fault { fields.syscall } else { sender },
         raised: !is_fault && sender as u32 == pid,
     }
-}
-
-/// The handler inside our own child processes: a step that faults or runs out of time is
-/// abandoned, and outside a step they end quietly, with no core dump.
-pub(crate) fn exit_on_faults() {
-    extern "C" fn on_fault(_signal: i32, _info: *mut siginfo_t, context: *mut Context) {
-        // SAFETY: the kernel passes a real context.
-        if !guard::recover(unsafe { &mut *context }) {
-            os::exit(super::launch::EXIT_CRASHED);
-        }
-    }
-    for signal in os::FATAL_SIGNALS.into_iter().chain([libc::SIGVTALRM]) {
-        dispositions::set_handler(signal, on_fault as *const () as usize);
-    }
-    os::mask_signals(
-        libc::SIG_SETMASK,
-        !(os::fatal_signals() | os::bit(libc::SIGALRM) | os::bit(libc::SIGVTALRM)),
-    );
 }

@@ -12,49 +12,17 @@ use crate::handler::adopt::{self, BlockedCall, Request};
 use crate::handler::dispositions;
 use crate::handler::os::{self, syscall};
 use crate::process::Address;
+use crate::sys::thread_start;
 
 pub(super) static REAL_PTHREAD_CREATE: AtomicUsize = AtomicUsize::new(0);
-
-/// For our handler and the host's. The rest of a stack is for this CPU's signal frames.
-const HANDLER_ROOM: usize = 128 << 10;
 
 /// Serves the calling thread. It must run before anything else here.
 pub(crate) fn prepare() {
     /// Linux 5.14, include/uapi/linux/auxvec.h.
     const AT_MINSIGSTKSZ: libc::c_ulong = 51;
-    let mut key = 0;
-    // SAFETY: `key` outlives the call, and our library is never unloaded.
-    let (frame, has_key) = unsafe {
-        (
-            libc::getauxval(AT_MINSIGSTKSZ) as usize,
-            libc::pthread_key_create(&mut key, Some(adopt::release)) == 0,
-        )
-    };
-    let size = (HANDLER_ROOM + 4 * frame.max(libc::SIGSTKSZ)).next_multiple_of(adopt::GUARD);
-    adopt::MAPPING_SIZE.store(adopt::GUARD + size, SeqCst);
-    if has_key {
-        adopt::KEY.store(key, SeqCst);
-    }
-    serve_this_thread();
-}
-
-fn serve_this_thread() {
-    let has_key = adopt::KEY.load(SeqCst) != u32::MAX;
-    if let Some(stack) =
-        has_key.then(|| adopt::replacement_for(&os::signal_stack(), true)).flatten()
-    {
-        os::restore_signal_stack(&stack);
-    }
-    // The kernel kills for a blocked fault without calling any handler. Where the host has none, letting
-    // the signal in ends the process in the same way.
-    let is_unhandled = |&signal: &i32| {
-        signal != libc::SIGABRT && dispositions::of(signal).handler() == libc::SIG_DFL
-    };
-    let unhandled = os::FATAL_SIGNALS
-        .into_iter()
-        .filter(is_unhandled)
-        .fold(0, |set, signal| set | os::bit(signal));
-    os::mask_signals(libc::SIG_UNBLOCK, unhandled);
+    // SAFETY: it only reads the process's auxiliary vector.
+    let frame_size = unsafe { libc::getauxval(AT_MINSIGSTKSZ) } as usize;
+    thread_start::prepare(frame_size.max(libc::SIGSTKSZ));
 }
 
 type ThreadMain = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
@@ -74,7 +42,7 @@ pub(super) unsafe extern "C" fn host_pthread_create(
         unsafe {
             let (main, argument) = start.cast::<(ThreadMain, *mut c_void)>().read();
             libc::free(start);
-            serve_this_thread();
+            thread_start::serve_this_thread();
             main(argument)
         }
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::{alt_stacks, imports, loaded};
-use crate::handler::{adopt, dispositions};
+use crate::handler::{dispositions, signal_stacks};
 use crate::hooks::exit;
 
 /// For stand-ins that make the system call themselves.
@@ -20,7 +20,7 @@ pub(crate) fn install() {
         (c"sigaction", dispositions::host_sigaction as _, &dispositions::REAL_SIGACTION),
         (c"signal", dispositions::host_signal as _, &dispositions::REAL_SIGNAL),
         (c"__sysv_signal", dispositions::host_sysv_signal as _, &dispositions::REAL_SYSV_SIGNAL),
-        (c"sigaltstack", adopt::host_sigaltstack as _, &UNUSED),
+        (c"sigaltstack", signal_stacks::host_sigaltstack as _, &UNUSED),
         (c"_exit", exit::host_exit_now as _, &UNUSED),
         (c"_Exit", exit::host_exit_now as _, &UNUSED),
     ];
@@ -43,4 +43,11 @@ pub(crate) fn install() {
             swaps.iter().find(|(real, _)| *real == bound).map(|swap| swap.1)
         });
     });
+}
+
+/// Stores what `replace` gives for the name of each of our module's imports. It allocates nothing.
+pub(crate) fn rebind_own_imports(replace: impl Fn(&[u8]) -> Option<usize>) {
+    if let Some(image) = loaded::own_image() {
+        imports::rebind(&image, |_, name| replace(name().to_bytes()));
+    }
 }

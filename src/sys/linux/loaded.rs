@@ -10,7 +10,7 @@ use super::imports;
 use crate::handler::incident::Landmarks;
 use crate::handler::modules::Image;
 use crate::handler::notes::{NOTES, Notes};
-use crate::handler::walk::Tables;
+use crate::handler::tables::Tables;
 use crate::process::{Address, Memory};
 
 /// Memory that the caller knows to be mapped: the headers of loaded modules, and what they point at.

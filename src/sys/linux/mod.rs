@@ -5,7 +5,6 @@ mod imports;
 pub(crate) mod interpose;
 pub(crate) mod loaded;
 mod maps;
-mod private_heap;
 mod remote;
 pub(crate) mod reporter;
 mod target;
@@ -16,6 +15,12 @@ use std::path::Path;
 
 pub(crate) use target::Target;
 pub(crate) use threads::Stopped;
+
+/// Whether this process may make files in a directory.
+pub(crate) fn check_writable(dir: &std::ffi::CStr) -> std::io::Result<()> {
+    use nix::unistd::{AccessFlags, eaccess};
+    Ok(eaccess(dir, AccessFlags::W_OK | AccessFlags::X_OK)?)
+}
 
 /// Tells a running process from any other that had or will have its id.
 pub(crate) fn process_instance(pid: u32) -> Option<String> {

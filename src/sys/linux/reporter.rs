@@ -4,21 +4,19 @@ use std::ffi::CStr;
 use std::fs::File;
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
+use super::loaded;
 use super::remote::MemoryFile;
-use super::{Target, loaded, private_heap};
-use crate::capture;
 use crate::config::Lookup;
-use crate::handler::incident::{ARMED, Incident, PLAN, Plan};
-use crate::handler::launch::{self, EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE, Launcher};
+use crate::handler::incident::{Incident, PLAN, Plan};
+use crate::handler::launch::{self, EXIT_UNABLE, Launcher};
 use crate::handler::notes::read_value;
 use crate::handler::os::{self, syscall};
 use crate::handler::text::Text;
-use crate::handler::{guard, signals};
 use crate::process::Address;
 use crate::report::Rung;
+use crate::sys::steps;
+pub(crate) use crate::sys::steps::isolate;
 
 /// First among our module's constructors, so that none of the user's run in the reporter.
 #[used]
@@ -86,42 +84,8 @@ fn run_forked(incident: &Incident) -> i32 {
 }
 
 fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
-    const STACK: usize = 4 << 20;
-    ARMED.store(false, SeqCst);
-    crate::hooks::allocator::trace::stop();
-    signals::exit_on_faults();
     syscall!(SYS_prctl, libc::PR_SET_NAME, c"lastgasp".as_ptr()).ok();
-    let Ok(stack) = os::map_pages(STACK) else { return EXIT_UNABLE };
-    syscall!(SYS_mprotect, stack, 64 << 10, libc::PROT_NONE).ok();
-    let mut status = EXIT_CRASHED;
-    // SAFETY: the stack was just mapped for this.
-    unsafe {
-        guard::attempt_on(stack + STACK, || {
-            private_heap::install();
-            status = Target::open(incident, plan, rung).map_or(EXIT_UNABLE, |target| {
-                capture::run(&target, incident, plan, rung);
-                EXIT_DONE
-            });
-        });
-    }
-    status
-}
-
-/// Runs one step of the reporter. `None` if it crashed, panicked, or spun for `budget` of CPU time.
-pub(crate) fn isolate<T>(budget: Duration, step: impl FnOnce() -> T) -> Option<T> {
-    let set_timer = |time: Duration| {
-        let timer = [0, 0, time.as_secs(), time.subsec_micros().into()];
-        syscall!(SYS_setitimer, libc::ITIMER_VIRTUAL, timer.as_ptr(), 0).ok();
-    };
-    let (mut step, mut result) = (Some(step), None);
-    guard::attempt(|| {
-        set_timer(budget);
-        let value = step.take().map(|step| step());
-        set_timer(Duration::ZERO);
-        result = value;
-    });
-    set_timer(Duration::ZERO);
-    result
+    steps::run(incident, plan, rung)
 }
 
 /// Writes to the standard error of the process under report.

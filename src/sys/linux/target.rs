@@ -53,6 +53,9 @@ impl Target {
             proc_dir,
             maps,
         };
+        if rung == Rung::Fork {
+            target.missing.push("a fresh address space for the reporter: exec was denied or failed, so it ran in a fork".into());
+        }
         target.forget_memory();
         target.modules = match &target.proc_dir {
             Some(dir) if !target.maps.is_empty() => {

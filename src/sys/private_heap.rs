@@ -9,9 +9,9 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{imports, loaded};
+use super::interpose;
 use crate::handler::guard::OwnMemory;
-use crate::handler::os::{self, syscall};
+use crate::handler::os;
 use crate::process::{Address, Memory};
 
 /// Blocks of this size and above are mappings of their own, given back when freed.
@@ -35,9 +35,8 @@ struct Header {
 }
 
 pub(super) fn install() {
-    let Some(image) = loaded::own_image() else { return };
-    imports::rebind(&image, |_, name| {
-        let replacement = match name().to_bytes() {
+    interpose::rebind_own_imports(|name| {
+        let replacement = match name {
             b"malloc" | b"enif_alloc" => malloc as *const (),
             b"free" | b"enif_free" => free as _,
             b"calloc" => calloc as _,
@@ -118,7 +117,7 @@ unsafe extern "C" fn free(allocation: *mut c_void) {
         let block = allocation as usize - offset as usize;
         match size < LARGE {
             true => (block as *mut usize).write(FREE[size.ilog2() as usize].swap(block, Relaxed)),
-            false => _ = syscall!(SYS_munmap, block, size),
+            false => os::unmap_pages(block, size),
         }
     }
 }

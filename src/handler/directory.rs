@@ -4,9 +4,10 @@ use std::ffi::CStr;
 
 use libc::{AT_FDCWD, O_DIRECTORY, O_NOFOLLOW, O_RDONLY};
 
-use super::os::{self, File, Outcome, syscall};
-use crate::handler::incident::{PathText, Plan};
-use crate::handler::text::Text;
+use super::incident::{PathText, Plan};
+use super::names;
+use super::os::{self, File, Outcome};
+use super::text::Text;
 use crate::report::store::{DUMP, JSON, SUMMARY};
 
 type Id = Text<48>;
@@ -56,7 +57,7 @@ pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
 pub(crate) fn prune_sketches(plan: &Plan, id: &Id) {
     for root in roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok()) {
         let (mut count, mut bytes, mut newest) = (0usize, 0u64, Id::EMPTY);
-        each_entry(&root, |name| {
+        names::each_entry(&root, |name| {
             let dump = join(PathText::of(name), &Id::of(DUMP.as_bytes()));
             // Ids start with a date and a time, as in 20261225T051446.123456Z-.
             let is_id = name.get(8) == Some(&b'T') && name.get(22..24) == Some(b"Z-");
@@ -115,12 +116,12 @@ fn open(parent: i32, path: &CStr) -> Outcome<File> {
 }
 
 fn make_dir(parent: i32, path: &CStr) -> Outcome<()> {
-    match syscall!(SYS_mkdirat, parent, path.as_ptr(), 0o700) {
+    match names::make_dir(parent, path, 0o700) {
         Err(libc::EEXIST) => Ok(()),
         Err(error) => Err(error),
         // The host's umask may have taken bits that we need.
         Ok(_) if os::status(parent, path)?.st_mode & 0o700 == 0o700 => Ok(()),
-        Ok(_) => syscall!(SYS_fchmodat, parent, path.as_ptr(), 0o700).map(drop),
+        Ok(_) => names::set_mode(parent, path, 0o700).map(drop),
     }
 }
 
@@ -133,24 +134,17 @@ fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
         for (name, bytes) in files {
             let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL | O_NOFOLLOW;
             let file = File::open(staging.0, Name::of(name.as_bytes()).as_c_str(), flags)?;
-            syscall!(SYS_fchmod, file.0, 0o600).ok();
+            names::set_file_mode(&file, 0o600).ok();
             file.write_all(bytes)?;
         }
-        let rename = |from: i32, old: &CStr, to: i32, new: &CStr, flags: u32| {
-            syscall!(SYS_renameat2, from, old.as_ptr(), to, new.as_ptr(), flags).map(drop)
-        };
         let Ok(earlier) = open(root.0, id.as_c_str()) else {
-            return rename(root.0, hidden.as_c_str(), root.0, id.as_c_str(), 0);
+            return names::rename(root, hidden.as_c_str(), root, id.as_c_str()).map(drop);
         };
-        // An exchange replaces all the files at one instant, where the file system has it.
-        rename(root.0, hidden.as_c_str(), root.0, id.as_c_str(), libc::RENAME_EXCHANGE).or_else(
-            |_| {
-                let mut names = files.iter().map(|(name, _)| Name::of(name.as_bytes()));
-                names.try_for_each(|name| {
-                    rename(staging.0, name.as_c_str(), earlier.0, name.as_c_str(), 0)
-                })
-            },
-        )
+        names::exchange(root, hidden.as_c_str(), id.as_c_str()).map(drop).or_else(|_| {
+            files.iter().map(|(name, _)| Name::of(name.as_bytes())).try_for_each(|name| {
+                names::rename(&staging, name.as_c_str(), &earlier, name.as_c_str()).map(drop)
+            })
+        })
     });
     remove(root, hidden.as_c_str());
     outcome
@@ -160,23 +154,7 @@ fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
 pub(crate) fn remove(root: &File, name: &CStr) {
     let Ok(dir) = open(root.0, name) else { return };
     for file in [JSON, SUMMARY, DUMP] {
-        syscall!(SYS_unlinkat, dir.0, Name::of(file.as_bytes()).as_c_str().as_ptr(), 0).ok();
+        names::unlink(&dir, Name::of(file.as_bytes()).as_c_str(), 0).ok();
     }
-    syscall!(SYS_unlinkat, root.0, name.as_ptr(), libc::AT_REMOVEDIR).ok();
-}
-
-/// Visits each name in a directory.
-pub(crate) fn each_entry(dir: &File, mut visit: impl FnMut(&[u8])) {
-    let mut buffer = [0u8; 4096];
-    while let Ok(len @ 1..) = syscall!(SYS_getdents64, dir.0, buffer.as_mut_ptr(), buffer.len()) {
-        let mut rest = buffer.get(..len).unwrap_or_default();
-        // A `linux_dirent64` has its length at 16 and its name at 19.
-        while let Some(&[low, high, ..]) = rest.get(16..).filter(|tail| tail.len() > 3) {
-            let name = rest.get(19..).and_then(|name| CStr::from_bytes_until_nul(name).ok());
-            visit(name.unwrap_or_default().to_bytes());
-            rest = rest
-                .get(usize::from(u16::from_le_bytes([low, high])).max(19)..)
-                .unwrap_or_default();
-        }
-    }
+    names::unlink(root, name, libc::AT_REMOVEDIR).ok();
 }

@@ -12,13 +12,14 @@ use libc::{
 };
 
 use super::machine;
-use super::os::{self, FATAL_SIGNALS, syscall};
+use super::os::{self, FATAL_SIGNALS};
 
 /// The process whose handlers these are. A child of `vfork` shares the table but not the handlers.
 pub(crate) static OWNER: AtomicU32 = AtomicU32::new(0);
 /// The C library's own functions, once ours stand in for them.
 pub(crate) static REAL_SIGACTION: AtomicUsize = AtomicUsize::new(0);
 pub(crate) static REAL_SIGNAL: AtomicUsize = AtomicUsize::new(0);
+#[cfg(backend = "linux")]
 pub(crate) static REAL_SYSV_SIGNAL: AtomicUsize = AtomicUsize::new(0);
 
 static TABLE: [Entry; FATAL_SIGNALS.len()] = [const { Entry::new() }; FATAL_SIGNALS.len()];
@@ -46,6 +47,7 @@ impl Disposition {
         ![SIG_DFL, SIG_IGN].contains(&self.handler())
     }
 
+    #[cfg(backend = "linux")]
     pub fn wants_signal_stack(self) -> bool {
         self.0 & Self::ON_STACK != 0
     }
@@ -79,17 +81,17 @@ impl Entry {
             let bits =
                 flag(SA_ONSTACK, Disposition::ON_STACK) | flag(SA_RESETHAND, Disposition::ONE_SHOT);
             self.flags.store(host.sa_flags, SeqCst);
-            // SAFETY: a `sigset_t` starts with the kernel's 64 bits.
-            self.mask.store(unsafe { (&raw const host.sa_mask).cast::<u64>().read() }, SeqCst);
+            self.mask.store(os::bits_of(&host.sa_mask), SeqCst);
             self.disposition.store(host.sa_sigaction as u64 | bits, SeqCst);
         }
         // The kernel applies the host's mask and flags for us, at no cost per signal.
+        let on_stack = if os::CAN_MOVE_SIGNAL_FRAMES { SA_ONSTACK } else { 0 };
+        let kept = self.flags.load(SeqCst) & (SA_RESTART | SA_NODEFER | SA_ONSTACK);
         let (flags, mask) = match Disposition(self.disposition.load(SeqCst)).is_function() {
-            true => (self.flags.load(SeqCst) & (SA_RESTART | SA_NODEFER), self.mask.load(SeqCst)),
-            false => (SA_RESTART, 0),
+            true => (kept | on_stack, self.mask.load(SeqCst)),
+            false => (SA_RESTART | SA_ONSTACK, 0),
         };
-        let ours =
-            action(machine::entry as *const () as usize, flags | SA_SIGINFO | SA_ONSTACK, mask);
+        let ours = action(machine::entry as *const () as usize, flags | SA_SIGINFO, mask);
         // SAFETY: `ours` is a whole action.
         unsafe { real_sigaction(signal, &ours, std::ptr::null_mut()) }
     }
@@ -119,8 +121,7 @@ pub(crate) fn take_over() -> Result<(), i32> {
 
 /// Really restores the default action.
 pub(crate) fn set_default(signal: i32) {
-    let default = [0u64; 4];
-    syscall!(SYS_rt_sigaction, signal, default.as_ptr(), 0, 8).ok();
+    os::set_default_action(signal);
 }
 
 /// Really installs `handler`, as an `SA_SIGINFO` one.
@@ -166,6 +167,7 @@ pub(crate) unsafe extern "C" fn host_signal(signal: i32, handler: usize) -> usiz
 ///
 /// # Safety
 /// That of `signal`.
+#[cfg(backend = "linux")]
 pub(crate) unsafe extern "C" fn host_sysv_signal(signal: i32, handler: usize) -> usize {
     // SAFETY: the host's own call.
     unsafe {
@@ -197,11 +199,8 @@ unsafe fn real_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction
 }
 
 fn action(handler: usize, flags: i32, mask: u64) -> sigaction {
-    // SAFETY: zeros are a valid action, and a `sigset_t` starts with the kernel's 64 bits.
-    unsafe {
-        let mut action: sigaction = std::mem::zeroed();
-        (action.sa_sigaction, action.sa_flags) = (handler, flags);
-        (&raw mut action.sa_mask).cast::<u64>().write(mask);
-        action
-    }
+    // SAFETY: zeros are a valid action.
+    let mut action: sigaction = unsafe { std::mem::zeroed() };
+    (action.sa_sigaction, action.sa_flags, action.sa_mask) = (handler, flags, os::set_of(mask));
+    action
 }

@@ -1,0 +1,23 @@
+//! The ways in which stage 1 can fail.
+
+/// Why the reporter left no finished report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    NoProcess,
+    Crashed,
+    Killed,
+    Late,
+    NoDirectory,
+}
+
+impl Failure {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::NoProcess => "no new process could be started for the reporter",
+            Self::Crashed => "the reporter crashed",
+            Self::Killed => "the reporter was killed",
+            Self::Late => "the reporter missed its deadline",
+            Self::NoDirectory => "no directory could be written",
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! What a healthy thread does for itself, so that its faults reach our handler.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::handler::{dispositions, os, signal_stacks};
+
+/// For our handler and the host's. The rest of a stack is for this CPU's signal frames.
+const HANDLER_ROOM: usize = 128 << 10;
+
+/// Serves the calling thread. It must run before anything else here.
+pub(super) fn prepare(frame_size: usize) {
+    let mut key = 0;
+    // SAFETY: `key` outlives the call, and our library is never unloaded.
+    let has_key = unsafe { libc::pthread_key_create(&mut key, Some(signal_stacks::release)) == 0 };
+    let size = (HANDLER_ROOM + 4 * frame_size).next_multiple_of(signal_stacks::GUARD);
+    signal_stacks::MAPPING_SIZE.store(signal_stacks::GUARD + size, SeqCst);
+    if has_key {
+        signal_stacks::KEY.store(key as _, SeqCst);
+    }
+    serve_this_thread();
+}
+
+pub(super) fn serve_this_thread() {
+    let has_key = signal_stacks::KEY.load(SeqCst) != u32::MAX;
+    if let Some(stack) =
+        has_key.then(|| signal_stacks::replacement_for(&os::signal_stack(), true)).flatten()
+    {
+        os::restore_signal_stack(&stack);
+    }
+    // The kernel kills for a blocked fault without calling any handler. Where the host has none, letting
+    // the signal in ends the process in the same way.
+    let is_unhandled = |&signal: &i32| {
+        signal != libc::SIGABRT && dispositions::of(signal).handler() == libc::SIG_DFL
+    };
+    let unhandled = os::FATAL_SIGNALS
+        .into_iter()
+        .filter(is_unhandled)
+        .fold(0, |set, signal| set | os::bit(signal));
+    os::mask_signals(libc::SIG_UNBLOCK, unhandled);
+}
