@@ -1,6 +1,7 @@
 //! From what was captured to a report. The reporter and the command line both run this.
 
 pub(crate) mod heap;
+mod memory;
 
 use std::collections::BTreeMap;
 
@@ -44,6 +45,7 @@ impl Evidence {
         }
         heap::name(&mut report.memory.heap, modules, symbols, detail);
         self.findings.explain(&mut report);
+        memory::name_limit(&mut report);
         report.missing.extend(symbols.missing());
         report::finish(&mut report);
         report

@@ -4,6 +4,7 @@ mod cause;
 mod dump;
 mod facts;
 mod heap;
+mod memory;
 mod stacks;
 
 use std::ffi::OsStr;
@@ -18,10 +19,11 @@ use crate::handler::directory;
 use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::notes::NotesAt;
 use crate::handler::privacy::Secrets;
+use crate::handler::text::Text;
 use crate::hosts::{Inspectors, Scene};
 use crate::process::Process;
 use crate::report::store::{self, DUMP, JSON, SUMMARY};
-use crate::report::{self, Report, Rung};
+use crate::report::{self, Kind, Report, Rung};
 use crate::symbols::{Detail, Symbolizer};
 use crate::sys::reporter::{announce, isolate};
 use crate::sys::{Stopped, Target};
@@ -30,17 +32,20 @@ use crate::unwind::{Stack, Unwinder};
 /// Writes the whole report. A process that is dying stays stopped until it is done.
 pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
     let is_dying = incident.trigger != Trigger::Live;
-    let stopped = is_dying.then(|| target.stop(incident));
+    // A process that is short of memory must not take more while we need some.
+    let stop_at_once = is_dying || incident.pressure.is_some();
+    let stopped = stop_at_once.then(|| target.stop(incident));
     // Lines get half of the time, which leaves the rest for writing them.
     let symbols = Symbolizer::until(Instant::now() + plan.settings.deadline / 2);
     let reporter = Reporter { target, plan, symbols: &symbols, budget: plan.settings.deadline / 4 };
     let mut incident = *incident;
     let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
-    let _held_until_done = is_dying.then_some(stopped);
+    let mut held = stop_at_once.then_some(stopped);
 
     let secrets = secrets(target, plan);
     dump.redact(&secrets, target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, rung);
+    memory::add_facts(&mut evidence.facts.memory, target, &incident);
     let mut written = None;
     // Names first: they are quick at any size, and they stand if the lines never come.
     for detail in [Detail::Names, Detail::Lines] {
@@ -58,6 +63,7 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
         }
         let dir = publish(&mut report, &mut evidence, &dump, &incident, plan);
         written = Some((report, dir));
+        held.take_if(|_| !is_dying);
     }
     let Some((report, dir)) = written else { panic!("no frame could be named") };
     if incident.announce {
@@ -111,6 +117,7 @@ impl Reporter<'_> {
 
         let mut stopped = stopped.unwrap_or_else(|| target.stop(incident));
         stopped.threads[0].registers = Some(incident.registers);
+        self::memory::restore_held_threads(&mut stopped.threads, incident, target);
         if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
             incident.marked_thread = incident.thread;
         }
@@ -137,6 +144,10 @@ impl Reporter<'_> {
             symbols,
             unwinder: &unwinder,
         };
+        if let Some(cause) = self::memory::failed_allocation(&scene, incident, plan) {
+            (incident.kind, incident.message) = (Kind::OutOfMemory, Text::of(cause.as_bytes()));
+        }
+        let scene = Scene { kind: incident.kind, ..scene };
         let findings = hosts.as_ref().and_then(|hosts| isolate(budget, || hosts.inspect(&scene)));
         let dump = Dump::capture(&process, &stacks, incident, plan, target);
         cause::restore_unwound_frames(&mut stacks[0], incident, memory);

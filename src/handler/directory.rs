@@ -45,6 +45,17 @@ pub(crate) fn find(plan: &Plan, id: &Id) -> Option<PathText> {
     roots(plan).map(|root| join(root, id)).find(|dir| os::status(AT_FDCWD, dir.as_c_str()).is_ok())
 }
 
+/// Deletes a report. It is hidden first, so that no reader finds half of it.
+pub(crate) fn withdraw(plan: &Plan, id: &Id) {
+    let hidden = Name::formatted(format_args!(".{id}"));
+    for root in roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok()) {
+        remove(&root, hidden.as_c_str());
+        if names::rename(&root, id.as_c_str(), &root, hidden.as_c_str()).is_ok() {
+            remove(&root, hidden.as_c_str());
+        }
+    }
+}
+
 /// A value that changes when the report's dump is replaced.
 pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
     let dump =

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use once_cell::sync::OnceCell;
 
 use super::cause::Fault;
+use super::pressure::Pressure;
 use super::text::Text;
 use super::time::Utc;
 use super::{Launcher, os};
@@ -67,6 +68,8 @@ pub(crate) struct Landmarks {
     pub abort_message: Address,
     /// The code of `abort`.
     pub abort: (Address, Address),
+    /// `handle_alloc_error`, in the Rust runtime that we are linked with.
+    pub allocation_error: Address,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +105,8 @@ pub(crate) struct Incident {
     /// The reporting thread's directory under `/proc`; empty where there is none.
     pub proc_dir: Text<32>,
     pub plan: Address,
+    /// Set by the memory watcher.
+    pub pressure: Option<Pressure>,
 }
 
 impl Incident {
@@ -124,6 +129,7 @@ impl Incident {
             unwound_panic: None,
             proc_dir: os::proc_dir(),
             plan: Address::of(plan),
+            pressure: None,
         };
     }
 

@@ -44,6 +44,8 @@ mod linux;
 #[cfg(backend)]
 mod posix;
 #[cfg(backend)]
+pub(crate) mod pressure;
+#[cfg(backend)]
 pub(crate) mod privacy;
 #[cfg(backend)]
 pub(crate) mod signal_stacks;

@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Write};
 use super::guard::OwnMemory;
 use super::incident::{Incident, PathText, Plan};
 use super::notes::NotesAt;
+use super::pressure::Pressure;
 use super::text::{Plain, Quoted, Text};
 use super::time::Utc;
 use super::walk::Trace;
@@ -50,9 +51,15 @@ impl Sketch<'_> {
         write!(out, r#"{{"format":{FORMAT},"kind":"{kind}","message":{message},"time":"{time}","#)?;
         write!(
             out,
-            r#""signature":"{:016x}","written_by":"handler","process":{{"id":{pid}}},"#,
+            r#""signature":"{:016x}","written_by":"handler","process":{{"id":{pid}"#,
             self.signature()
         )?;
+        match &self.incident.pressure {
+            Some(Pressure { instance, facts, .. }) => {
+                write!(out, r#","instance":"{instance}"}},"memory":{facts},"#)?
+            }
+            None => write!(out, "}},")?,
+        }
         write!(out, r#""versions":{{"lastgasp":"{}"}},"#, env!("CARGO_PKG_VERSION"))?;
         if fault.signal != 0 {
             let (name, number, code) = (fault.signal_name(), fault.signal, fault.code);
@@ -66,7 +73,7 @@ impl Sketch<'_> {
             }
         }
         self.notes(out)?;
-        let name = os::thread_name();
+        let name = self.thread_name();
         write!(
             out,
             r#""threads":[{{"id":{thread},"name":{},"crashed":true,"registers":{{"#,
@@ -87,7 +94,7 @@ impl Sketch<'_> {
         writeln!(
             out,
             "Thread {thread} ({}) of process {pid}",
-            Plain(os::thread_name().as_bytes())
+            Plain(self.thread_name().as_bytes())
         )?;
         self.frames().take(frames).try_for_each(|(address, guess, place)| {
             let mark = if guess { " (guess)" } else { "" };
@@ -98,6 +105,13 @@ impl Sketch<'_> {
                 None => writeln!(out, "  {address}{mark}"),
             }
         })
+    }
+
+    fn thread_name(&self) -> Text<17> {
+        self.incident
+            .pressure
+            .as_ref()
+            .map_or_else(os::thread_name, |pressure| pressure.thread_name)
     }
 
     fn notes(&self, out: &mut dyn Write) -> fmt::Result {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::guard::{self, OwnMemory};
 use super::incident::{ARMED, Incident, PLAN, PathText, Plan, Trigger};
+use super::pressure::{self, Pressure, ROOM_FOR_REPORTER};
 use super::privacy::Secrets;
 use super::sketch::Sketch;
 use super::small_dump::SmallDump;
@@ -144,7 +145,7 @@ fn same_process(one: u64, other: u64) -> bool {
     one >> 32 == other >> 32
 }
 
-fn wait_for(plan: &Plan, mut is_over: impl FnMut() -> bool) {
+pub(super) fn wait_for(plan: &Plan, mut is_over: impl FnMut() -> bool) {
     let give_up =
         os::uptime().saturating_add(plan.settings.deadline).saturating_add(Duration::from_secs(3));
     let mut pause = Duration::from_millis(1);
@@ -156,9 +157,38 @@ fn wait_for(plan: &Plan, mut is_over: impl FnMut() -> bool) {
 
 impl Workspace {
     fn report_life(&mut self, plan: &Plan) -> Result<PathText, Failure> {
+        if let Some(pressure) = self.incident.pressure {
+            return self.report_pressure(plan, &pressure);
+        }
         let outcome = launch::run_reporter(&self.incident, plan, &mut self.launch);
         directory::find(plan, &self.incident.id())
             .ok_or(outcome.err().unwrap_or(Failure::NoDirectory))
+    }
+
+    /// The raw record is of the growing thread. It comes first, since the kill may come at any time.
+    fn report_pressure(&mut self, plan: &Plan, pressure: &Pressure) -> Result<PathText, Failure> {
+        let watcher = self.incident;
+        (self.incident.thread, self.incident.registers) =
+            (watcher.marked_thread, pressure.registers);
+        let trace = Trace::of(&pressure.registers);
+        let has_secrets =
+            guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
+        let reason = "too little memory was left for the reporter";
+        guard::attempt(|| self.write_files(plan, &trace, has_secrets, reason));
+        if pressure.headroom < ROOM_FOR_REPORTER
+            || launch::run_reporter(&watcher, plan, &mut self.launch).is_err()
+        {
+            directory::prune_sketches(plan, &watcher.id());
+            self.announce(plan, &trace, reason);
+        }
+        directory::find(plan, &watcher.id()).ok_or(Failure::NoDirectory)
+    }
+
+    fn announce(&mut self, plan: &Plan, trace: &Trace, reason: &str) {
+        self.summary.truncate(0);
+        let sketch = Sketch { incident: &self.incident, plan, trace, reason };
+        sketch.brief(&mut self.summary, directory::find(plan, &self.incident.id()).as_ref()).ok();
+        os::announce(libc::STDERR_FILENO, self.summary.as_bytes());
     }
 
     fn report_death(&mut self, plan: &Plan) -> Result<PathText, Failure> {
@@ -174,18 +204,16 @@ impl Workspace {
             self.write_files(plan, &trace, has_secrets, "the reporter did not finish")
         });
         let first_version = directory::version(plan, &id);
+        pressure::withdraw();
 
+        pressure::release_commit();
         let outcome = launch::run_reporter(&self.incident, plan, &mut self.launch);
         if let Err(failure) = outcome {
             if directory::version(plan, &id) == first_version {
                 guard::attempt(|| self.write_files(plan, &trace, has_secrets, failure.reason()));
                 directory::prune_sketches(plan, &id);
             }
-            self.summary.truncate(0);
-            let sketch =
-                Sketch { incident: &self.incident, plan, trace: &trace, reason: failure.reason() };
-            sketch.brief(&mut self.summary, directory::find(plan, &id).as_ref()).ok();
-            os::announce(libc::STDERR_FILENO, self.summary.as_bytes());
+            self.announce(plan, &trace, failure.reason());
         }
         directory::find(plan, &id).ok_or(Failure::NoDirectory)
     }

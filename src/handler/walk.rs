@@ -35,6 +35,10 @@ impl Trace {
     /// Must run inside [`guard::attempt_on`]. A fault ends the trace where it had got to.
     pub fn of(registers: &Registers) -> Self {
         let mut trace = Self { addresses: [Address(0); MOST_FRAMES], len: 0, proved: 0 };
+        // A thread that could not be stopped has no registers.
+        if registers.sp().0 == 0 && registers.pc().0 == 0 {
+            return trace;
+        }
         trace.push(registers.pc().0, true);
         if let Some(walker) = WALKER.get() {
             guard::attempt(|| trace.extend(walker, registers));

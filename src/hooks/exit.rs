@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handler::incident::{Incident, Trigger};
 use crate::handler::stage0::{self, Turn};
-use crate::handler::{cpu, dispositions, os, signals};
+use crate::handler::{cpu, dispositions, os, pressure, signals};
 use crate::hosts::FATAL_EXITS;
 use crate::sys::loaded;
 
@@ -21,6 +21,7 @@ extern "C" fn at_exit() {
         return;
     }
     stage0::wait_if_dying();
+    pressure::withdraw_at_exit();
     let mut hosts = FATAL_EXITS.iter();
     let is_host_dying = hosts.any(|host| {
         let callers: Vec<_> =
@@ -36,6 +37,7 @@ extern "C" fn at_exit() {
 pub(crate) extern "C" fn host_exit_now(status: i32) -> ! {
     if dispositions::OWNER.load(SeqCst) == os::process_id() {
         stage0::wait_if_dying();
+        pressure::withdraw_at_exit();
         if is_inside_host_handler() {
             report();
         }

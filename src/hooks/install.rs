@@ -18,7 +18,7 @@ use crate::handler::{directory, dispositions, os, signals};
 use crate::sys::{alt_stacks, interpose, loaded, reporter};
 use crate::{Config, Error};
 
-/// After a failure it can be tried again; after a success it does nothing.
+/// After a failure it can be tried again; after a success it only gives a forked child its watcher.
 pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
     static INSTALLED: OnceCell<()> = OnceCell::new();
     let install = || {
@@ -37,7 +37,10 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
         Ok(())
     };
     super::allocator::trace::allow();
-    INSTALLED.get_or_try_init(install).copied()
+    INSTALLED.get_or_try_init(install)?;
+    #[cfg(backend = "linux")]
+    super::memory_watch::start()?;
+    Ok(())
 }
 
 fn take_over(plan: Plan) -> Result<(), Error> {

@@ -9,6 +9,8 @@ pub(crate) mod exit;
 mod install;
 #[cfg(backend)]
 pub(crate) mod live;
+#[cfg(backend = "linux")]
+mod memory_watch;
 #[cfg(backend)]
 mod panic;
 #[cfg(not(backend))]

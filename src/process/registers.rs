@@ -40,6 +40,16 @@ pub(crate) struct Registers {
 }
 
 impl Registers {
+    /// Of a thread about which nothing else is known.
+    pub fn at(arch: Arch, pc: Address, sp: Address) -> Self {
+        let mut values = [0; 34];
+        match arch {
+            Arch::X86_64 => (values[16], values[7]) = (pc.0, sp.0),
+            Arch::Aarch64 => (values[32], values[31]) = (pc.0, sp.0),
+        }
+        Self { arch, values }
+    }
+
     pub fn pc(&self) -> Address {
         self.either(self.values[16], self.values[32])
     }

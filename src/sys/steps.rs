@@ -10,9 +10,10 @@ use crate::handler::launch::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use crate::handler::{guard, os, signals};
 use crate::report::Rung;
 
+pub(super) const STACK: usize = 4 << 20;
+
 /// Becomes the reporter, and returns its exit status.
 pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
-    const STACK: usize = 4 << 20;
     ARMED.store(false, SeqCst);
     crate::hooks::allocator::trace::stop();
     signals::exit_on_faults();

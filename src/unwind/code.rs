@@ -74,6 +74,15 @@ impl<'a> Code<'a> {
         self.rule_at(pc, false)
     }
 
+    pub fn is_in_function(&self, frame: &RawFrame, function: Address) -> bool {
+        let base = |address| process::module_at(self.modules, address).map(|module| module.base);
+        base(frame.pc) == base(function)
+            && matches!(
+                (&*self.rule(frame), &*self.rule_at(function, true)),
+                (Rule::Table(found), Rule::Table(wanted)) if found.function == wanted.function
+            )
+    }
+
     fn rule_at(&self, pc: Address, interrupted: bool) -> Rc<Rule> {
         let mut rules = self.rules.borrow_mut();
         let rule = rules.entry((pc, interrupted));

@@ -110,6 +110,11 @@ impl<'a> Unwinder<'a> {
         Self { code: Code::new(os, arch, modules, mappings, memory, files) }
     }
 
+    /// Whether `frame` runs the function at an address. The tables tell, so no symbol is needed.
+    pub fn is_in_function(&self, frame: &RawFrame, function: Address) -> bool {
+        self.code.is_in_function(frame, function)
+    }
+
     /// Never fails, and its time is bounded whatever the registers, stack and tables hold.
     pub fn walk(&self, registers: &Registers, bridge: Option<&dyn Bridge>) -> Stack {
         fold::stack(Walk::new(&self.code, registers, bridge))

@@ -45,6 +45,8 @@ pub(super) struct Row {
     /// Expressions are offsets into this.
     section: Bytes,
     encoding: Encoding,
+    /// Where the table entry begins, as linked.
+    pub function: u64,
     pub is_signal_trampoline: bool,
     pub hop: Option<Hop>,
     /// Set if the row is an ordinary one.
@@ -89,6 +91,7 @@ impl Row {
             saved: saved.map(|(register, rule)| (register.0, rule.clone())).collect(),
             section: section.bytes.clone(),
             encoding: entry.cie().encoding(),
+            function: entry.initial_address(),
             is_signal_trampoline: entry.is_signal_trampoline(),
             hop: None,
             framehop: None,

@@ -155,6 +155,7 @@ extern "C" fn supervise(job: *mut c_void) -> i32 {
     match syscall!(SYS_clone, libc::SIGCHLD) {
         Ok(0) => {
             limit_lifetime(job.plan);
+            be_first_to_be_killed();
             os::exit((job.plan.launcher.run_forked)(job.incident))
         }
         forked => wait(forked.ok().map(|pid| pid as i32)),
@@ -215,6 +216,7 @@ extern "C" fn exec_reporter(job: *mut c_void) -> i32 {
     let job = unsafe { &*job.cast::<Job<'_>>() };
     job.reporter.store(os::process_id() as i32, SeqCst);
     limit_lifetime(job.plan);
+    be_first_to_be_killed();
     // An executable that gained privileges would ignore the preload.
     syscall!(SYS_prctl, libc::PR_SET_NO_NEW_PRIVS, 1).ok();
     let launcher = &job.plan.launcher;
@@ -237,6 +239,13 @@ extern "C" fn exec_reporter(job: *mut c_void) -> i32 {
 fn limit_lifetime(plan: &Plan) {
     let timer = [0, 0, plan.settings.deadline.as_secs().saturating_add(2), 0];
     syscall!(SYS_setitimer, libc::ITIMER_REAL, timer.as_ptr(), 0).ok();
+}
+
+/// If the reporter takes the last of a cgroup's memory, the kernel should kill it and not the host.
+/// The setting does not reach a process whose memory a `vfork` child shares (Linux 6.1, fs/proc/base.c).
+fn be_first_to_be_killed() {
+    let score = File::open(AT_FDCWD, c"/proc/self/oom_score_adj", libc::O_WRONLY);
+    score.and_then(|score| score.write_all(b"1000")).ok();
 }
 
 fn spawn(

@@ -113,6 +113,7 @@ pub(crate) fn landmarks() -> Landmarks {
             .map(|(start, _)| start)
             .unwrap_or_default(),
         abort: range(imports::in_c_library(c"abort").unwrap_or(static_abort)),
+        allocation_error: Address::of(std::alloc::handle_alloc_error as *const ()),
     }
 }
 

@@ -5,6 +5,7 @@ mod imports;
 pub(crate) mod interpose;
 pub(crate) mod loaded;
 mod maps;
+pub(crate) mod memory;
 mod remote;
 pub(crate) mod reporter;
 mod target;
@@ -12,6 +13,8 @@ mod threads;
 
 use std::fs;
 use std::path::Path;
+
+use crate::handler::text::Text;
 
 pub(crate) use target::Target;
 pub(crate) use threads::Stopped;
@@ -28,10 +31,15 @@ pub(crate) fn process_instance(pid: u32) -> Option<String> {
 }
 
 fn instance_at(proc_dir: &Path) -> Option<String> {
-    let stat = fs::read(proc_dir.join("stat")).ok()?;
-    let has_ended = ["Z", "X"].contains(&stat_field(&stat, 3)?) && stat_field(&stat, 20)? == "1";
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().filter(|_| !has_ended)?;
-    Some(format!("{}/{}", boot.trim(), stat_field(&stat, 22)?))
+    instance_from(&fs::read(proc_dir.join("stat")).ok()?).map(|instance| instance.to_string())
+}
+
+fn instance_from(stat: &[u8]) -> Option<Text<64>> {
+    let has_ended = ["Z", "X"].contains(&stat_field(stat, 3)?) && stat_field(stat, 20)? == "1";
+    let mut buffer = [0; 64];
+    let boot = alt_stacks::read_once(Path::new("/proc/sys/kernel/random/boot_id"), &mut buffer)?;
+    let boot = str::from_utf8(boot).ok().filter(|_| !has_ended)?;
+    Some(Text::formatted(format_args!("{}/{}", boot.trim(), stat_field(stat, 22)?)))
 }
 
 /// A field of a `stat` file, numbered as in proc(5). The second, the name, may hold any byte.

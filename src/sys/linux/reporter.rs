@@ -85,6 +85,9 @@ fn run_forked(incident: &Incident) -> i32 {
 
 fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
     syscall!(SYS_prctl, libc::PR_SET_NAME, c"lastgasp".as_ptr()).ok();
+    if let Some(pressure) = &incident.pressure {
+        super::memory::limit_own_growth(pressure.headroom / 4 * 3 + steps::STACK as u64);
+    }
     steps::run(incident, plan, rung)
 }
 

@@ -156,6 +156,12 @@ impl Target {
             .collect()
     }
 
+    /// What a thread was doing when it got the signal whose frame has its `ucontext_t` at `context`.
+    pub fn registers_at(&self, context: Address) -> Option<Registers> {
+        // SAFETY: it is integers only, and the pointer in it is never followed.
+        unsafe { read_value::<Context>(&self.memory, context) }.map(|context| context.registers())
+    }
+
     /// The fatal signal, if any, whose frame has its `ucontext_t` at `context`.
     pub fn fault_at(&self, context: Address, pid: u32) -> Option<(Fault, Registers)> {
         // SAFETY: both are integers only, and the pointer in the context is never followed.

@@ -1,0 +1,113 @@
+//! The memory section of a report, and whether an abort came of a failed allocation.
+
+use crate::handler::incident::{Incident, Plan};
+use crate::hosts::Scene;
+use crate::process::{self, Address, Memory, Thread};
+use crate::report::{Kind, MemoryFacts};
+use crate::symbols::Detail;
+use crate::sys::Target;
+use crate::sys::memory::facts::Subject;
+use crate::unwind::{RawFrame, Stack};
+
+/// From `abort`, the function that gave up is within this many frames.
+const DEEPEST: usize = 20;
+/// How much stack is searched on each side of the stack pointer.
+const REACH: u64 = 2048;
+
+/// Gives the threads that wait in our signal handler the registers that they had before.
+pub(super) fn restore_held_threads(threads: &mut [Thread], incident: &Incident, target: &Target) {
+    for &(id, context) in incident.pressure.iter().flat_map(|pressure| &pressure.held) {
+        if let Some(thread) = threads.iter_mut().find(|thread| thread.id == u64::from(id)) {
+            thread.registers = target.registers_at(context).or(thread.registers);
+        }
+    }
+}
+
+/// Sizes and limits. A limit that a death turns out to have nothing to do with is dropped later.
+pub(super) fn add_facts(facts: &mut MemoryFacts, target: &Target, incident: &Incident) {
+    let watched = incident.pressure.as_ref().map(|pressure| pressure.facts.as_bytes());
+    if let Some(MemoryFacts { limit, growth, .. }) =
+        watched.and_then(|json| serde_json::from_slice(json).ok())
+    {
+        (facts.limit, facts.growth) = (limit, growth);
+    }
+    let Some(subject) = target.proc_dir.as_deref().map(Subject::new) else { return };
+    let is_about_memory = matches!(incident.kind, Kind::OutOfMemory | Kind::MemoryPressure);
+    subject.describe(&target.mappings, is_about_memory, facts);
+    facts.limit = facts.limit.take().or_else(|| match incident.kind {
+        Kind::Snapshot => subject.nearest_killing_limit(),
+        Kind::OutOfMemory | Kind::Abort | Kind::Panic => {
+            subject.refusing_limit(target.mappings.len())
+        }
+        _ => None,
+    });
+}
+
+/// The cause, if the first thread is aborting because an allocation failed. It goes by what the
+/// thread is doing now, so a failure that the program got over counts for nothing.
+pub(super) fn failed_allocation(
+    scene: &Scene<'_>,
+    incident: &Incident,
+    plan: &Plan,
+) -> Option<&'static str> {
+    let stack = scene.stacks.first()?;
+    let (memory, sp) = (scene.process.memory, incident.registers.sp());
+    if incident.kind != Kind::Abort || !incident.fault.raised {
+        None
+    } else if proved(stack).any(|frame| is_rust_error_handler(frame, scene, plan))
+        || pointers(memory, sp - REACH).any(|pointer| is_rust_last_words(memory, pointer))
+    {
+        Some("an allocation failed")
+    } else {
+        let is_bad_alloc = |pointer| is_bad_alloc_in_flight(memory, pointer) == Some(true);
+        pointers(memory, sp).any(is_bad_alloc).then_some("an allocation failed with std::bad_alloc")
+    }
+}
+
+fn proved(stack: &Stack) -> impl Iterator<Item = &RawFrame> {
+    stack.frames.iter().take(DEEPEST).take_while(|frame| !frame.found_by.is_guess())
+}
+
+/// We know the address of the one that is linked with us, so that one needs no symbol.
+fn is_rust_error_handler(frame: &RawFrame, scene: &Scene<'_>, plan: &Plan) -> bool {
+    let is_named = || {
+        let module = process::module_at(scene.process.modules, frame.code_address())?;
+        let name =
+            scene.symbols.resolve(module, frame.code_address(), Detail::Names).pop()?.function?;
+        Some(name == "alloc::alloc::handle_alloc_error" || name == "std::alloc::rust_oom")
+    };
+    scene.unwinder.is_in_function(frame, plan.landmarks.allocation_error)
+        || is_named() == Some(true)
+}
+
+fn pointers(memory: &dyn Memory, start: Address) -> impl Iterator<Item = Address> {
+    /// Linux maps nothing lower.
+    const LOWEST: u64 = 64 << 10;
+    let words = (0..REACH).step_by(8).filter_map(move |offset| memory.read_address(start + offset));
+    words.filter(|word| (LOWEST..1 << 56).contains(&word.0))
+}
+
+/// Another library's stripped copy of Rust's runtime shows only by the message that it printed just
+/// before the abort: a pointer to the last piece is left below the stack pointer (1.95, std/src/alloc.rs).
+fn is_rust_last_words(memory: &dyn Memory, pointer: Address) -> bool {
+    const BEFORE: usize = 24;
+    let mut text = [0; BEFORE + 16];
+    let find = |text: &[u8], piece: &[u8]| text.windows(piece.len()).any(|window| window == piece);
+    memory.read(pointer - BEFORE as u64, &mut text).is_some()
+        && find(&text[..BEFORE], b"memory allocation of ")
+        && find(&text[BEFORE..], b" bytes failed\n")
+}
+
+/// Whether `header` is the `_Unwind_Exception` of a `std::bad_alloc` that is being handled, as it is
+/// by `std::terminate`. The offsets are those of `__cxa_exception` in the Itanium C++ ABI, 2.2.1.
+fn is_bad_alloc_in_flight(memory: &dyn Memory, header: Address) -> Option<bool> {
+    const TYPE: u64 = 80;
+    const HANDLER_COUNT: u64 = 40;
+    let class = memory.read_u64(header)?.to_be_bytes();
+    if ![b"GNUCC++\0", b"CLNGC++\0"].contains(&&class) {
+        return None;
+    }
+    let name = memory.read_address(memory.read_address(header - TYPE)? + 8)?;
+    let is_handled = memory.read_u32(header - HANDLER_COUNT)? as i32 > 0;
+    Some(is_handled && memory.read_c_string(name, 16)? == b"St9bad_alloc")
+}

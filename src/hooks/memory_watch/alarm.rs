@@ -1,0 +1,132 @@
+//! When a limit is near enough for a report, and when the danger is over. No system call is made here.
+
+use std::time::Duration;
+
+use crate::sys::memory::Reading;
+
+const MIB: u64 = 1 << 20;
+/// Below this much headroom, nothing can be written safely.
+const LAST_CHANCE: u64 = MIB;
+/// How long a process must keep away from the limit before we forget that it lived through it.
+const MEMORY_SPAN: Duration = Duration::from_secs(600);
+/// The kernel kills the largest process. One with less than this share is a bystander.
+const BYSTANDER_SHARE: u64 = 16;
+
+/// The headroom at which the first report is written: a fifth of a small limit, since the report
+/// must outrun the growth, and less of a large one, since it should come shortly before the end.
+pub(super) fn margin(limit: u64) -> u64 {
+    (limit / 5).min((limit / 32).max(256 * MIB))
+}
+
+/// The watcher's view of one limit.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Alarm {
+    /// Replaces the margin once it was passed. It halves each time, so a process that lives near
+    /// its limit is paused a few times at most.
+    lowered: Option<u64>,
+    last_near: Duration,
+    raised: bool,
+}
+
+impl Alarm {
+    /// Whether the limit was near and the process has not recovered since.
+    pub fn is_raised(&self) -> bool {
+        self.raised
+    }
+
+    fn trigger(&self, reading: &Reading) -> u64 {
+        self.lowered.unwrap_or(u64::MAX).min(margin(reading.limit))
+    }
+
+    /// How much a process that holds `own` bytes can grow before a report is due. `None` if none
+    /// will be.
+    pub fn slack(&self, reading: &Reading, own: u64) -> Option<u64> {
+        let to_matter = (reading.anonymous / BYSTANDER_SHARE).saturating_sub(own);
+        let to_trigger = reading.headroom.saturating_sub(self.trigger(reading));
+        (self.lowered != Some(0)).then_some(to_trigger.max(to_matter))
+    }
+
+    /// How much it may grow while we are not looking: at the very worst, half the margin is lost.
+    pub fn leash(&self, reading: &Reading, own: u64) -> Option<u64> {
+        Some(self.slack(reading, own)? + self.trigger(reading) / 2)
+    }
+
+    /// Takes in a reading, and returns whether a report is due.
+    pub fn update(&mut self, reading: &Reading, own: u64, now: Duration) -> bool {
+        let margin = margin(reading.limit);
+        let bystander = own < reading.anonymous / BYSTANDER_SHARE / 2;
+        if reading.headroom > margin + margin / 4 || bystander {
+            self.raised = false;
+            if now.saturating_sub(self.last_near) > MEMORY_SPAN {
+                self.lowered = None;
+            }
+        } else {
+            self.last_near = now;
+        }
+        let due = self.slack(reading, own) == Some(0);
+        if due {
+            let half = reading.headroom / 2;
+            self.lowered = Some(if half < LAST_CHANCE { 0 } else { half });
+            self.raised = true;
+        }
+        due
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A cgroup of 256 MiB, whose processes hold `used` MiB.
+    fn reading(used: u64) -> Reading {
+        Reading {
+            limit: 256 * MIB,
+            headroom: (256 - used) * MIB,
+            anonymous: used * MIB,
+            charged: 0,
+        }
+    }
+
+    /// The sizes at which reports fall due, for a process alone in its cgroup, seen once a second.
+    fn reports(alarm: &mut Alarm, sizes: impl IntoIterator<Item = u64>) -> Vec<u64> {
+        let seconds = (0..).map(Duration::from_secs);
+        let due = |(used, now)| alarm.update(&reading(used), used * MIB, now).then_some(used);
+        sizes.into_iter().zip(seconds).filter_map(due).collect()
+    }
+
+    #[test]
+    fn the_margin_shrinks_as_a_share_of_larger_limits() {
+        let margins = [256, 512, 2048, 65536].map(|limit| margin(limit * MIB) / MIB);
+        assert_eq!(margins, [51, 102, 256, 2048]);
+    }
+
+    #[test]
+    fn a_leak_is_reported_each_time_the_headroom_halves() {
+        assert_eq!(reports(&mut Alarm::default(), 0..=256), [205, 231, 244, 250, 253, 255]);
+    }
+
+    #[test]
+    fn living_near_the_limit_costs_one_pause() {
+        assert_eq!(reports(&mut Alarm::default(), [180; 5000]), [0u64; 0]);
+        assert_eq!(reports(&mut Alarm::default(), [220; 5000]), [220]);
+        assert_eq!(reports(&mut Alarm::default(), [100, 220].repeat(2500)), [220]);
+    }
+
+    #[test]
+    fn recovery_lowers_the_alarm_and_time_restores_the_margin() {
+        let mut alarm = Alarm::default();
+        reports(&mut alarm, [220, 200]);
+        assert!(alarm.is_raised());
+        reports(&mut alarm, [180]);
+        assert!(!alarm.is_raised());
+        let sizes = [vec![220], vec![100; 700], vec![210]].concat();
+        assert_eq!(reports(&mut Alarm::default(), sizes), [220, 210]);
+    }
+
+    #[test]
+    fn a_small_process_is_not_blamed_for_its_neighbour() {
+        assert!(!Alarm::default().update(&reading(250), 4 * MIB, Duration::ZERO));
+        let files_in_memory = Reading { anonymous: 4 * MIB, ..reading(250) };
+        assert!(Alarm::default().update(&files_in_memory, 4 * MIB, Duration::ZERO));
+    }
+}

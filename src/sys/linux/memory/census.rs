@@ -1,0 +1,121 @@
+//! Which threads are taking memory. The kernel keeps no size per thread, but it counts page faults.
+
+use super::text::{FixedPath, number, words};
+use crate::handler::names::each_entry;
+use crate::handler::os::{self, File};
+use crate::handler::text::Text;
+use crate::process::Address;
+use crate::sys::stat_field;
+
+/// Threads beyond this many are not counted.
+const CAPACITY: usize = 2048;
+
+/// One thread, as last seen.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Suspect {
+    pub id: u32,
+    /// Since the thread began, modulo 2^32.
+    faults: u32,
+    /// Recent faults.
+    score: u32,
+    /// It faulted between the last two counts.
+    pub advanced: bool,
+    /// It is on a processor, waiting for one, or waiting for a page: not in a call that a signal
+    /// would interrupt.
+    pub running: bool,
+    pub blocked_signals: u32,
+}
+
+/// The threads of this process, other than the one that counts.
+pub(crate) struct Census {
+    threads: [Suspect; CAPACITY],
+    count: usize,
+}
+
+impl Census {
+    pub fn new() -> Self {
+        Self { threads: [Suspect::default(); CAPACITY], count: 0 }
+    }
+
+    /// Halves the weight of the faults counted so far.
+    pub fn fade(&mut self) {
+        self.threads[..self.count].iter_mut().for_each(|thread| thread.score /= 2);
+    }
+
+    /// Forgets everything, so that the next count only sets a baseline.
+    pub fn clear(&mut self) {
+        self.count = 0;
+    }
+
+    pub fn count(&mut self) {
+        let Ok(tasks) = File::open(libc::AT_FDCWD, c"/proc/self/task", libc::O_DIRECTORY) else {
+            return;
+        };
+        let baseline = self.count == 0;
+        let counter = os::thread_id();
+        let mut seen = 0;
+        each_entry(&tasks, |name| {
+            let id = number(name).filter(|&id| id != counter && seen < CAPACITY);
+            let Some(now @ Suspect { id, .. }) = id.and_then(|id| observe(id as u32)) else {
+                return;
+            };
+            // The kernel lists threads by age, so a known one is found at once.
+            let known = self.threads[seen..self.count].iter().position(|thread| thread.id == id);
+            let at = known.map_or((self.count).min(CAPACITY - 1), |offset| seen + offset);
+            let before = known.map_or(Suspect::default(), |_| self.threads[at]);
+            let taken = if baseline { 0 } else { now.faults.wrapping_sub(before.faults) };
+            self.threads[at] =
+                Suspect { score: before.score.saturating_add(taken), advanced: taken > 0, ..now };
+            self.threads.swap(seen, at);
+            self.count = self.count.max(at + 1);
+            seen += 1;
+        });
+        self.count = seen;
+    }
+
+    /// The thread that took the most of late.
+    pub fn leader(&self) -> Option<Suspect> {
+        self.all().max_by_key(|thread| (thread.score, thread.faults))
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = Suspect> {
+        self.all().filter(|thread| thread.running)
+    }
+
+    fn all(&self) -> impl Iterator<Item = Suspect> {
+        self.threads[..self.count].iter().copied()
+    }
+}
+
+pub(super) fn thread_file(id: u32, name: &str) -> FixedPath {
+    FixedPath::new("/proc/self/task/").with_number(id).with("/").with(name)
+}
+
+/// `None` for a thread that has ended. The fields are numbered as in proc(5).
+fn observe(id: u32) -> Option<Suspect> {
+    let mut buffer = [0; 1024];
+    let stat = thread_file(id, "stat").read(&mut buffer)?;
+    let state = stat_field(stat, 3).filter(|&state| state != "Z")?;
+    let count = |field| stat_field(stat, field)?.parse::<u64>().ok();
+    Some(Suspect {
+        id,
+        faults: count(10)?.wrapping_add(count(12)?) as u32,
+        running: matches!(state, "R" | "D"),
+        blocked_signals: count(32)? as u32,
+        ..Suspect::default()
+    })
+}
+
+pub(crate) fn thread_name(id: u32) -> Text<17> {
+    Text::of(thread_file(id, "comm").read(&mut [0; 32]).unwrap_or_default().trim_ascii_end())
+}
+
+/// The stack pointer and program counter of a thread that is asleep.
+pub(crate) fn where_blocked(id: u32) -> Option<(Address, Address)> {
+    let mut buffer = [0; 256];
+    let hexadecimal = words(thread_file(id, "syscall").read(&mut buffer)?).filter_map(|word| {
+        u64::from_str_radix(str::from_utf8(word).ok()?.strip_prefix("0x")?, 16).ok()
+    });
+    let (sp, pc) = hexadecimal.fold((None, None), |(_, last), word| (last, Some(Address(word))));
+    sp.zip(pc)
+}

@@ -1,0 +1,122 @@
+//! The limits at which the kernel kills: the machine's memory, and each cgroup's.
+
+use std::fmt;
+
+use super::cgroup::{Cgroup, LEVELS, Membership};
+use super::descriptor::Kept;
+use super::text::{Buffer, FixedPath, field, sum};
+
+/// Scope 0 is the machine. The rest are cgroups, innermost first.
+pub(crate) const SCOPES: usize = 1 + LEVELS;
+
+/// One limit at one moment, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Reading {
+    /// With the swap that may be used.
+    pub limit: u64,
+    /// What can still be taken before the kill.
+    pub headroom: u64,
+    /// What all the processes under the limit hold, as against files in memory and the kernel.
+    pub anonymous: u64,
+    /// A cgroup's [charge](Limits::charged), else zero.
+    pub charged: u64,
+}
+
+/// The limits over one process.
+pub(crate) struct Limits {
+    /// Empty, but for tests.
+    root: FixedPath,
+    process: FixedPath,
+    cgroup: Option<Cgroup>,
+    meminfo: Kept,
+    has_swap: bool,
+}
+
+impl Limits {
+    pub fn of_this_process() -> Self {
+        Self::at(FixedPath::new(""), FixedPath::new("/proc/thread-self"))
+    }
+
+    pub(super) fn at(root: FixedPath, process: FixedPath) -> Self {
+        let mut limits =
+            Self { root, process, cgroup: None, meminfo: Kept::default(), has_swap: false };
+        limits.refresh();
+        limits
+    }
+
+    /// Notices a changed limit, or a move to another cgroup. Returns whether the process moved.
+    pub fn refresh(&mut self) -> bool {
+        // With no descriptor free, what we knew is better than nothing.
+        let Some(membership) = Membership::of(&self.process) else {
+            return false;
+        };
+        let moved = self.cgroup.as_ref().is_none_or(|cgroup| cgroup.membership != membership);
+        if moved {
+            self.cgroup = Cgroup::find(&self.root, &self.process, membership);
+        }
+        let Some(cgroup) = &mut self.cgroup else {
+            return false;
+        };
+        cgroup.refresh(&self.root);
+        moved
+    }
+
+    /// Reads every limit.
+    pub fn survey(&mut self) -> [Option<Reading>; SCOPES] {
+        let mut buffer: Buffer = [0; 4096];
+        let meminfo = self.meminfo.read(|| self.root.with("/proc/meminfo"), &mut buffer);
+        let meminfo = meminfo.unwrap_or_default();
+        let (swap, free_swap) = (sum(meminfo, &["SwapTotal"]), sum(meminfo, &["SwapFree"]));
+        self.has_swap = swap > 0;
+        let mut readings = [None; SCOPES];
+        readings[0] = field(meminfo, "MemAvailable").map(|available| Reading {
+            limit: sum(meminfo, &["MemTotal"]) + swap,
+            headroom: available + free_swap,
+            anonymous: sum(meminfo, &["AnonPages"]) + swap.saturating_sub(free_swap),
+            charged: 0,
+        });
+        if let Some(cgroup) = &mut self.cgroup {
+            let swap_room = cgroup.swap_room(free_swap);
+            for (level, reading) in readings[1..].iter_mut().enumerate() {
+                *reading = cgroup.read(level, swap_room);
+            }
+        }
+        readings
+    }
+
+    /// As of the last survey. Growth into swap shows in no charge and no resident size.
+    pub fn has_swap(&self) -> bool {
+        self.has_swap
+    }
+
+    /// What is charged to a cgroup, page cache included: far cheaper to learn than a [`Reading`].
+    pub fn charged(&mut self, scope: usize) -> Option<u64> {
+        self.cgroup.as_mut()?.charged(scope.checked_sub(1)?)
+    }
+
+    pub(super) fn notifying_directory(&self, scope: usize) -> Option<FixedPath> {
+        self.cgroup.as_ref()?.notifying_directory(scope.checked_sub(1)?)
+    }
+
+    /// A scope's name in reports.
+    pub fn name(&self, scope: usize) -> impl fmt::Display {
+        Name(self.cgroup.as_ref().filter(|_| scope > 0).map(|cgroup| cgroup.name(scope - 1)))
+    }
+}
+
+struct Name<'a>(Option<&'a [u8]>);
+
+impl fmt::Display for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(cgroup) = self.0 else {
+            return f.write_str("the machine's memory");
+        };
+        f.write_str("cgroup ")?;
+        cgroup.utf8_chunks().try_for_each(|chunk| f.write_str(chunk.valid()))
+    }
+}
+
+/// Whether the kernel refuses memory that it could not back, touched or not.
+pub(crate) fn is_overcommit_strict() -> bool {
+    FixedPath::new("/proc/sys/vm/overcommit_memory").number() == Some(2)
+}

@@ -1,0 +1,64 @@
+//! The size of this process.
+
+use super::descriptor::Kept;
+use super::text::{Buffer, FixedPath, field, number, sum, words};
+use crate::handler::os;
+use crate::handler::text::Text;
+
+/// `/proc/self` would read zero once the main thread ends.
+const STATUS: &str = "/proc/thread-self/status";
+
+/// What this process holds that the kernel cannot drop.
+#[derive(Default)]
+pub(crate) struct Footprint {
+    status: Kept,
+    statm: Kept,
+}
+
+impl Footprint {
+    /// Anonymous, shared and swapped bytes.
+    pub fn held(&mut self) -> Option<u64> {
+        let mut buffer: Buffer = [0; 4096];
+        let status = self.status.read(|| FixedPath::new(STATUS), &mut buffer)?;
+        Some(sum(status, &["RssAnon", "RssShmem", "VmSwap"]))
+    }
+
+    /// Anonymous bytes and all resident bytes, at a fraction of the cost of [`held`](Self::held).
+    pub fn glance(&mut self) -> Option<[u64; 2]> {
+        let mut buffer = [0; 128];
+        let statm = self.statm.read(|| FixedPath::new("/proc/thread-self/statm"), &mut buffer)?;
+        let mut pages = words(statm).skip(1).filter_map(number);
+        let (resident, not_anonymous) = (pages.next()?, pages.next()?);
+        // SAFETY: `sysconf` takes no pointer.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        Some([resident.saturating_sub(not_anonymous) * page, resident * page])
+    }
+}
+
+/// Resident bytes by the report's name for each kind, from the text of a `status` file.
+pub(super) fn resident(status: &[u8]) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+    let kinds =
+        [("anonymous", "RssAnon"), ("file", "RssFile"), ("shared", "RssShmem"), ("swap", "VmSwap")];
+    kinds.map(|(kind, name)| Some((kind, field(status, name)?))).into_iter().flatten()
+}
+
+pub(crate) fn own_resident() -> impl Iterator<Item = (&'static str, u64)> {
+    let mut buffer: Buffer = [0; 4096];
+    resident(FixedPath::new(STATUS).read(&mut buffer).unwrap_or_default())
+}
+
+/// As [`process_instance`](crate::sys::process_instance) gives it.
+pub(crate) fn own_instance() -> Option<Text<64>> {
+    crate::sys::linux::instance_from(FixedPath::new("/proc/self/stat").read(&mut [0; 1024])?)
+}
+
+/// Makes this process's allocations fail after `bytes` more, before the kernel has to kill for them.
+pub(crate) fn limit_own_growth(bytes: u64) {
+    let mut buffer: Buffer = [0; 4096];
+    if let Some(data) =
+        FixedPath::new(STATUS).read(&mut buffer).and_then(|text| field(text, "VmData"))
+    {
+        let [soft, hard] = os::limit(libc::RLIMIT_DATA as _);
+        os::set_limit(libc::RLIMIT_DATA as _, [soft.min(data.saturating_add(bytes)), hard]);
+    }
+}
