@@ -99,15 +99,19 @@ fn is_rust_last_words(memory: &dyn Memory, pointer: Address) -> bool {
 }
 
 /// Whether `header` is the `_Unwind_Exception` of a `std::bad_alloc` that is being handled, as it is
-/// by `std::terminate`. The offsets are those of `__cxa_exception` in the Itanium C++ ABI, 2.2.1.
+/// by `std::terminate`. The offsets are those of `__cxa_exception` in the Itanium C++ ABI, 2.2.1,
+/// and of the count of references before it in GCC 12's unwind-cxx.h and LLVM 14's cxa_exception.h.
 fn is_bad_alloc_in_flight(memory: &dyn Memory, header: Address) -> Option<bool> {
     const TYPE: u64 = 80;
     const HANDLER_COUNT: u64 = 40;
-    let class = memory.read_u64(header)?.to_be_bytes();
-    if ![b"GNUCC++\0", b"CLNGC++\0"].contains(&&class) {
-        return None;
-    }
-    let name = memory.read_address(memory.read_address(header - TYPE)? + 8)?;
+    let references = match &memory.read_u64(header)?.to_be_bytes() {
+        b"GNUCC++\0" => header - TYPE - 16,
+        b"CLNGC++\0" => header - TYPE - 8,
+        _ => return None,
+    };
+    // One that was caught and freed keeps its other fields, and the stack may still point to it.
+    let is_live = (1..256).contains(&memory.read_u32(references)?);
     let is_handled = memory.read_u32(header - HANDLER_COUNT)? as i32 > 0;
-    Some(is_handled && memory.read_c_string(name, 16)? == b"St9bad_alloc")
+    let name = memory.read_address(memory.read_address(header - TYPE)? + 8)?;
+    Some(is_live && is_handled && memory.read_c_string(name, 16)? == b"St9bad_alloc")
 }
