@@ -94,8 +94,6 @@ pub(super) fn add(
     let fault = incident.fault;
     report.format = FORMAT;
     report.kind = incident.kind;
-    // A program may get over a failed allocation, and die of something else.
-    report.memory.failed_allocation.take_if(|_| incident.kind != Kind::OutOfMemory);
     report.message = incident.message.to_string();
     report.time = Some(incident.time.to_string());
     report.written_by = rung;

@@ -14,6 +14,9 @@ const DEEPEST: usize = 20;
 /// How much stack is searched on each side of the stack pointer.
 const REACH: u64 = 2048;
 
+pub(super) const RUST_FAILURE: &str = "an allocation failed";
+const CPP_FAILURE: &str = "an allocation failed with std::bad_alloc";
+
 /// Gives the threads that wait in our signal handler the registers that they had before.
 pub(super) fn restore_held_threads(threads: &mut [Thread], incident: &Incident, target: &Target) {
     for &(id, context) in incident.pressure.iter().flat_map(|pressure| &pressure.held) {
@@ -57,10 +60,10 @@ pub(super) fn failed_allocation(
     } else if proved(stack).any(|frame| is_rust_error_handler(frame, scene, plan))
         || pointers(memory, sp - REACH).any(|pointer| is_rust_last_words(memory, pointer))
     {
-        Some("an allocation failed")
+        Some(RUST_FAILURE)
     } else {
         let is_bad_alloc = |pointer| is_bad_alloc_in_flight(memory, pointer) == Some(true);
-        pointers(memory, sp).any(is_bad_alloc).then_some("an allocation failed with std::bad_alloc")
+        pointers(memory, sp).any(is_bad_alloc).then_some(CPP_FAILURE)
     }
 }
 

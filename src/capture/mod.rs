@@ -144,7 +144,9 @@ impl Reporter<'_> {
             symbols,
             unwinder: &unwinder,
         };
-        if let Some(cause) = self::memory::failed_allocation(&scene, incident, plan) {
+        let failure =
+            isolate(budget, || self::memory::failed_allocation(&scene, incident, plan)).flatten();
+        if let Some(cause) = failure {
             (incident.kind, incident.message) = (Kind::OutOfMemory, Text::of(cause.as_bytes()));
         }
         let scene = Scene { kind: incident.kind, ..scene };
@@ -157,6 +159,8 @@ impl Reporter<'_> {
         facts::add_notes(&mut facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
         heap::read(memory, copies.filter_map(NotesAt::heap_profile), &mut facts);
+        // A program may get over a failed allocation, and die of something else.
+        facts.memory.failed_allocation.take_if(|_| failure != Some(self::memory::RUST_FAILURE));
         if findings.is_none() {
             facts.missing.push("Erlang or Lean frames: reading the host's state failed".into());
         }
