@@ -2,6 +2,7 @@
 
 mod completions;
 mod debuginfod;
+mod doctor;
 mod dump;
 mod failure;
 mod heap;
@@ -43,6 +44,7 @@ enum Command {
     Show(show::Args),
     Symbolize(symbolize::Args),
     Heap(heap::Args),
+    Doctor(doctor::Args),
     Completions(completions::Args),
 }
 
@@ -53,6 +55,7 @@ impl Command {
             Self::Show(args) => show::run(args, out),
             Self::Symbolize(args) => symbolize::run(args, out),
             Self::Heap(args) => heap::run(args, out),
+            Self::Doctor(args) => doctor::run(args, out),
             Self::Completions(args) => completions::run(args, out),
         }
     }

@@ -213,7 +213,7 @@ impl Settings {
 pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 /// Whether `LASTGASP_DISABLE` is on.
-fn is_disabled(lookup: Lookup<'_>) -> Result<bool, Error> {
+pub(crate) fn is_disabled(lookup: Lookup<'_>) -> Result<bool, Error> {
     let mut disabled = false;
     Environment(lookup).read("LASTGASP_DISABLE", &mut disabled, parse::switch)?;
     Ok(disabled)

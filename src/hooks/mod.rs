@@ -16,6 +16,8 @@ mod panic;
 #[cfg(not(backend))]
 mod unsupported;
 
+#[cfg(all(backend, feature = "cli"))]
+pub(crate) use install::report_dir;
 #[cfg(not(backend))]
 pub(crate) use unsupported::{install, snapshot};
 #[cfg(backend)]

@@ -26,7 +26,7 @@ type Gap = (&'static str, String);
 pub(super) fn missing<'a>(lookups: impl Iterator<Item = &'a Lookup>) -> Vec<String> {
     let mut groups: Vec<(Gap, Vec<String>)> = Vec::new();
     for lookup in lookups {
-        let Some(gap) = gap(lookup) else { continue };
+        let Some(gap) = obstacle(lookup).or_else(|| absence(lookup)) else { continue };
         let name = lookup.files.module.name();
         match groups.iter_mut().find(|(known, _)| *known == gap) {
             Some((_, names)) => names.push(name),
@@ -41,25 +41,40 @@ pub(super) fn missing<'a>(lookups: impl Iterator<Item = &'a Lookup>) -> Vec<Stri
     lines.collect()
 }
 
-fn gap(lookup: &Lookup) -> Option<Gap> {
-    let (files, shortfall) = (&lookup.files, lookup.shortfall.borrow());
+/// Why debug info that was found gave less than it holds.
+pub(super) fn obstacle(lookup: &Lookup) -> Option<Gap> {
+    let shortfall = lookup.shortfall.borrow();
     let info = lookup.debug_info.get().and_then(Option::as_ref);
     if shortfall.time {
         let why = "reading them would have kept the process waiting; `lastgasp show` adds them";
-        return Some(("some lines", why.into()));
+        Some(("some lines", why.into()))
     } else if let Some(reason) = shortfall.unreadable {
-        return Some(("lines", format!("the debug info was not read, because {reason}")));
+        Some(("lines", format!("the debug info was not read, because {reason}")))
     } else if let Some(error) = info.and_then(|info| info.damage.get()) {
-        return Some(("some lines", format!("the debug info is damaged ({error})")));
-    } else if let Some(path) =
-        info.and_then(|info| info.lost_split_file.get()).or(shortfall.shared_file.as_ref())
-    {
+        Some(("some lines", format!("the debug info is damaged ({error})")))
+    } else {
+        let lost = info.and_then(|info| info.lost_split_file.get());
+        let path = lost.or(shortfall.shared_file.as_ref())?;
         let why = "is absent or from another build; pass its directory to `--symbols`";
-        return Some(("inlined calls", format!("{} {why}", path.display())));
-    } else if !shortfall.names && !shortfall.lines {
+        Some(("inlined calls", format!("{} {why}", path.display())))
+    }
+}
+
+/// The last file that was turned down, or else the server that failed.
+pub(super) fn refusal(lookup: &Lookup, is_system: bool) -> Option<String> {
+    let (files, refused) = (&lookup.files, lookup.files.refused.borrow());
+    // On another machine every system library differs, which is not worth a line each.
+    let last = refused.iter().rfind(|(path, _)| !is_system || *path != files.module.path);
+    let last = last.map(|(path, why)| format!("{} was not used, because {why}", path.display()));
+    last.or_else(|| files.download_error.get().cloned())
+}
+
+/// Why a module has no debug info.
+fn absence(lookup: &Lookup) -> Option<Gap> {
+    let (files, shortfall) = (&lookup.files, lookup.shortfall.borrow());
+    if !shortfall.names && !shortfall.lines {
         return None;
     }
-
     let (module, binary) = (&files.module, files.binary());
     let is_rust = binary.is_some_and(Image::is_rust);
     let is_system = !is_rust && SYSTEM_DIRS.iter().any(|dir| module.path.starts_with(dir));
@@ -69,13 +84,8 @@ fn gap(lookup: &Lookup) -> Option<Gap> {
         return None;
     }
     let what = if shortfall.names { "names and lines" } else { "lines" };
-    let refused = files.refused.borrow();
-    // On another machine every system library differs, which is not worth a line each.
-    let mut refused = refused.iter().filter(|(path, _)| !is_system || *path != module.path);
-    let why = if let Some((path, reason)) = refused.next_back() {
-        format!("{} was not used, because {reason}", path.display())
-    } else if let Some(error) = files.download_error.get() {
-        error.clone()
+    let why = if let Some(refusal) = refusal(lookup, is_system) {
+        refusal
     } else if is_system && !shortfall.names {
         return None;
     } else if let Err(reason) = files.embedded() {

@@ -22,6 +22,8 @@ const SMALLEST_PAGE: u64 = 4096;
 struct Section {
     /// Without the format's prefix: `debug_info` for `.debug_info`, `.zdebug_info` and `__debug_info`.
     name: &'static [u8],
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    address: u64,
     data: CompressedData<'static>,
 }
 
@@ -103,7 +105,7 @@ impl Image {
                 code_start = Some(section.address().min(code_start.unwrap_or(u64::MAX)));
             }
             if let Some(data) = section.compressed_data().ok().filter(|it| !it.data.is_empty()) {
-                sections.push(Section { name, data });
+                sections.push(Section { name, address: section.address(), data });
             }
         }
         let has_text = sections.iter().any(|section| section.name == b"text");
@@ -124,11 +126,11 @@ impl Image {
     }
 
     /// `name` is spelled as in ELF.
-    fn stored(&self, name: &str) -> Option<CompressedData<'static>> {
+    fn stored(&self, name: &str) -> Option<&Section> {
         // Mach-O cuts names at 16 bytes, two of which are its prefix.
         let name = name.trim_start_matches('.').as_bytes();
         let name = if self.is_mach_o { &name[..name.len().min(14)] } else { name };
-        self.sections.iter().find(|section| section.name == name).map(|section| section.data)
+        self.sections.iter().find(|section| section.name == name)
     }
 
     pub fn has_section(&self, name: &str) -> bool {
@@ -137,13 +139,26 @@ impl Image {
 
     /// The plain bytes of a section; empty if there is none.
     pub fn section(&self, name: &str) -> Result<&'static [u8], &'static str> {
-        self.stored(name).map_or(Ok(&[]), compression::expand)
+        self.stored(name).map_or(Ok(&[]), |section| compression::expand(section.data))
     }
 
     /// How many bytes reading this section would have to decompress.
     pub(super) fn cost_of(&self, name: &str) -> u64 {
-        let compressed = self.stored(name).filter(|data| data.format != CompressionFormat::None);
+        let compressed = self
+            .stored(name)
+            .map(|section| section.data)
+            .filter(|data| data.format != CompressionFormat::None);
         compressed.map_or(0, |data| data.uncompressed_size)
+    }
+
+    #[cfg(feature = "cli")]
+    pub(super) fn is_zstd(&self, name: &str) -> bool {
+        self.stored(name).is_some_and(|it| it.data.format == CompressionFormat::Zstandard)
+    }
+
+    #[cfg(feature = "cli")]
+    pub(super) fn address_of(&self, name: &str) -> u64 {
+        self.stored(name).map_or(0, |section| section.address)
     }
 
     pub fn has_dwarf(&self) -> bool {

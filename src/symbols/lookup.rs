@@ -83,7 +83,7 @@ impl Lookup {
     }
 
     /// Every file with symbols. Each is opened only if the ones before it had no answer.
-    fn images(&self) -> impl Iterator<Item = &Image> {
+    pub(super) fn images(&self) -> impl Iterator<Item = &Image> {
         let sources: [fn(&Files) -> Option<&Image>; 3] =
             [Files::binary, Files::separate, |files| files.embedded().ok()?];
         sources.into_iter().filter_map(|source| source(&self.files))

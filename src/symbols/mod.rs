@@ -1,6 +1,8 @@
 //! From an address to function, file and line, and from a name to an address.
 
 mod advice;
+#[cfg(feature = "cli")]
+mod audit;
 mod compression;
 mod dwarf;
 mod files;
@@ -27,6 +29,7 @@ use search::Search;
 pub(crate) use search::{hex, path_from};
 #[cfg(feature = "cli")]
 pub(crate) use {
+    audit::Audit,
     lookup::Located,
     search::Role,
     standalone::{Standalone, has_build_id},

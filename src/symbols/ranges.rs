@@ -21,6 +21,11 @@ impl RangeMap {
         }
     }
 
+    #[cfg(feature = "cli")]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn sort(&mut self) {
         self.0.sort_unstable_by_key(|entry| (entry.range.start, !entry.value));
         let mut reach = 0;

@@ -10,7 +10,7 @@ use super::{Detail, Symbolizer, advice};
 use crate::process::Module;
 
 /// An executable, library or debug file, with the debug files that belong to it.
-pub(crate) struct Standalone(Lookup);
+pub(crate) struct Standalone(pub(super) Lookup);
 
 impl Symbolizer {
     /// Asks `download` for each file that is not on this machine.
@@ -48,6 +48,13 @@ impl Standalone {
     /// The functions at an address of the file, innermost first.
     pub fn at(&self, address: u64) -> Vec<Located> {
         self.0.at(address, Detail::Lines)
+    }
+
+    /// Why debug info that exists could not be used.
+    pub fn obstacle(&self) -> Option<String> {
+        advice::obstacle(&self.0).map(|(_, why)| why).or_else(|| {
+            advice::refusal(&self.0, false).filter(|_| self.0.files.with_dwarf().is_none())
+        })
     }
 
     /// As [`Symbolizer::missing`].

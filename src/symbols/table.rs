@@ -140,6 +140,13 @@ impl SymbolTable {
         found.map(|entry| (entry.start, entry.size))
     }
 
+    /// The address and name of every function that has a size.
+    #[cfg(feature = "cli")]
+    pub fn functions(&self) -> impl Iterator<Item = (u64, &'static [u8])> {
+        let sized = (0..self.len()).filter_map(|i| self.function(i)).filter(|it| it.size > 0);
+        sized.filter_map(|entry| Some((entry.start, self.name(&entry)?)))
+    }
+
     pub fn has_locals(&self) -> bool {
         (0..self.len()).filter_map(|i| self.function(i)).any(|it| it.binding == Binding::Local)
     }

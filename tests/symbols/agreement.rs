@@ -145,13 +145,16 @@ fn the_beam() {
     compare(&erts.join("bin/beam.smp"), &erts.join("bin/beam.smp"));
 }
 
-#[test]
-fn glibc_with_its_debug_file() {
+/// The C library and its debug file.
+pub fn glibc() -> Option<(PathBuf, PathBuf)> {
     let libc = printed("cc", "-print-file-name=libc.so.6");
     let id = super::Workshop::empty().build_id(libc.to_str().unwrap());
     let debug = PathBuf::from(format!("/usr/lib/debug/.build-id/{}/{}.debug", &id[..2], &id[2..]));
-    match debug.exists() {
-        true => compare(&libc, &debug),
-        false => hosts::skip("libc6-dbg is not installed").unwrap_or_default(),
-    }
+    debug.exists().then_some((libc, debug)).or_else(|| hosts::skip("libc6-dbg is not installed"))
+}
+
+#[test]
+fn glibc_with_its_debug_file() {
+    let Some((libc, debug)) = glibc() else { return };
+    compare(&libc, &debug);
 }

@@ -3,7 +3,9 @@
 
 mod agreement;
 mod command;
+mod crashes;
 mod debuginfod;
+mod doctor;
 mod finding;
 mod formats;
 
@@ -34,12 +36,17 @@ impl Workshop {
         Self { dir: harness::tempdir().unwrap(), addresses: Vec::new() }
     }
 
-    /// Builds `symbols.c` into `lib.so`, by way of `lib.o`.
     fn new(compiler: &str, flags: &str) -> Self {
-        let mut shop = Self::empty();
+        let mut shop = Self::new_unaimed(compiler, flags);
+        shop.aim_at("lib.so");
+        shop
+    }
+
+    /// Builds `symbols.c` into `lib.so`, by way of `lib.o`.
+    fn new_unaimed(compiler: &str, flags: &str) -> Self {
+        let shop = Self::empty();
         shop.sh(&format!("{compiler} -O2 -g -fPIC {flags} -c \"$ROOT/{SOURCE}\" -o lib.o"));
         shop.sh(&format!("{compiler} -shared -Wl,--build-id {flags} lib.o -o lib.so"));
-        shop.aim_at("lib.so");
         shop
     }
 

@@ -1,0 +1,131 @@
+//! Whether this machine lets a report be written. A trial answers that better than any reading of
+//! Yama, seccomp and capabilities could, so this process takes a snapshot of itself.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::{env, fs, process, thread};
+
+use super::super::{Failure, load};
+use super::Finding;
+use crate::config::{self, Settings, places::places};
+use crate::report::{Bytes, Report, Rung};
+use crate::{Config, hooks};
+
+const OTHER_DIRECTORY: &[&str] = &["Set LASTGASP_DIR to a directory that this user owns."];
+
+pub(super) fn examine() -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let disabled = config::is_disabled(&variable);
+    let config = match (disabled, Config::new().resolve(&variable)) {
+        (Ok(false), Ok(config)) => config,
+        (Ok(true), _) => {
+            return vec![Finding::bad("settings", "LASTGASP_DISABLE is on", &["Unset it."])];
+        }
+        (Err(error), _) | (_, Err(error)) => {
+            return vec![Finding::bad("settings", error.to_string(), &["Correct or unset it."])];
+        }
+    };
+
+    // Made by root, a directory would be refused to the user who runs the program later.
+    let to_remove = absent_directories(&config);
+    let dir = hooks::report_dir(&config, &variable);
+    findings.push(match &dir {
+        Ok(dir) => directory(dir, &config.settings),
+        Err(error) => Finding::bad("directory", error.to_string(), OTHER_DIRECTORY),
+    });
+    let scratch =
+        dir.unwrap_or_else(|_| env::temp_dir()).join(format!(".doctor-{}", process::id()));
+    match trial(&scratch) {
+        Ok(report) => findings.extend([reporter(&report), ptrace(&report)]),
+        Err(cause) => findings.push(Finding::bad(
+            "reporter",
+            cause,
+            &["Allow this user another process (ulimit -u, pids.max), and mount /proc."],
+        )),
+    }
+    fs::remove_dir_all(&scratch).ok();
+    to_remove.iter().for_each(|dir| _ = fs::remove_dir(dir));
+    findings.extend(memory(&config.settings));
+    findings
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name)
+}
+
+/// The directories that choosing a place for reports may create, children first.
+fn absent_directories(config: &Config) -> Vec<PathBuf> {
+    let mut absent = Vec::new();
+    for place in places(config.dir.as_deref(), &variable) {
+        let mut path = place.path.into_os_string();
+        if place.per_user {
+            path.push(nix::unistd::geteuid().to_string());
+        }
+        let ancestors = Path::new(&path).ancestors();
+        absent.extend(ancestors.take_while(|dir| !dir.exists()).map(Path::to_owned));
+    }
+    absent
+}
+
+fn directory(dir: &Path, settings: &Settings) -> Finding {
+    let space = nix::sys::statvfs::statvfs(dir);
+    let free =
+        space.map_or(u64::MAX, |it| it.blocks_available().saturating_mul(it.fragment_size()));
+    let is_temporary =
+        ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|root| dir.parent() == Some(Path::new(root)));
+    if free < settings.max_dump_size {
+        let state = format!("{} has only {} free", dir.display(), Bytes(free));
+        Finding::bad("directory", state, &["Free some space, or set LASTGASP_DIR."])
+    } else if is_temporary {
+        let state = format!("{}, which a restart may empty", dir.display());
+        Finding::note("directory", state, OTHER_DIRECTORY)
+    } else {
+        Finding::good("directory", dir.display().to_string())
+    }
+}
+
+/// A report of this process, with a second thread that only ptrace can stop.
+fn trial(dir: &Path) -> Result<Report, String> {
+    let failed = |error: &dyn std::fmt::Display| format!("a trial report failed: {error}");
+    let (_keep_waiting, wait) = mpsc::channel::<()>();
+    thread::Builder::new().spawn(move || wait.recv()).map_err(|error| failed(&error))?;
+    hooks::install(Config::new().dir(dir).watch_memory(false), &variable)
+        .and_then(|()| hooks::snapshot("a trial by lastgasp doctor"))
+        .map_err(|error| failed(&error))
+        .and_then(|written| match load::quickly(&written) {
+            Ok(report) => Ok(report),
+            Err(Failure::Failed(cause)) => Err(failed(&cause)),
+            Err(Failure::ClosedPipe) => Err(failed(&"it cannot be read")),
+        })
+}
+
+fn reporter(trial: &Report) -> Finding {
+    match trial.written_by {
+        Rung::Exec => Finding::good("reporter", "wrote a trial report"),
+        _ => Finding::note(
+            "reporter",
+            "cannot start afresh, so a large process will take longer to die",
+            &["Allow execve, and mount /proc."],
+        ),
+    }
+}
+
+fn ptrace(trial: &Report) -> Finding {
+    let Some(reason) = trial.missing.iter().find(|entry| entry.contains("other threads")) else {
+        return Finding::good("ptrace", "allowed, so every thread will have its stack");
+    };
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let fix: &[&str] = match scope.trim() {
+        _ if reason.contains("is attached") => &["Run it without the debugger or tracer."],
+        _ if reason.contains("/proc") => &["Mount /proc."],
+        "2" => &["Run `sysctl kernel.yama.ptrace_scope=1`."],
+        "3" => &["Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and restart the machine."],
+        _ => &["Allow ptrace in the seccomp profile. In systemd: SystemCallFilter=@debug"],
+    };
+    Finding::note("ptrace", format!("reports will lack {reason}"), fix)
+}
+
+fn memory(_settings: &Settings) -> Vec<Finding> {
+    Vec::new()
+}
