@@ -167,6 +167,19 @@ fn sorted(times: impl Iterator<Item = Duration>) -> Vec<f64> {
     times
 }
 
+/// The code that crashes is in the last unit, which is the worst case without `.debug_aranges`.
 fn crash(dir: &Path) {
-    let _ = dir;
+    let plugin = build::fixture("liblastgasp_plugin.so");
+    let bare = sorted((0..RUNS).map(|_| Run::new(dir.join("main")).finish().elapsed));
+    let reported = sorted((0..RUNS).map(|_| {
+        let outcome = Run::new(dir.join("main")).env("LD_PRELOAD", &plugin).finish();
+        let report = outcome.report();
+        report.assert_calls(&["store_cell", "hidden_step", "entry", "main"]);
+        assert!(report.frames()[0]["line"].is_u64(), "{}", report.summary);
+        outcome.elapsed
+    }));
+    let (bare, reported) = (bare[RUNS / 2], reported[RUNS / 2]);
+    println!(
+        "a crash in it, start to exit: {reported:.1} ms with lines; {bare:.1} ms with no report"
+    );
 }

@@ -63,6 +63,11 @@ impl Lookup {
             let in_table = self.table_name(address, &outermost);
             outermost.linkage_name = in_table.or(outermost.linkage_name);
         }
+        if let (Some(qualified), Some(linked)) = (&outermost.rust_path, &outermost.linkage_name) {
+            for path in calls.iter_mut().filter_map(|call| call.rust_path.as_mut()) {
+                *path = names::name_crate(path, qualified, linked).unwrap_or_else(|| path.clone());
+            }
+        }
         let name = outermost.linkage_name.as_deref().or(outermost.name.as_deref());
         // Start-up code has no lines in any build, but a Rust function should.
         let lacks_lines = detail == Detail::Lines

@@ -6,6 +6,9 @@ use std::path::Path;
 const CLONE_MARKS: [&str; 8] =
     [".cold", ".part.", ".isra.", ".constprop.", ".lto_priv.", ".llvm.", ".localalias", ".__uniq."];
 
+/// Stands first in a path where debug info does not name the crate, as it does in Rust itself.
+const UNNAMED_CRATE: &str = "crate";
+
 /// A linker name without its symbol version and its marks of compiler-made copies.
 pub(super) fn original(name: &str) -> &str {
     let marks = CLONE_MARKS.iter().chain(&["@"]).filter_map(|mark| {
@@ -46,7 +49,8 @@ impl RustCrate {
     pub fn of_unit(unit_name: &str, directory: &str) -> Option<Self> {
         let (root, unit) = unit_name.split_once("/@/")?;
         let root = Path::new(directory).join(root).to_string_lossy().into_owned();
-        Some(Self { name: unit.split_once('.')?.0.to_owned(), root })
+        let name = unit.split_once('.').map_or(UNNAMED_CRATE, |(name, _)| name);
+        Some(Self { name: name.to_owned(), root })
     }
 }
 
@@ -60,6 +64,15 @@ pub(super) fn qualify(name: &str, file: Option<&str>, unit: Option<&RustCrate>) 
         Some(module) => format!("{module}::{name}"),
         None => name.to_owned(),
     }
+}
+
+/// Names the crate in `path`, given the two names of a function from the same unit: the one that
+/// [`qualify`] made, and the linker's.
+pub(super) fn name_crate(path: &str, qualified: &str, linker_name: &str) -> Option<String> {
+    let in_unnamed = |path: &str| path.split("::").next() == Some(UNNAMED_CRATE);
+    let demangled = is_rust(linker_name).then(|| demangle(linker_name))?;
+    let (name, _) = demangled.split_once("::").filter(|_| !demangled.starts_with('<'))?;
+    (in_unnamed(path) && in_unnamed(qualified)).then(|| path.replacen(UNNAMED_CRATE, name, 1))
 }
 
 fn module_of(file: &str, unit: Option<&RustCrate>) -> Option<String> {

@@ -36,7 +36,12 @@ fn assert_has_the_line(report: &Value) {
     let source = fs::read_to_string(build::root().join("tests/victim/src/deaths.rs")).unwrap();
     let line = source.lines().position(|line| line.ends_with("The faulting line.")).unwrap() + 1;
     let top = &report["threads"][0]["frames"][0];
-    assert_eq!((&top["function"], &top["line"]), (&FAULTING.into(), &line.into()), "{report:#}");
+    assert_eq!(
+        (&top["function"], &top["line"]),
+        (&FAULTING.into(), &line.into()),
+        "{}",
+        report["missing"]
+    );
     assert!(!report["missing"].to_string().contains("in victim"), "{}", report["missing"]);
 }
 

@@ -135,6 +135,7 @@ fn rust_names_have_their_path_and_no_hash_at_every_level_of_debug_info() {
         "$ROOT"/tests/fixtures/symbols.rs -o lib.so"#;
     for flags in [
         "-C debuginfo=line-tables-only",
+        "-C debuginfo=line-tables-only -C incremental=cache",
         "-C debuginfo=1 -C symbol-mangling-version=v0",
         "-C debuginfo=2 -C split-debuginfo=packed",
     ] {
