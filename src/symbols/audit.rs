@@ -53,8 +53,8 @@ impl Standalone {
         let covered = unwind_ranges(self.0.images());
         let bare = sample.iter().filter(|(address, _)| covered.at(*address).next().is_none());
         let bare: Vec<_> = bare.map(|(_, name)| name).collect();
-        // A few routines in assembly may lack tables without harm to most reports.
-        let example = bare.iter().find(|name| names::is_rust(name));
+        // A few routines in assembly, ours among them, lack tables without harm to most reports.
+        let example = bare.iter().find(|name| names::is_rust(name) && !name.contains("8lastgasp"));
         let example = example.or(bare.first().filter(|_| bare.len() * 20 > sample.len()));
         let unwind_tables = match example {
             _ if binary.has_section("unwind_info") => Ok(()),

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use harness::{Ending, Outcome, Run, build, hosts};
+use harness::{Cgroup, Ending, Outcome, Run, build, hosts};
 
 use super::{LASTGASP, Workshop, lastgasp};
 
@@ -24,7 +24,7 @@ fn examine(shop: &Workshop, arguments: &[&str]) -> Outcome {
 fn a_library_built_as_the_readme_says_passes_and_nothing_is_left_behind() {
     let outcome = lastgasp("doctor").arg(build::fixture("libvictim.so")).finish();
     assert_eq!(faults(&outcome), [""; 0], "{}", outcome.stdout);
-    for subject in ["lastgasp", "directory", "reporter", "ptrace"] {
+    for subject in ["lastgasp", "directory", "reporter", "ptrace", "memory"] {
         assert!(outcome.stdout.contains(&format!("  ok   {subject}")), "{}", outcome.stdout);
     }
     assert!(!outcome.report_dir().exists());
@@ -101,4 +101,18 @@ fn the_trial_notices_when_ptrace_is_taken() {
     assert_eq!(faults(&outcome), [""; 0]);
     assert!(outcome.stdout.contains("  note ptrace"), "{}", outcome.stdout);
     assert!(outcome.stdout.contains("without the debugger"), "{}", outcome.stdout);
+}
+
+#[test]
+fn memory_limits_are_named() {
+    let limited =
+        Run::new("sh").args(["-c", "ulimit -v 524288; exec \"$0\" doctor", LASTGASP]).finish();
+    assert!(limited.stdout.contains("RLIMIT_AS (ulimit -v), 512"), "{limited:?}");
+    let unwatched = lastgasp("doctor").env("LASTGASP_WATCH_MEMORY", "off").finish();
+    assert!(unwatched.stdout.contains("Unset LASTGASP_WATCH_MEMORY"), "{unwatched:?}");
+
+    let Some(cgroup) = Cgroup::new(256) else { return };
+    let confined = cgroup.confine(lastgasp("doctor")).finish();
+    let line = confined.stdout.lines().find(|line| line.starts_with("  ok   memory")).unwrap();
+    assert!(line.contains("cgroup") && line.contains(", 256"), "{line}");
 }

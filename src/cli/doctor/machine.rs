@@ -9,9 +9,12 @@ use std::{env, fs, process, thread};
 use super::super::{Failure, load};
 use super::Finding;
 use crate::config::{self, Settings, places::places};
-use crate::report::{Bytes, Report, Rung};
+use crate::report::{Bytes, MemoryLimit, Report, Rung};
+use crate::sys::memory::facts::Subject;
 use crate::{Config, hooks};
 
+/// Free memory below which a report of a real host may not fit.
+const ROOM: u64 = 32 << 20;
 const OTHER_DIRECTORY: &[&str] = &["Set LASTGASP_DIR to a directory that this user owns."];
 
 pub(super) fn examine() -> Vec<Finding> {
@@ -126,6 +129,35 @@ fn ptrace(trial: &Report) -> Finding {
     Finding::note("ptrace", format!("reports will lack {reason}"), fix)
 }
 
-fn memory(_settings: &Settings) -> Vec<Finding> {
-    Vec::new()
+/// The limit at which the kernel kills, and any lower one at which it refuses an allocation.
+fn memory(settings: &Settings) -> Vec<Finding> {
+    let subject = Subject::new(Path::new("/proc/self"));
+    let describe = |limit: &MemoryLimit| format!("{}, {}", limit.name, Bytes(limit.bytes));
+    let is_tight = |limit: &MemoryLimit| limit.bytes.saturating_sub(limit.used.unwrap_or(0)) < ROOM;
+    let tight = |limit| {
+        let state = format!("{}, leaves little room for the reporter", describe(limit));
+        Finding::note("memory", state, &["Raise the limit, or expect reports without names."])
+    };
+    let killing = subject.nearest_killing_limit();
+    let mut findings = vec![match &killing {
+        None => Finding::note(
+            "memory",
+            "no limit can be read, so an OOM kill leaves no report",
+            &["Mount /proc."],
+        ),
+        Some(limit) if !settings.watch_memory => {
+            let state =
+                format!("{}, is not watched, so an OOM kill leaves no report", describe(limit));
+            Finding::note("memory", state, &["Unset LASTGASP_WATCH_MEMORY."])
+        }
+        Some(limit) if is_tight(limit) => tight(limit),
+        Some(limit) => Finding::good("memory", format!("{}, is watched", describe(limit))),
+    }];
+    let refusing = subject.refusing_limit(0);
+    let is_lower = |limit: &&MemoryLimit| killing.as_ref().is_none_or(|it| limit.bytes < it.bytes);
+    findings.extend(refusing.as_ref().filter(is_lower).map(|limit| match is_tight(limit) {
+        true => tight(limit),
+        false => Finding::good("memory", format!("{}, is where allocations fail", describe(limit))),
+    }));
+    findings
 }
