@@ -16,6 +16,7 @@ const MACHINERY_PREFIXES: &str = "std::panicking:: std::panic:: core::panicking:
     std::process::exit std::sys::pal::unix::abort_internal std::sys::pal::unix::os::exit \
     std::sys::exit:: std::thread::lifecycle:: std::thread::Builder::spawn \
     std::sys::thread::unix::Thread::new std::sys::pal::unix::thread::Thread::new \
+    std::sys::thread::unix::Thread>::new std::thread::Builder>::spawn \
     std::alloc::rust_oom std::alloc::default_alloc_error_hook alloc::alloc::handle_alloc_error \
     alloc::raw_vec::handle_error core::ops::function:: core::result::unwrap_failed \
     core::option::unwrap_failed core::option::expect_failed panic_abort:: panic_unwind:: \
@@ -86,6 +87,25 @@ fn mark(frames: &mut [Frame], system: &SystemModules) {
     }
     fold_callees_of_machinery(frames, system);
     fold_glue(frames);
+    fold_nif_wrapper(frames);
+}
+
+/// What `#[rustler::nif]` wraps a function in all has the attribute's line.
+fn fold_nif_wrapper(frames: &mut [Frame]) {
+    let is_entry =
+        |frame: &Frame| frame.function.as_ref().is_some_and(|f| f.ends_with("::nif_func"));
+    let Some(entry) = frames.iter().position(is_entry) else { return };
+    let place = (frames[entry].file.clone(), frames[entry].line);
+    let is_wrapper =
+        |frame: &Frame| frame.line.is_some() && (&frame.file, frame.line) == (&place.0, place.1);
+    // It stays where it is all there is: the NIF's body may have been inlined without a trace.
+    let Some(body) = frames[..entry].iter().position(|frame| frame.own_code && !is_wrapper(frame))
+    else {
+        return;
+    };
+    for frame in frames[body..=entry].iter_mut().filter(|frame| is_wrapper(frame)) {
+        (frame.machinery, frame.own_code) = (true, false);
+    }
 }
 
 /// Iterators and the like, inlined between two of the user's calls, and the `main` that rustc writes.
@@ -208,7 +228,7 @@ impl SystemModules {
 
 #[cfg(test)]
 mod tests {
-    use super::super::samples::{native, unnamed};
+    use super::super::samples::{at, native, unnamed};
     use super::*;
 
     /// One letter a frame: `m` for machinery, `o` for own code, `-` for neither.
@@ -248,6 +268,14 @@ mod tests {
     fn a_stripped_library_is_the_users_and_a_stripped_host_is_not() {
         let frames = vec![unnamed("libmy_nif.so", 16), unnamed("beam.smp", 32), Frame::default()];
         assert_eq!(roles(frames), "o--");
+    }
+
+    #[test]
+    fn rustlers_wrapper_is_folded_unless_it_is_the_only_place_known() {
+        let own = |name, line| at(native(name, "libmy_nif.so"), "/app/src/lib.rs", line);
+        let wrapper = [own("wrapper", 25), own("my_nif::_::nif_func", 25)];
+        assert_eq!(roles([&[own("my_nif::merge", 27)], &wrapper[..]].concat()), "omm");
+        assert_eq!(roles(wrapper.into()), "oo");
     }
 
     #[test]

@@ -30,7 +30,7 @@ pub(crate) struct Options {
 }
 
 const FRAMES_OF_CRASHED_THREAD: usize = 120;
-const FRAMES_ON_STANDARD_ERROR: usize = 12;
+const FRAMES_ON_STANDARD_ERROR: usize = 20;
 
 pub(crate) fn page(report: &Report, options: Options) -> Page {
     let mut page = Page::default();

@@ -4,6 +4,7 @@ use super::{Page, Style};
 use crate::report::{Frame, Language, counted, frame_name, frame_place, shortened};
 
 const LONGEST_NAME: usize = 160;
+const LONGEST_PARAMETERS: usize = 48;
 
 /// Frames keep their numbers in `report.json`, so a gap shows where some were folded.
 /// Beyond `room` frames, the middle of the stack is left out.
@@ -45,6 +46,21 @@ pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
     }
 }
 
+/// A long list of C++ parameters goes first.
+fn abridged(name: &str) -> String {
+    let mut depth = 0;
+    let opens_list = |&(_, c): &(usize, char)| {
+        depth += i32::from(c == ')') - i32::from(c == '(');
+        depth == 0
+    };
+    let list = name.strip_suffix(" const").unwrap_or(name);
+    let start = list.char_indices().rev().find(opens_list).filter(|&(_, c)| c == '(');
+    match start.filter(|&(start, _)| name.len() - start > LONGEST_PARAMETERS) {
+        Some((start, _)) => format!("{}(...)", shortened(&name[..start], LONGEST_NAME)),
+        None => shortened(name, LONGEST_NAME),
+    }
+}
+
 fn aside(page: &mut Page, text: &str) {
     page.line(Style::Faint, &format!("      ({text})"));
 }
@@ -56,8 +72,8 @@ pub(crate) fn describe(page: &mut Page, frame: &Frame, whole_name: bool) {
         Frame { own_code: true, .. } => Style::OwnCode,
         _ => Style::Normal,
     };
-    let limit = if whole_name { usize::MAX } else { LONGEST_NAME };
-    page.add(style, &shortened(&frame_name(frame), limit));
+    let name = frame_name(frame);
+    page.add(style, &if whole_name { name } else { abridged(&name) });
     if let Some(place) = frame_place(frame) {
         page.add(Style::Faint, " at ").add(Style::Place, &place);
     }

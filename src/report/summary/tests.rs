@@ -26,7 +26,10 @@ fn null_write() -> Report {
         Frame { inlined: true, source: Some("    cell.write(value);".into()), ..store },
         at(native("my_nif::merge", NIF), "src/lib.rs", 31),
         native("std::panicking::catch_unwind", NIF),
-        native("beam_jit_call_nif", "beam.smp"),
+        native(
+            "beam_jit_call_nif(process*, unsigned long (*)(enif_environment_t*, int), void*)",
+            "beam.smp",
+        ),
         Frame { line: None, file: None, ..erlang("Elixir.MyApp.Native:merge/2", 0) },
         erlang("Elixir.MyApp.Index:merge/2", 12),
         Frame { guess: true, ..unnamed("beam.smp", 0x5a0f3) },

@@ -24,6 +24,7 @@ pub fn take(step: &str) {
             Ok(dir) => println!("snapshot in {}", dir.display()),
             Err(error) => println!("snapshot failed: {error}"),
         },
+        "await_end_of_input" => std::io::stdin().lines().for_each(drop),
         "panic_hook" => std::panic::set_hook(Box::new(|info| println!("hook saw {info}"))),
         "on_thread" => std::thread::scope(|scope| {
             let worker = std::thread::Builder::new().name("worker".into());
