@@ -38,6 +38,8 @@ pub(crate) const SIGSEGV: i32 = 11;
 pub(crate) const SIGSYS: i32 = 31;
 pub(crate) const SI_KERNEL: i32 = 0x80;
 pub(crate) const SEGV_ACCERR: i32 = 2;
+const SEGV_MTEAERR: i32 = 8;
+const SEGV_MTESERR: i32 = 9;
 pub(crate) const BUS_ADRALN: i32 = 1;
 pub(crate) const BUS_ADRERR: i32 = 2;
 pub(crate) const FPE_INTDIV: i32 = 1;
@@ -106,6 +108,9 @@ impl Cause {
     }
 
     fn describe_access(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if (self.fault.signal, self.fault.code) == (SIGSEGV, SEGV_MTEAERR) {
+            return f.write_str("an earlier access had the wrong memory tag");
+        }
         let Some(address) = self.fault.known_address() else {
             return f.write_str(
                 "use of an address that cannot exist, or a misaligned or privileged instruction",
@@ -123,6 +128,11 @@ impl Cause {
             (SIGBUS, BUS_ADRERR) => "past the end of a mapped file",
             (SIGBUS, _) => "which the hardware could not serve",
             _ if address.0 < NEAR_NULL => "near null",
+            (_, SEGV_MTESERR) => "whose memory tag is not the pointer's",
+            // Only aarch64 gets this far: x86_64 faults at the jump itself.
+            _ if jumped && (1..=0xff).contains(&(address.0 >> 48)) => {
+                "a pointer that was overwritten or failed authentication"
+            }
             (_, SEGV_ACCERR) if jumped => "which is not code",
             (_, SEGV_ACCERR) => "which is protected",
             _ => "which is not mapped",

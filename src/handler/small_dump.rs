@@ -74,8 +74,11 @@ impl SmallDump {
                     dump.bytes.push(os::code_view(id, path).as_bytes());
                 }
             });
+            // Readers drop a module that overlaps another, and the vDSO can lie in a hole in the loader.
+            let earlier = self.modules.iter().take(self.module_count);
+            let size = earlier.map(|it| it.0 - module.image.base).fold(module.image.size, u64::min);
             if let Some(slot) = self.modules.get_mut(self.module_count) {
-                *slot = (module.image.base, module.image.size as u32, name, build_id);
+                *slot = (module.image.base, size as u32, name, build_id);
                 self.module_count = self.module_count.wrapping_add(1);
             }
         }

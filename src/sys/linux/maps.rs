@@ -22,9 +22,10 @@ pub(super) fn modules(maps: &[u8], memory: &dyn Memory, proc_dir: &Path) -> Vec<
     let named: Vec<_> = parse(maps)
         .filter(|(mapping, inode)| *inode != 0 || mapping.name == Path::new("[vdso]"))
         .collect();
-    let mut modules: Vec<Module> = Vec::new();
+    let (mut modules, mut last_inode) = (Vec::<Module>::new(), 0);
     for (index, (first, inode)) in named.iter().enumerate() {
-        let is_new = modules.last().is_none_or(|last| last.range().end <= first.range.start);
+        let is_new = *inode != last_inode
+            || modules.last().is_none_or(|last| last.range().end <= first.range.start);
         let mut same_file = named[index..]
             .iter()
             .take_while(|(_, other)| other == inode)
@@ -38,6 +39,12 @@ pub(super) fn modules(maps: &[u8], memory: &dyn Memory, proc_dir: &Path) -> Vec<
                 .filter(|image| code.range.start - image.base < image.size)
         });
         if let Some(image) = image {
+            // The kernel leaves the holes between segments unmapped. On aarch64 the loader's is wide
+            // enough for the vDSO.
+            if let Some(outer) = modules.last_mut() {
+                outer.size = outer.size.min(image.base - outer.base);
+            }
+            last_inode = *inode;
             let name = first.name.as_os_str().as_bytes();
             let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name));
             modules.push(Module {
