@@ -54,10 +54,9 @@ impl Trace {
 
     fn extend(&mut self, walker: &Walker, registers: &Registers) {
         let read = |address| OwnMemory.read_u64(address);
-        let is_covered = |address: u64| {
-            let tables = walker.tables.iter().find(|tables| tables.code.contains(&address));
-            tables.and_then(|tables| tables.covers(address)).is_some()
-        };
+        let tables = |address| walker.tables.iter().find(|tables| tables.code.contains(&address));
+        let is_covered = |address| tables(address).and_then(|it| it.covers(address)).is_some();
+        let is_endless = |address| tables(address).is_some_and(|it| it.is_endless(address));
         let mut state = cpu::unwind_registers(registers);
         let mut frame = Some(FrameAddress::from_instruction_pointer(registers.pc().0));
         if OwnMemory.read_u32(registers.pc()).is_none()
@@ -68,7 +67,9 @@ impl Trace {
         }
         // SAFETY: it is this thread's turn to report, so no other has the cache.
         let cache = unsafe { &mut *walker.cache.get() };
-        while let Some(callee) = frame.filter(|_| self.len < MOST_FRAMES) {
+        while let Some(callee) = frame.filter(|_| self.len < MOST_FRAMES)
+            && !is_endless(callee.address_for_lookup())
+        {
             let mut read_stack = |address| read(Address(address)).ok_or(());
             let caller = walker.unwinder.unwind_frame(callee, &mut state, cache, &mut read_stack);
             frame = caller.ok().flatten().and_then(FrameAddress::from_return_address);

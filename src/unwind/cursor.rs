@@ -9,7 +9,7 @@ pub(super) const REGISTER_COUNT: usize = 33;
 
 /// The DWARF numbers of the registers that have a role in unwinding.
 #[derive(Clone, Copy)]
-pub(super) struct Numbers {
+pub(crate) struct Numbers {
     pub fp: u16,
     pub sp: u16,
     pub pc: u16,

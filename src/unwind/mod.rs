@@ -23,6 +23,8 @@ mod window;
 use serde::{Deserialize, Serialize};
 
 use self::code::Code;
+pub(crate) use self::cursor::Numbers;
+pub(crate) use self::ordinary::MOST_REMEMBERED;
 use self::walk::Walk;
 use crate::process::{Address, Arch, Mapping, Memory, Module, Os, Registers};
 use crate::symbols::Symbolizer;

@@ -18,6 +18,9 @@ use super::tables::Slice;
 use super::window::Window;
 use crate::process::{Address, Arch, Module};
 
+/// framehop's stack of remembered states has four places, two of which may be taken already.
+pub(crate) const MOST_REMEMBERED: i32 = 2;
+
 /// One module's tables, in framehop's hands.
 #[derive(Clone)]
 pub(super) enum Framehop {
@@ -76,8 +79,6 @@ impl Framehop {
         bases: &BaseAddresses,
         entry: &FrameDescriptionEntry<Slice<'s>>,
     ) -> bool {
-        /// Its stack of remembered states has four places, two of which may be taken.
-        const DEEPEST: i32 = 2;
         let mut depth = 0;
         for mut program in
             [entry.cie().instructions(table, bases), entry.instructions(table, bases)]
@@ -85,7 +86,9 @@ impl Framehop {
             while let Ok(Some(instruction)) = program.next() {
                 match instruction {
                     CallFrameInstruction::NegateRaState => return false,
-                    CallFrameInstruction::RememberState if depth == DEEPEST => return false,
+                    CallFrameInstruction::RememberState if depth == MOST_REMEMBERED => {
+                        return false;
+                    }
                     CallFrameInstruction::RememberState => depth += 1,
                     CallFrameInstruction::RestoreState => depth -= 1,
                     _ => {}

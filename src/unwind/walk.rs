@@ -64,7 +64,7 @@ impl<'w, 'a> Walk<'w, 'a> {
             FoundBy::FramePointer => Some((frame.pc, Hop::FRAME_POINTER)),
             _ => None,
         });
-        // On aarch64 a frame record does not give the sp that a table's hop would start from.
+        // Not a mixture: on aarch64 a frame record does not give the sp that a table starts from.
         hops.collect::<Option<_>>()
             .filter(|_| cycle.iter().all(|at| at.found_by == cycle[0].found_by))
     }

@@ -11,6 +11,7 @@ use object::{Object, ObjectSection};
 use super::recording::{Recording, Sample};
 use super::stacks;
 use super::tables::STEPPED;
+use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, Stack};
 
 fn rounds(default: u64) -> impl Iterator<Item = Random> {
@@ -120,14 +121,14 @@ fn mutated_tables() {
         STEPPED.iter().flat_map(|it| [&it.eh_frame, &it.no_search_table, &it.debug_frame])
     {
         let mut recording = Recording { samples: Vec::new(), ..original.clone() };
-        let module =
-            recording.modules.iter_mut().find(|it| it.name().starts_with("cases")).unwrap();
+        let index = recording.modules.iter().position(|it| it.name().starts_with("cases")).unwrap();
+        let module = &mut recording.modules[index];
         let file = fs::read(&module.path).unwrap();
         let (targets, range) = (targets(&file), module.range());
         module.mapped_file = Some(path.clone());
         let inside = |sample: &&Sample| range.contains(&sample.registers.pc());
         let samples: Vec<_> = original.samples.iter().filter(inside).collect();
-        let mut changed = 0;
+        let (files, mut changed) = (Symbolizer::new(Vec::new()), 0);
         for mut random in rounds(100) {
             let mut mutated = file.clone();
             for _ in 0..1 << random.below(6) {
@@ -135,7 +136,9 @@ fn mutated_tables() {
                 mutate(&mut random, &mut mutated[target]);
             }
             fs::write(&path, mutated).unwrap();
-            recording.unwinding(|walker| {
+            // The other modules' files stay open; a new name makes this one be read again.
+            recording.modules[index].path = random.word().to_string().into();
+            recording.unwinding_with(&files, |walker| {
                 for _ in 0..8 {
                     let sample = *pick(&mut random, &samples);
                     let stack = walker.walk(sample);

@@ -97,7 +97,8 @@ impl Recording {
             samples.push(Sample::parse(arch, &mut rest));
         }
         let maps = String::from_utf8(read("maps").unwrap()).unwrap();
-        let mappings: Vec<_> = maps.lines().map(parse_mapping).collect();
+        let mappings: Vec<_> =
+            maps.lines().filter_map(|line| Mapping::parse(line.as_bytes())).collect();
         let mut modules: Vec<Module> = Vec::new();
         for Mapping { range, name, file_offset, .. } in &mappings {
             code.insert(
@@ -142,9 +143,13 @@ impl Recording {
 
     /// Calls `test` with a function that walks a stack. Tables are kept between its calls.
     pub fn unwinding<T>(&self, test: impl FnOnce(&Walker) -> T) -> T {
-        let (files, memory) = (Symbolizer::new(Vec::new()), Both(Default::default(), &self.code));
+        self.unwinding_with(&Symbolizer::new(Vec::new()), test)
+    }
+
+    pub fn unwinding_with<T>(&self, files: &Symbolizer, test: impl FnOnce(&Walker) -> T) -> T {
+        let memory = Both(Default::default(), &self.code);
         let Self { arch, modules, mappings, .. } = self;
-        let unwinder = Unwinder::new(Os::Linux, *arch, modules, mappings, &memory, &files);
+        let unwinder = Unwinder::new(Os::Linux, *arch, modules, mappings, &memory, files);
         test(&Walker { unwinder, memory: &memory })
     }
 
@@ -187,20 +192,6 @@ impl Memory for Both<'_> {
             0 => self.1.read_some(address, buffer),
             count => count,
         }
-    }
-}
-
-fn parse_mapping(line: &str) -> Mapping {
-    let fields: Vec<_> = line.splitn(6, ' ').collect();
-    let hex = |text| u64::from_str_radix(text, 16).unwrap();
-    let (start, end) = fields[0].split_once('-').unwrap();
-    Mapping {
-        range: Address(hex(start))..Address(hex(end)),
-        readable: fields[1].contains('r'),
-        writable: fields[1].contains('w'),
-        executable: fields[1].contains('x'),
-        file_offset: hex(fields[2]),
-        name: fields.get(5).map_or("", |name| name.trim()).into(),
     }
 }
 
