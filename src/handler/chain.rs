@@ -91,6 +91,8 @@ pub(super) fn report(context: &Context, fault: impl Fn(u32) -> Fault) {
             incident.message.print(format_args!("{cause}"));
             if incident.fault.signal == SIGABRT && incident.fault.raised {
                 last_words::explain_abort(incident, plan);
+                #[cfg(backend = "linux")]
+                super::vm_stderr::explain_abort(incident, plan);
             }
         };
         turn.report(Trigger::Signal, &context.registers(), describe, |_| {});

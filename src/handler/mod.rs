@@ -55,6 +55,8 @@ mod sketch;
 mod small_dump;
 #[cfg(backend)]
 pub(crate) mod stage0;
+#[cfg(backend = "linux")]
+pub(crate) mod vm_stderr;
 #[cfg(backend)]
 pub(crate) mod walk;
 

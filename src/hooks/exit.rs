@@ -6,10 +6,12 @@ use crate::handler::incident::{Incident, Trigger};
 use crate::handler::stage0::{self, Turn};
 use crate::handler::{cpu, dispositions, os, pressure, signals};
 use crate::hosts::FATAL_EXITS;
+use crate::report::Kind;
 use crate::sys::loaded;
 
 /// A host's fatal function is within this many frames of `exit`, and so is its signal handler's caller.
 const DEEPEST: usize = 64;
+const FATAL_ERROR: &[u8] = b"the host exited after a fatal error";
 
 pub(super) fn install() {
     // SAFETY: our library is never unloaded.
@@ -29,7 +31,7 @@ extern "C" fn at_exit() {
         !callers.is_empty() && (host.deadly)() && is_called_from(&callers)
     });
     if is_host_dying || is_inside_host_handler() {
-        report();
+        report(Kind::Abort, FATAL_ERROR);
     }
 }
 
@@ -39,7 +41,7 @@ pub(crate) extern "C" fn host_exit_now(status: i32) -> ! {
         stage0::wait_if_dying();
         pressure::withdraw_at_exit();
         if is_inside_host_handler() {
-            report();
+            report(Kind::Abort, FATAL_ERROR);
         }
     }
     os::exit(status)
@@ -63,12 +65,14 @@ fn is_called_from(functions: &[usize]) -> bool {
     found
 }
 
+/// Reports a death that no signal will tell of. The host then goes on to its end.
 #[inline(never)]
-fn report() {
+pub(crate) fn report(kind: Kind, message: &[u8]) {
     let registers = cpu::current_registers();
     if let Some(turn) = Turn::take() {
         let describe = |incident: &mut Incident, _: &_| {
-            incident.message.push(b"the host exited after a fatal error")
+            incident.kind = kind;
+            incident.message.push(message);
         };
         turn.report(Trigger::Exit, &registers, describe, |_| {});
         stage0::stand_down(turn);

@@ -1,6 +1,6 @@
 //! The frames and facts that a native unwinder cannot name. Each host is one module.
 
-mod beam;
+pub(crate) mod beam;
 mod lean;
 
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ pub(crate) struct FatalExit {
     pub deadly: fn() -> bool,
 }
 
-pub(crate) const FATAL_EXITS: [FatalExit; 2] = [beam::FATAL_EXIT, lean::FATAL_EXIT];
+pub(crate) const FATAL_EXITS: [FatalExit; 1] = [lean::FATAL_EXIT];
 
 /// A stopped process, as a host may read it.
 pub(crate) struct Scene<'a> {

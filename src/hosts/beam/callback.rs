@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::terms::INVALID_PID;
+use super::terms::is_pid;
 use super::words;
 use crate::process::{Address, Memory};
 
@@ -40,7 +40,7 @@ impl Callback {
                 return has_unload(memory, library).map(|_| Self::Load);
             }
             let stand_in = words::at(frame.start, index + ENV_WORDS as u64);
-            if owner != stand_in || tracee != 0 || memory.read_u64(owner)? != INVALID_PID {
+            if owner != stand_in || tracee != 0 || !is_pid(memory.read_u64(owner)?) {
                 return None;
             }
             // Before OTP 29 even a stripped VM exports the callers of `down` and `stop`.

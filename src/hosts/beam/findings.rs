@@ -3,11 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::callback::Callback;
+use super::death;
 use crate::process::Address;
 use crate::report::{Fact, Frame, HostFacts, Report, Thread};
 
-/// The VM's ways out, which say nothing of the cause.
-const MACHINERY: [&str; 6] = [
+/// The VM's ways into a NIF and out of life, which say nothing of the cause.
+const MACHINERY: [&str; 8] = [
+    "beam_jit_call_nif",
+    "erts_call_dirty_nif",
     "erts_exit",
     "erl_assert_error",
     "erts_alc_fatal_error",
@@ -54,7 +57,14 @@ impl Findings {
     pub fn explain(&self, report: &mut Report) {
         report.hosts.push(HostFacts { name: "beam".to_owned(), facts: self.facts.clone() });
         report.missing.extend_from_slice(&self.missing);
+        if let Some(size) = death::failed_allocation(&report.message) {
+            report.memory.failed_allocation = Some(size);
+        }
+        let was_announced = death::announced_death(report.message.as_bytes()).is_some();
         for thread in &mut report.threads {
+            if thread.crashed && was_announced {
+                drop_printing(&mut thread.frames);
+            }
             for frame in &mut thread.frames {
                 let name = frame.function.as_deref().unwrap_or_default();
                 frame.machinery |= MACHINERY.iter().any(|prefix| name.starts_with(prefix));
@@ -94,4 +104,13 @@ impl ThreadFindings {
         let place = place.unwrap_or(frames.len());
         frames.splice(place..place, self.calls.iter().cloned());
     }
+}
+
+/// An announced death is reported from inside the VM's call of `putc`, which is no part of the story.
+fn drop_printing(frames: &mut Vec<Frame>) {
+    let is_exit = |frame: &Frame| frame.function.as_deref() == Some("erts_exit");
+    let is_vm =
+        |frame: &Frame| frame.module.as_deref().is_some_and(|name| name.starts_with("beam"));
+    let first = frames.iter().position(is_exit).or_else(|| frames.iter().position(is_vm));
+    frames.drain(..first.unwrap_or(0));
 }

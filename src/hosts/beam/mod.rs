@@ -6,6 +6,7 @@
 mod arguments;
 mod callback;
 mod code;
+mod death;
 mod emulator;
 mod findings;
 mod globals;
@@ -20,21 +21,21 @@ mod thread;
 mod words;
 
 use code::Code;
+#[cfg(backend = "linux")]
+pub(crate) use death::announced_death;
 use emulator::Emulator;
 pub(super) use findings::Findings;
 use findings::ThreadFindings;
 use globals::Globals;
-use scheduler::{Schedulers, THREAD_DATA_REACH};
+use scheduler::Schedulers;
 use terms::Terms;
 use thread::SchedulerThread;
 
-use super::{FatalExit, Scene};
-use crate::process::{Address, Memory, Module, Thread, mapping_at, module_at};
+use super::Scene;
+use crate::process::{Address, Memory, Module, Thread, module_at};
 use crate::report::Fact;
 use crate::symbols::Symbolizer;
 use crate::unwind::{Bridge, RawFrame, Stack};
-
-pub(super) const FATAL_EXIT: FatalExit = FatalExit { callers: &[], deadly: || false };
 
 /// Parts of schedulers' thread names (`erl_process.c`, OTP 25 to 29).
 const SCHEDULER_NAMES: [&str; 4] = ["sched", "_dirty_", "erts_dcpus", "erts_dios"];
@@ -101,11 +102,7 @@ impl Inspector {
         let mut known = Schedulers::default();
         for (thread, native) in scene.process.threads.iter().zip(scene.stacks) {
             let (id, crashed) = (thread.id, thread.id == scene.crashed_thread);
-            let scheduler = match thread.thread_pointer {
-                Some(pointer) => known.of_thread(terms.memory, pointer),
-                None => near_thread_pointer(scene, native)
-                    .and_then(|near| Schedulers::default().of_thread(terms.memory, near)),
-            };
+            let scheduler = thread.thread_pointer.and_then(|at| known.of_thread(terms.memory, at));
             if let Some(scheduler) = scheduler {
                 let keep_arguments = scene.settings.keep_arguments;
                 let thread =
@@ -145,10 +142,4 @@ impl Inspector {
     fn is_in_nif_library(&self, address: Address) -> bool {
         module_at(&self.nif_libraries, address).is_some()
     }
-}
-
-/// For a thread that could not be stopped: its data is at the top of its stack's mapping.
-fn near_thread_pointer(scene: &Scene<'_>, native: &Stack) -> Option<Address> {
-    let stack = mapping_at(scene.process.mappings, native.frames.last()?.sp)?;
-    Some(stack.range.end - THREAD_DATA_REACH)
 }

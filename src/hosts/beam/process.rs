@@ -31,9 +31,10 @@ impl<'a> ErlangProcess<'a> {
         }
         let mut places = (9..16).flat_map(|top| (top + 1..top + 16).map(move |heap| (top, heap)));
         let (stack_top, heap) = places.find(|&(top, heap)| {
-            let [start, end, abandoned, size] = [0, 1, 2, 3].map(|field| fields[heap + field]);
-            let nested = [1 << 16, start, fields[top - 1], fields[top], end].is_sorted();
-            nested && start < end && (abandoned != 0 || size == (end - start) / 8)
+            let [start, end, _, size] = [0, 1, 2, 3].map(|field| fields[heap + field]);
+            let nested = [1 << 16, start, fields[top - 1], fields[top], end];
+            let is_block = nested.is_sorted() && nested.iter().all(|word| word % 8 == 0);
+            is_block && start < end && has_size(terms, Address(start), (end - start) / 8, size)
         })?;
         let mut process = Self { terms, address, fields, stack_top, heap, initial_call: None };
         process.initial_call = (process.instruction_field()..FIELDS - 4).find(|&index| {
@@ -109,4 +110,12 @@ impl<'a> ErlangProcess<'a> {
     fn instruction_field(&self) -> usize {
         self.heap + if self.heap - self.stack_top < 8 { 16 } else { 7 }
     }
+}
+
+/// While a collection is put off, the heap is an `ErlHeapFragment` (`erl_message.h`), whose size is
+/// kept before it. Later releases count one spare word.
+fn has_size(terms: &Terms<'_>, heap: Address, words: u64, recorded: u64) -> bool {
+    let fragment =
+        || terms.memory.read_u64(heap - 16).filter(|&size| size.wrapping_sub(words) <= 1);
+    recorded == words || fragment().is_some()
 }

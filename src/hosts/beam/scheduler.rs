@@ -4,7 +4,7 @@ use super::words;
 use crate::process::{Address, Memory};
 
 /// Thread-local data and the C library's record of the thread are this close to the thread pointer.
-pub(super) const THREAD_DATA_REACH: u64 = 2560;
+const THREAD_DATA_REACH: u64 = 2560;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum SchedulerKind {

@@ -5,8 +5,6 @@ use super::words;
 use crate::process::{Address, Memory};
 
 pub(super) const NIL: u64 = 0x3b;
-/// The id of the stand-in process that callbacks are given.
-pub(super) const INVALID_PID: u64 = !0xc;
 /// The longest file name that is read, in characters.
 const LONGEST_STRING: usize = 1024;
 

@@ -51,6 +51,8 @@ fn small_vm() -> Vec<u64> {
     );
     put(PROCESS, &[1 << 4 | 3, 0, 0, 0, at(SLOTS + 16)]);
     put(PROCESS + 10, &[at(HEAP), at(HEAP + 7)]);
+    // `arg_reg` and old arguments, which enclose the heap as its own bounds do.
+    put(PROCESS + 17, &[at(PROCESS + 18), at(SLOTS + 24), NIL, NIL]);
     put(PROCESS + 24, &[at(HEAP), at(HEAP + 10), 0, 10]);
     put(PROCESS + 50, &[atom(1), atom(2), 0, at(FUNCTION + 2)]);
     put(HEAP + 7, &[at(FUNCTION + 8), at(FUNCTION + 2), NIL]);

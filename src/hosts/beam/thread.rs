@@ -40,11 +40,12 @@ impl SchedulerThread<'_> {
         let process = self.scheduler.process.and_then(|at| ErlangProcess::read(self.terms, at));
         let jit = self.jit_frame(process.as_ref());
         let callback = self.callback();
+        let in_load = matches!(callback, Some((Callback::Load, _)));
         let mut found = ThreadFindings { id, callback, seam: self.seam(jit), ..Default::default() };
         if let Some(process) = &process {
             found.facts = self.process_facts(process);
             found.running = jit.and_then(|frame| name_jit_frame(frame, code));
-            match self.calls(process, jit, callback.is_some(), code) {
+            match self.calls(process, jit, in_load, code) {
                 Some(calls) => found.calls = calls,
                 None => {
                     miss("Erlang callers: the VM had not saved the process's stack at this point")
@@ -83,11 +84,11 @@ impl SchedulerThread<'_> {
         &self,
         process: &ErlangProcess<'_>,
         jit: Option<&RawFrame>,
-        in_callback: bool,
+        in_load: bool,
         code: &mut Code<'_>,
     ) -> Option<Vec<Frame>> {
         let (arch, memory) = (self.vm.emulator.arch, self.terms.memory);
-        let innermost = if self.scheduler.in_nif || in_callback {
+        let innermost = if self.scheduler.in_nif || in_load {
             None
         } else if self.scheduler.kind != SchedulerKind::Normal {
             code.running(process.saved_instruction())

@@ -1,5 +1,6 @@
 //! Starts, limits and judges the processes that the tests and benchmarks crash.
 
+pub mod beam;
 pub mod build;
 mod cgroup;
 pub mod hosts;

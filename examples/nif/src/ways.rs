@@ -1,0 +1,113 @@
+//! One function for each way to die. Each is wrong on purpose.
+
+use std::hint::black_box;
+use std::os::fd::AsRawFd;
+use std::{fs, ptr, thread, time};
+
+use rustler::NifUnitEnum;
+
+#[derive(Clone, Copy, Debug, NifUnitEnum)]
+pub enum Way {
+    NullWrite,
+    NullCall,
+    Overflow,
+    PastEndOfFile,
+    DoubleFree,
+    Abort,
+    FatalPanic,
+    HugeAllocation,
+    Leak,
+    /// Rustler turns this into an exception. The VM lives, and there is no report.
+    CaughtPanic,
+    /// The VM lives, and there is a report.
+    Snapshot,
+}
+
+pub fn die(way: Way) {
+    lastgasp::breadcrumb(&format!("about to try {way:?}"));
+    match way {
+        Way::NullWrite => null_write(),
+        Way::NullCall => null_call(),
+        Way::Overflow => _ = black_box(overflow(0)),
+        Way::PastEndOfFile => past_end_of_file(),
+        Way::DoubleFree => double_free(),
+        Way::Abort => std::process::abort(),
+        Way::FatalPanic => black_box(fatal_panic as extern "C" fn())(),
+        Way::HugeAllocation => drop(black_box(Vec::<u8>::with_capacity(1 << 60))),
+        Way::Leak => leak(),
+        Way::CaughtPanic => panic!("Rustler catches this"),
+        Way::Snapshot => drop(lastgasp::snapshot("asked for by the example").expect("a snapshot")),
+    }
+    // Keeps this frame on the stack: the calls above would be jumps otherwise.
+    black_box(way);
+}
+
+#[repr(C)]
+struct Row {
+    key: [u64; 3],
+    cell: u64,
+}
+
+#[inline(never)]
+fn null_write() {
+    let row: *mut Row = black_box(ptr::null_mut());
+    store_cell(row, 42);
+}
+
+#[inline(always)]
+fn store_cell(row: *mut Row, value: u64) {
+    // SAFETY: none; `row` is null.
+    unsafe { (*row).cell = value };
+}
+
+#[inline(never)]
+fn null_call() {
+    // SAFETY: none; there is no function at address zero.
+    let callback: extern "C" fn() -> u64 = unsafe { std::mem::transmute(black_box(0_usize)) };
+    black_box(callback());
+}
+
+#[inline(never)]
+fn overflow(depth: u64) -> u64 {
+    let scratch = black_box([depth; 8]);
+    if black_box(false) { depth } else { black_box(overflow(depth + 1)) + scratch[7] }
+}
+
+#[inline(never)]
+fn past_end_of_file() {
+    let path = std::env::temp_dir().join(format!("crashy-{}", std::process::id()));
+    let empty = fs::File::create_new(&path).expect("a temporary file");
+    fs::remove_file(path).expect("a temporary file");
+    // SAFETY: none; the mapping is longer than the file.
+    unsafe {
+        let (access, sharing) = (libc::PROT_READ, libc::MAP_SHARED);
+        let page = libc::mmap(ptr::null_mut(), 1, access, sharing, empty.as_raw_fd(), 0);
+        black_box(*page.cast::<u8>());
+    }
+}
+
+#[inline(never)]
+fn double_free() {
+    // SAFETY: none; the block is freed twice.
+    let block = unsafe {
+        let block = libc::malloc(24);
+        libc::free(black_box(block));
+        libc::free(black_box(block));
+        block
+    };
+    black_box(block);
+}
+
+/// A panic cannot unwind out of a C function.
+extern "C" fn fatal_panic() {
+    panic!("the index is out of date");
+}
+
+/// Takes memory until something stops it, so run it under a limit: `LASTGASP_MEMORY_LIMIT=500M`.
+#[inline(never)]
+fn leak() {
+    loop {
+        std::mem::forget(black_box(vec![1_u8; 1 << 20]));
+        thread::sleep(time::Duration::from_millis(2));
+    }
+}
