@@ -38,6 +38,20 @@ fn a_stripped_program_is_judged_alike() {
 }
 
 #[test]
+fn so_is_a_stripped_program_that_has_its_own_rust_runtime() {
+    let scratch = harness::tempdir().unwrap();
+    let program = scratch.path().join("refused");
+    let mut rustc = Command::new("rustc");
+    rustc.args(["-O", "-Cstrip=symbols", "-o"]).arg(&program);
+    build::succeed(rustc.arg(build::root().join("tests/fixtures/refused.rs")));
+    let run = |way| {
+        limited("-v", &program, way).env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so"))
+    };
+    out_of_memory(run("unhandled"));
+    assert_eq!(run("handled").finish().report().kind(), "abort");
+}
+
+#[test]
 fn a_handled_failure_leaves_no_report_and_labels_no_later_crash() {
     let run = |steps| limited("-v", &build::fixture("glutton"), steps).finish();
     assert_ended_well(&run("try=600"));

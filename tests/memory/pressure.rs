@@ -168,10 +168,10 @@ fn list_tells_a_killed_process_from_a_living_one() {
 #[test]
 fn with_no_room_for_the_reporter_a_raw_record_is_left_and_finished_later() {
     let Some(cgroup) = Cgroup::new(32) else { return };
-    let outcome = finish_in(&cgroup, glutton("take=16 leak=40"));
+    let outcome = finish_in(&cgroup, glutton("take=20 leak=8"));
     assert_eq!(outcome.report().json["written_by"], "handler");
     let shown = pressure_report(&outcome);
-    shown.frame("leak_a_little");
+    shown.frame("serve_requests");
     assert!(limit_name(&shown).ends_with(cgroup.name()));
     assert_eq!(cgroup.kills(), 1);
 }
@@ -211,4 +211,33 @@ fn the_watcher_can_be_turned_off() {
 fn the_watcher_does_not_keep_a_process_alive() {
     let run = glutton("end-main-thread").deadline(std::time::Duration::from_secs(20));
     assert_ended_well(&run.finish());
+}
+
+#[test]
+fn the_watcher_takes_no_signal_and_no_allocator_arena() {
+    let Some(cgroup) = Cgroup::new(256) else { return };
+    let running = cgroup.confine(glutton("take=212 wait")).start();
+    wait_for_notice(&running, 1);
+    let threads = fs::read_dir(format!("/proc/{}/task", running.child.id())).unwrap();
+    let mut statuses =
+        threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("status")).unwrap());
+    let watcher = statuses.find(|status| status.contains("lastgasp-memory")).unwrap();
+    let field = |name| watcher.split_once(name).unwrap().1.split_whitespace().next().unwrap();
+    let blocked = u64::from_str_radix(field("SigBlk:"), 16).unwrap();
+    let (hang_up, interrupt, terminate, child) = (1, 2, 15, 17);
+    assert!(
+        [hang_up, interrupt, terminate, child]
+            .iter()
+            .all(|signal| blocked >> (signal - 1) & 1 == 1)
+    );
+    assert!(field("VmSize:").parse::<u64>().unwrap() < (212 + 64) << 10, "{watcher}");
+    assert_ended_well(&running.finish());
+}
+
+#[test]
+fn a_crash_replaces_the_report_of_pressure() {
+    let Some(cgroup) = Cgroup::new(256) else { return };
+    let running = cgroup.confine(glutton("take=212 wait segfault")).start();
+    wait_for_notice(&running, 1);
+    assert_eq!(running.finish().report().kind(), "segfault");
 }

@@ -47,8 +47,10 @@ impl Alarm {
     }
 
     /// How much it may grow while we are not looking: at the very worst, half the margin is lost.
+    /// Once a report stands, a race matters less than the cost of looking.
     pub fn leash(&self, reading: &Reading, own: u64) -> Option<u64> {
-        Some(self.slack(reading, own)? + self.trigger(reading) / 2)
+        let leash = self.slack(reading, own)? + self.trigger(reading) / 2;
+        Some(if self.raised { leash * 4 } else { leash })
     }
 
     /// Takes in a reading, and returns whether a report is due.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::gauge::Gauge;
 use crate::handler::hold::Hold;
 use crate::handler::os;
-use crate::sys::memory::Census;
+use crate::sys::memory::{Census, Suspect};
 
 /// How long a slow leak is watched for, at most, in the hope of seeing it take a page.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -13,32 +13,45 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const HURRY: f64 = (256u64 << 20) as f64;
 const BETWEEN_COUNTS: Duration = Duration::from_micros(50);
 
-/// Returns the growing thread. It is held if it was running, and so is every other running thread.
+/// Returns the growing thread. It is held if it was running, and so is every other that is growing.
 ///
-/// A sleeping thread is never signalled, since its call would fail with `EINTR`.
+/// A sleeping thread is not signalled, since its call would fail with `EINTR`.
 pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Option<&Hold>) -> u32 {
-    let patience = Patience::new(gauge);
-    census.count();
-    let mut caught = census.leader().is_none_or(|leader| leader.running && rate > HURRY);
-    while !caught && patience.lasts(gauge) {
-        std::thread::sleep(BETWEEN_COUNTS);
-        census.count();
-        caught = census.leader().is_none_or(|leader| leader.running && leader.advanced);
-    }
-    let Some(leader) = census.leader() else { return os::process_id() };
-    if let Some(hold) = hold {
-        let first = Some(leader).filter(|leader| leader.running);
-        for thread in first.into_iter().chain(census.running()) {
+    let stop = |thread: &Suspect| {
+        let is_running = thread.is_still_running();
+        if let Some(hold) = hold.filter(|_| is_running) {
             hold.add(thread.id, thread.blocked_signals);
         }
-        // A thread that waits for a processor takes nothing meanwhile, and is worth waiting for.
-        let patience = Patience::new(gauge);
-        while !hold.wait_for(leader.id, Duration::from_micros(500)) && patience.lasts(gauge) {}
+        is_running
+    };
+    let (patience, mut is_first) = (Patience::new(gauge), true);
+    let leader = loop {
+        census.count(gauge.own);
+        let Some(leader) = census.leader() else { return os::process_id() };
+        let is_in_the_act = rate > HURRY || (leader.has_advanced() && !is_first);
+        if is_in_the_act && stop(&leader) {
+            break leader;
+        }
+        std::thread::sleep(BETWEEN_COUNTS);
+        is_first = false;
+        if !patience.lasts(gauge) {
+            stop(&leader);
+            break leader;
+        }
+    };
+    // With no earlier count to compare, any running thread may be growing.
+    for thread in census.all().filter(|thread| thread.score > 0 || leader.score == 0) {
+        stop(&thread);
     }
+    // A thread that waits for a processor takes nothing meanwhile, and is worth waiting for.
+    let patience = Patience::new(gauge);
+    while hold.is_some_and(|hold| !hold.wait_for(leader.id, Duration::from_micros(500)))
+        && patience.lasts(gauge)
+    {}
     leader.id
 }
 
-/// Runs out with time, or once waiting has cost an eighth of the headroom.
+/// Runs out with time, or once waiting has cost a quarter of the headroom.
 struct Patience {
     started: Instant,
     least_headroom: u64,
@@ -47,7 +60,7 @@ struct Patience {
 impl Patience {
     fn new(gauge: &mut Gauge) -> Self {
         gauge.glance();
-        Self { started: Instant::now(), least_headroom: gauge.headroom() / 8 * 7 }
+        Self { started: Instant::now(), least_headroom: gauge.headroom() / 4 * 3 }
     }
 
     fn lasts(&self, gauge: &mut Gauge) -> bool {

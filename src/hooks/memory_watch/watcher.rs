@@ -19,8 +19,8 @@ const LAST_REFRESH: Duration = Duration::from_secs(10);
 const SWAP_SURVEY: Duration = Duration::from_millis(100);
 /// How far past our own ceiling the fastest growth gets before we look.
 const CEILING_OVERSHOOT: u64 = 16 << 20;
-/// Bytes a second.
-const CALM: f64 = (64u64 << 20) as f64;
+/// A process is calm if its present growth leaves it this many seconds.
+const CALM: f64 = 10.0;
 
 pub(super) struct Watcher {
     watch_kernel: bool,
@@ -102,7 +102,7 @@ impl Watcher {
         if let Some((scope, reading)) = nearest
             && self.watch_kernel
             && !self.gauge.limits.has_swap()
-            && self.history.rate() < CALM
+            && self.history.rate() * CALM < reading.headroom as f64
         {
             self.pace.delegate(&self.gauge.limits, scope, &reading);
         }
@@ -125,7 +125,7 @@ impl Watcher {
         match self.nearness().filter(|&nearness| nearness <= 2 * FIRST_COUNT) {
             Some(nearness @ 1..=FIRST_COUNT) if self.counted_at.is_none_or(|at| nearness < at) => {
                 self.census.fade();
-                self.census.count();
+                self.census.count(self.gauge.own);
                 self.counted_at = Some(nearness);
             }
             Some(_) => {}

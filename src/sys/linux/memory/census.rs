@@ -16,28 +16,42 @@ pub(crate) struct Suspect {
     pub id: u32,
     /// Since the thread began, modulo 2^32.
     faults: u32,
-    /// Recent faults.
-    score: u32,
-    /// It faulted between the last two counts.
-    pub advanced: bool,
+    /// Between the last two counts.
+    new_faults: u32,
+    /// Its share of the process's recent growth, in bytes.
+    pub score: u64,
     /// It is on a processor, waiting for one, or waiting for a page: not in a call that a signal
     /// would interrupt.
     pub running: bool,
     pub blocked_signals: u32,
 }
 
+impl Suspect {
+    /// Whether it faulted between the last two counts.
+    pub fn has_advanced(&self) -> bool {
+        self.new_faults > 0
+    }
+
+    /// Asks again, since a count of many threads takes long enough for one to fall asleep.
+    pub fn is_still_running(&self) -> bool {
+        self.running && observe(self.id).is_some_and(|now| now.running)
+    }
+}
+
 /// The threads of this process, other than the one that counts.
 pub(crate) struct Census {
     threads: [Suspect; CAPACITY],
     count: usize,
+    /// Of the process, at the last count.
+    size: u64,
 }
 
 impl Census {
     pub fn new() -> Self {
-        Self { threads: [Suspect::default(); CAPACITY], count: 0 }
+        Self { threads: [Suspect::default(); CAPACITY], count: 0, size: 0 }
     }
 
-    /// Halves the weight of the faults counted so far.
+    /// Halves the weight of the growth counted so far.
     pub fn fade(&mut self) {
         self.threads[..self.count].iter_mut().for_each(|thread| thread.score /= 2);
     }
@@ -47,7 +61,9 @@ impl Census {
         self.count = 0;
     }
 
-    pub fn count(&mut self) {
+    /// Shares out the growth to `size` by the faults since the last count. A fault may bring in one
+    /// page or five hundred, or none that stays, so faults alone would mislead.
+    pub fn count(&mut self, size: u64) {
         let Ok(tasks) = File::open(libc::AT_FDCWD, c"/proc/self/task", libc::O_DIRECTORY) else {
             return;
         };
@@ -63,26 +79,26 @@ impl Census {
             let known = self.threads[seen..self.count].iter().position(|thread| thread.id == id);
             let at = known.map_or((self.count).min(CAPACITY - 1), |offset| seen + offset);
             let before = known.map_or(Suspect::default(), |_| self.threads[at]);
-            let taken = if baseline { 0 } else { now.faults.wrapping_sub(before.faults) };
-            self.threads[at] =
-                Suspect { score: before.score.saturating_add(taken), advanced: taken > 0, ..now };
+            let new_faults = if baseline { 0 } else { now.faults.wrapping_sub(before.faults) };
+            self.threads[at] = Suspect { score: before.score, new_faults, ..now };
             self.threads.swap(seen, at);
             self.count = self.count.max(at + 1);
             seen += 1;
         });
         self.count = seen;
+        let growth = size.saturating_sub(std::mem::replace(&mut self.size, size));
+        let faults: u64 = self.all().map(|thread| u64::from(thread.new_faults)).sum();
+        for thread in &mut self.threads[..seen] {
+            thread.score += growth / faults.max(1) * u64::from(thread.new_faults);
+        }
     }
 
     /// The thread that took the most of late.
     pub fn leader(&self) -> Option<Suspect> {
-        self.all().max_by_key(|thread| (thread.score, thread.faults))
+        self.all().max_by_key(|thread| (thread.score, thread.running, thread.faults))
     }
 
-    pub fn running(&self) -> impl Iterator<Item = Suspect> {
-        self.all().filter(|thread| thread.running)
-    }
-
-    fn all(&self) -> impl Iterator<Item = Suspect> {
+    pub fn all(&self) -> impl Iterator<Item = Suspect> {
         self.threads[..self.count].iter().copied()
     }
 }
