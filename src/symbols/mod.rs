@@ -9,6 +9,7 @@ mod files;
 mod image;
 mod lookup;
 mod names;
+mod pages;
 mod ranges;
 mod search;
 #[cfg(feature = "cli")]
@@ -137,4 +138,56 @@ impl Symbolizer {
 
 fn bytes_of(image: &Image) -> FileBytes {
     Arc::new(image.bytes)
+}
+
+#[cfg(all(test, backend = "linux"))]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[unsafe(no_mangle)]
+    static LASTGASP_SYMBOLS_TEST: [u8; 24] = [1; 24];
+
+    /// The module of this process that holds `pointer`, and `pointer` as an address.
+    fn own_module(pointer: *const ()) -> (Module, Address) {
+        let address = Address(pointer as u64);
+        let maps = std::fs::read("/proc/self/maps").unwrap();
+        let lines = maps.split(|&byte| byte == b'\n');
+        let maps: Vec<_> = lines.filter_map(crate::process::Mapping::parse).collect();
+        let path = crate::process::mapping_at(&maps, address).unwrap().name.clone();
+        let base = maps.iter().find(|mapping| mapping.name == path).unwrap().range.start;
+        (Module { base, mapped_file: Some(path.clone()), path, ..Module::default() }, address)
+    }
+
+    #[test]
+    fn finds_exported_and_private_names_where_the_loader_put_them() {
+        let symbols = Symbolizer::default();
+        let (libc, getpid) = own_module(libc::getpid as *const ());
+        assert_eq!(symbols.find(&libc, "getpid").unwrap().0, getpid);
+        assert_eq!(symbols.find(&libc, "getpi"), None);
+        let (own, variable) = own_module((&raw const LASTGASP_SYMBOLS_TEST).cast());
+        assert_eq!(symbols.find(&own, "LASTGASP_SYMBOLS_TEST"), Some((variable, 24)));
+        assert_eq!(symbols.find(&own, "getpid"), None, "an import has no address here");
+    }
+
+    #[test]
+    fn after_the_deadline_there_are_names_and_a_word_on_the_lines() {
+        let (module, address) = own_module(own_module as *const ());
+        for (allowed, has_lines) in [(Duration::from_secs(600), true), (Duration::ZERO, false)] {
+            let symbols = Symbolizer::until(Instant::now() + allowed);
+            let symbol = symbols.resolve(&module, address, Detail::Lines).pop().unwrap();
+            assert_eq!(symbol.function.unwrap(), "lastgasp::symbols::tests::own_module");
+            assert_eq!(symbol.line.is_some(), has_lines);
+            assert_eq!(symbols.missing().concat().contains("`lastgasp show` adds"), !has_lines);
+        }
+    }
+
+    #[test]
+    fn a_path_alone_proves_nothing() {
+        let (module, address) = own_module(own_module as *const ());
+        let (module, symbols) = (Module { mapped_file: None, ..module }, Symbolizer::default());
+        assert_eq!(symbols.resolve(&module, address, Detail::Lines), []);
+        assert!(symbols.missing()[0].contains("no build id"), "{:?}", symbols.missing());
+    }
 }

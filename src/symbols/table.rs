@@ -1,18 +1,15 @@
 //! Symbol tables. A symbol names an address only if its own extent holds it.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::OnceCell;
 use std::ffi::CStr;
 
-use object::elf::{self, Sym64};
-use object::read::elf::Sym;
+use object::elf::{self, FileHeader64, Sym64};
+use object::read::elf::{GnuHashTable, Sym, VersionTable};
 use object::read::macho::Nlist;
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, SectionKind, macho};
 
 use super::image::{Elf, MachO};
-use super::ranges::RangeMap;
-
-/// Sorting a table costs about as much as this many passes over it. Most crashes need fewer.
-const PASSES_BEFORE_SORTING: u32 = 40;
+use super::pages::PageIndex;
 
 /// Which of several names for one address is the public one: the lowest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,25 +33,31 @@ enum Entries {
     MachO(Vec<Entry>),
 }
 
+type Header = FileHeader64<LittleEndian>;
+type ElfTable = object::read::elf::SymbolTable<'static, Header>;
+
 pub(super) struct SymbolTable {
     /// It lists only what the module exports.
     pub is_dynamic: bool,
     entries: Entries,
     strings: &'static [u8],
-    passes: Cell<u32>,
-    sorted: OnceCell<RangeMap>,
+    by_address: OnceCell<PageIndex>,
+    /// The dynamic linker's own index, which spares a search the 24 MB of names in Lean's library.
+    by_name: Option<(GnuHashTable<'static, Header>, ElfTable)>,
 }
 
 impl SymbolTable {
     fn new(entries: Entries, strings: &'static [u8], is_dynamic: bool) -> Self {
-        Self { is_dynamic, entries, strings, passes: Cell::new(0), sorted: OnceCell::new() }
+        Self { is_dynamic, entries, strings, by_address: OnceCell::new(), by_name: None }
     }
 
     pub fn of_elf(file: &Elf<'static>) -> Vec<Self> {
         let tables = [(file.elf_dynamic_symbol_table(), true), (file.elf_symbol_table(), false)];
         let tables = tables.into_iter().filter_map(|(table, is_dynamic)| {
             let strings = file.section_by_index(table.string_section()).ok()?.data().ok()?;
-            Some(Self::new(Entries::Elf(table.symbols()), strings, is_dynamic))
+            let hash = file.elf_section_table().gnu_hash(LittleEndian, file.data()).ok().flatten();
+            let by_name = hash.filter(|_| is_dynamic).map(|(hash, _)| (hash, *table));
+            Some(Self { by_name, ..Self::new(Entries::Elf(table.symbols()), strings, is_dynamic) })
         });
         tables.collect()
     }
@@ -107,24 +110,12 @@ impl SymbolTable {
 
     /// The names of the function that holds `address`: more than one if it has aliases.
     pub fn functions_at(&self, address: u64) -> Vec<(&'static [u8], Binding)> {
-        let extent = |entry: &Entry| entry.start..entry.start.saturating_add(entry.size.max(1));
-        self.passes.set(self.passes.get().saturating_add(1));
-        let found: Vec<_> = if self.passes.get() <= PASSES_BEFORE_SORTING {
-            let holding = (0..self.len()).filter(|&index| {
-                let (start, size) = self.extent(index);
-                address.wrapping_sub(start) < size.max(1)
-            });
-            holding.filter_map(|index| self.function(index)).collect()
-        } else {
-            let sorted = self.sorted.get_or_init(|| {
-                let mut map = RangeMap::default();
-                let functions = (0..self.len()).filter_map(|i| Some((self.function(i)?, i)));
-                functions.for_each(|(entry, index)| map.insert(extent(&entry), index));
-                map.sort();
-                map
-            });
-            sorted.at(address).filter_map(|index| self.function(index)).collect()
-        };
+        let index = || PageIndex::new((0..self.len()).map(|index| self.extent(index)));
+        let holding = self.by_address.get_or_init(index).near(address).filter(|&index| {
+            let (start, size) = self.extent(index);
+            address.wrapping_sub(start) < size.max(1)
+        });
+        let found: Vec<_> = holding.filter_map(|index| self.function(index)).collect();
         let innermost = found.iter().map(|entry| entry.start).max();
         let aliases = found.iter().filter(|entry| Some(entry.start) == innermost);
         aliases.filter_map(|entry| Some((self.name(entry)?, entry.binding))).collect()
@@ -132,6 +123,12 @@ impl SymbolTable {
 
     /// The address and size of the function or variable with this name.
     pub fn find(&self, name: &str) -> Option<(u64, u64)> {
+        if let Some((hashes, table)) = &self.by_name {
+            let (name, versions) = (name.as_bytes(), VersionTable::default());
+            let (index, _) =
+                hashes.find(LittleEndian, name, elf::gnu_hash(name), None, table, &versions)?;
+            return self.entry(index.0).map(|entry| (entry.start, entry.size));
+        }
         let mut entries = (0..self.len()).filter_map(|index| self.entry(index));
         let found = entries.find(|entry| {
             let text = self.strings.get(entry.name as usize..).unwrap_or_default();
