@@ -134,10 +134,10 @@ unsafe extern "C" fn realloc(old: *mut c_void, size: usize) -> *mut c_void {
             match room {
                 Some(room) => new.copy_from_nonoverlapping(old, room),
                 None => {
-                    drop(OwnMemory.read_some(
+                    OwnMemory.read_some(
                         Address::of(old),
                         std::slice::from_raw_parts_mut(new.cast(), size),
-                    ))
+                    );
                 }
             }
             free(old);

@@ -20,21 +20,21 @@ pub(super) fn prepare(frame_size: usize) {
     serve_this_thread();
 }
 
-pub(super) fn serve_this_thread() {
+fn serve_this_thread() {
     let has_key = signal_stacks::KEY.load(SeqCst) != u32::MAX;
     if let Some(stack) =
         has_key.then(|| signal_stacks::replacement_for(&os::signal_stack(), true)).flatten()
     {
         os::restore_signal_stack(&stack);
     }
+}
+
+/// [`serve_this_thread`], for one that has yet to run the host's code.
+pub(super) fn serve_new_thread() {
+    serve_this_thread();
     // The kernel kills for a blocked fault without calling any handler. Where the host has none, letting
     // the signal in ends the process in the same way.
-    let is_unhandled = |&signal: &i32| {
-        signal != libc::SIGABRT && dispositions::of(signal).handler() == libc::SIG_DFL
-    };
-    let unhandled = os::FATAL_SIGNALS
-        .into_iter()
-        .filter(is_unhandled)
-        .fold(0, |set, signal| set | os::bit(signal));
-    os::mask_signals(libc::SIG_UNBLOCK, unhandled);
+    let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE].into_iter();
+    let unhandled = faults.filter(|&signal| dispositions::of(signal).handler() == libc::SIG_DFL);
+    os::mask_signals(libc::SIG_UNBLOCK, unhandled.fold(0, |set, signal| set | os::bit(signal)));
 }

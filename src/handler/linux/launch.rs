@@ -14,6 +14,7 @@ use libc::{AT_FDCWD, CLONE_VFORK, CLONE_VM, O_RDONLY, SIGKILL};
 
 use super::os::{self, File, syscall};
 use super::signals;
+use crate::handler::guard;
 use crate::handler::incident::{Incident, PathText, Plan};
 use crate::handler::stage0::Stack;
 use crate::handler::text::Text;
@@ -93,8 +94,10 @@ pub(crate) fn run_reporter(
         Job { incident, plan, exec_stack, go: 0.into(), running: 1.into(), reporter: 0.into() };
     // Untraced, because a debugger would take it for a thread.
     let flags = CLONE_VM | libc::CLONE_UNTRACED | libc::CLONE_CHILD_CLEARTID;
-    let supervisor = spawn(supervise, Stack::top(&raw mut stacks.supervisor), flags, &job)
-        .ok_or(Failure::NoProcess)?;
+    let (stack, mut supervisor) = (Stack::top(&raw mut stacks.supervisor), None);
+    // A seccomp filter may answer with SIGSYS.
+    guard::attempt(|| supervisor = spawn(supervise, stack, flags, &job));
+    let supervisor = supervisor.ok_or(Failure::NoProcess)?;
     // Yama lets a named process and its descendants trace us. The grant ends with that process.
     syscall!(SYS_prctl, libc::PR_SET_PTRACER, supervisor).ok();
     job.go.store(1, SeqCst);

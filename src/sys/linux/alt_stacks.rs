@@ -42,7 +42,7 @@ pub(super) unsafe extern "C" fn host_pthread_create(
         unsafe {
             let (main, argument) = start.cast::<(ThreadMain, *mut c_void)>().read();
             libc::free(start);
-            thread_start::serve_this_thread();
+            thread_start::serve_new_thread();
             main(argument)
         }
     }

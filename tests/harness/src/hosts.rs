@@ -41,3 +41,10 @@ pub fn skip<T>(reason: &str) -> Option<T> {
     writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test")).ok();
     None
 }
+
+/// Whether this process can make namespaces and mounts. If not, it says so, and in CI panics.
+pub fn is_root() -> bool {
+    // SAFETY: it has no preconditions.
+    let is_root = unsafe { libc::geteuid() } == 0;
+    is_root || skip::<()>("part of it needs root").is_some()
+}

@@ -6,6 +6,7 @@ mod cgroup;
 pub mod hosts;
 mod report;
 mod run;
+pub mod victim;
 
 pub use cgroup::Cgroup;
 pub use report::Report;

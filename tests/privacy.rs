@@ -1,0 +1,111 @@
+//! What a report must not hold, and what the directory must not become.
+
+use std::fs;
+use std::os::unix::fs::{chown, symlink};
+
+use harness::victim::{executable, host};
+use harness::{Report, Run, hosts};
+
+const VARIABLE: &str = "hunter2-9f86d081884c7d659a2feaa0c55ad015";
+const ARGUMENT: &str = "cookie-3a7bd3e2360a";
+const SET_LATER: &str = "set-after-start-5b1f0c";
+const STACK_DATA: &str = "plain stack data";
+
+fn with_secrets(before: &str, death: &str) -> Run {
+    let steps =
+        format!("ignore={ARGUMENT} load init set_secret {before} with_secrets_on_stack={death}");
+    host(&steps).env("API_TOKEN", VARIABLE).env("LANG", "en_GB.UTF-8")
+}
+
+fn holds(report: &Report, text: &str) -> bool {
+    let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::read_dir(&report.dir).unwrap().any(|file| {
+        let bytes = fs::read(file.unwrap().path()).unwrap();
+        [text.as_bytes(), &wide]
+            .iter()
+            .any(|needle| bytes.windows(needle.len()).any(|window| window == *needle))
+    })
+}
+
+#[test]
+fn no_rung_keeps_the_environment_or_the_arguments() {
+    for before in ["", "deny=execve", "deny=ptrace", "deny=clone"] {
+        for death in ["null_write", "overflow", "new_thread=abort", &format!("panic={VARIABLE}")] {
+            let outcome = with_secrets(before, death).finish();
+            let report = outcome.report();
+            for secret in [VARIABLE, ARGUMENT, SET_LATER] {
+                assert!(
+                    !holds(&report, secret) && !holds(&report, &secret[6..]),
+                    "{before} {death}: {secret}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_allow_list_is_kept_and_the_rest_on_request() {
+    let outcome = with_secrets("", "null_write").finish();
+    assert_eq!(outcome.report().json["process"]["environment"]["LANG"], "en_GB.UTF-8");
+    let outcome = with_secrets("", "null_write").env("LASTGASP_KEEP_ENVIRONMENT", "yes").finish();
+    assert_eq!(outcome.report().json["process"]["environment"]["API_TOKEN"], VARIABLE);
+    assert!(!holds(&outcome.report(), ARGUMENT));
+    let outcome = with_secrets("", "null_write").env("LASTGASP_KEEP_COMMAND_LINE", "yes").finish();
+    assert!(holds(&outcome.report(), ARGUMENT) && !holds(&outcome.report(), VARIABLE));
+}
+
+#[test]
+fn scrubbing_removes_stack_data_and_keeps_the_frames() {
+    for before in ["", "deny=clone"] {
+        assert!(holds(&with_secrets(before, "null_write").finish().report(), STACK_DATA));
+        let outcome =
+            with_secrets(before, "null_write").env("LASTGASP_SCRUB_STACKS", "on").finish();
+        assert!(!holds(&outcome.report(), STACK_DATA) && outcome.report().frames().len() > 4);
+    }
+}
+
+#[test]
+fn a_symlink_or_another_users_directory_is_refused() {
+    for name in ["reports", "reports/"] {
+        let run = executable("init").env("LASTGASP_DIR", name);
+        symlink(".", run.scratch().join("reports")).unwrap();
+        assert!(run.finish().stdout.contains("it is a symlink"));
+    }
+    if hosts::is_root() {
+        let run = executable("init");
+        fs::create_dir(run.scratch().join("reports")).unwrap();
+        chown(run.scratch().join("reports"), Some(65534), None).unwrap();
+        assert!(run.finish().stdout.contains("belongs to another user"));
+    }
+}
+
+#[test]
+fn a_crash_loop_is_bounded_and_keeps_the_first_of_each_bug() {
+    for before in ["", "deny=clone"] {
+        let dir = harness::tempdir().unwrap();
+        fs::create_dir(dir.path().join(".not ours")).unwrap();
+        fs::write(dir.path().join("notes.txt"), "mine").unwrap();
+        let crash = |death: &str| {
+            let run = host(&format!("load init {before} {death}")).env("LASTGASP_MAX_REPORTS", "3");
+            run.env("LASTGASP_DIR", dir.path()).finish().pid
+        };
+        let pids =
+            ["wild_read", "null_write", "null_write", "null_write", "null_write", "null_write"]
+                .map(crash);
+        let kept: Vec<_> = Report::all_in(dir.path())
+            .iter()
+            .map(|report| report.json["process"]["id"].clone())
+            .collect();
+        assert_eq!(kept, [pids[0], pids[1], pids[5]], "{before}");
+        assert!(dir.path().join("notes.txt").exists() && dir.path().join(".not ours").exists());
+    }
+}
+
+#[test]
+fn the_dump_keeps_to_its_cap() {
+    let outcome =
+        host("idle_threads=300 load init overflow").env("LASTGASP_MAX_DUMP_SIZE", "256K").finish();
+    let report = outcome.report();
+    assert!(fs::metadata(report.dump()).unwrap().len() <= 256 << 10);
+    assert!(report.threads().len() == 301 && report.missing().contains("LASTGASP_MAX_DUMP_SIZE"));
+}
