@@ -179,7 +179,9 @@ fn overflow_is_caught_on_every_kind_of_thread() {
                 .filter(|frame| frame["repeat"].as_u64() > Some(100))
                 .collect();
             assert_eq!(folded.len(), cycle.len(), "{}", report.summary);
-            cycle.iter().for_each(|name| report.assert_calls(&[name, "enter_recursion", "by_name"]));
+            cycle
+                .iter()
+                .for_each(|name| report.assert_calls(&[name, "enter_recursion", "by_name"]));
         }
     }
 }

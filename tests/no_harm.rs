@@ -162,7 +162,7 @@ fn the_jvm_keeps_its_null_checks_whoever_comes_first() {
         build::root().join("tests/fixtures/NullChecks.java"),
     );
     let jvm = || Run::new(&java).args(["-Xmx128m", "-XX:-CreateCoredumpOnCrash"]).arg(&source);
-    for run in [jvm().arg(&plugin), jvm().env("LD_PRELOAD", &plugin)] {
+    for run in [jvm().arg(build::fixture("libvictim.so")), jvm().env("LD_PRELOAD", &plugin)] {
         let outcome = run.finish();
         assert_eq!(
             (outcome.ending, outcome.stdout.as_str()),
@@ -172,7 +172,7 @@ fn the_jvm_keeps_its_null_checks_whoever_comes_first() {
         );
         assert!(outcome.report_dir().exists() && outcome.reports().is_empty());
     }
-    let outcome = jvm().arg(&plugin).env("THEN_CRASH", "1").finish();
+    let outcome = jvm().arg(build::fixture("libvictim.so")).env("THEN_CRASH", "1").finish();
     assert!(
         outcome.ending == Exit(1) && outcome.stdout.contains("A fatal error has been detected"),
         "{outcome:?}"

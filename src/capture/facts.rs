@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::notes::NotesAt;
-use crate::handler::privacy::{self, Secrets};
+use crate::handler::privacy;
 use crate::handler::time::Utc;
 use crate::process::{self, Address, Memory};
 use crate::report::{self, Breadcrumb, FORMAT, Kind, ProcessFacts, Report, Rung, Signal};
@@ -133,12 +133,6 @@ fn process_facts(target: &Target, incident: &Incident, plan: &Plan) -> ProcessFa
         command_line: target.command_line().into_iter().take(kept).collect(),
         instance: target.instance(),
     }
-}
-
-pub(super) fn redact_message(message: &mut String, secrets: &Secrets) {
-    let mut bytes = std::mem::take(message).into_bytes();
-    secrets.blank_message(&mut bytes);
-    *message = text(&bytes);
 }
 
 fn text(bytes: &[u8]) -> String {

@@ -42,8 +42,7 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
     let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
     let mut held = stop_at_once.then_some(stopped);
 
-    let secrets = secrets(target, plan);
-    dump.redact(&secrets, target, &plan.settings);
+    dump.redact(&secrets(target, plan), target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, rung);
     memory::add_facts(&mut evidence.facts.memory, target, &incident);
     let mut written = None;
@@ -56,8 +55,6 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
             (None, Some((report, _))) => report,
             (None, None) => continue,
         };
-        facts::redact_message(&mut report.message, &secrets);
-        facts::redact_message(&mut evidence.facts.message, &secrets);
         if detail == Detail::Names {
             report.missing.push(NO_LINES.into());
         }

@@ -12,7 +12,7 @@ use super::dispositions::{self, Disposition};
 use super::guard::{self, OwnMemory};
 use super::incident::{Incident, PLAN, Trigger};
 use super::machine::Context;
-use super::stage0::Turn;
+use super::stage0::{self, Turn};
 use super::walk::Trace;
 use super::{last_words, os};
 
@@ -38,6 +38,15 @@ pub(crate) fn offer_to_host(
         std::mem::transmute::<usize, Handler>(host.handler())(signal, info, context);
     }
     OPEN_OFFERS.fetch_sub(1, SeqCst);
+}
+
+/// Deals with a signal that arrives while this thread is reporting. A fault or an abort is ours, and
+/// abandons the step. One sent from outside can add nothing to a death that is under way.
+pub(super) fn is_during_own_step(signal: i32, is_fault: bool, context: &mut Context) -> bool {
+    match is_fault || signal == SIGABRT {
+        true => guard::recover(context),
+        false => guard::is_active() && stage0::is_dying(),
+    }
 }
 
 /// A handler that gives up often restores the default action and raises the signal again.

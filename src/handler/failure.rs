@@ -4,6 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Failure {
     NoProcess,
+    NoDescriptors,
     Crashed,
     Killed,
     Late,
@@ -14,6 +15,7 @@ impl Failure {
     pub fn reason(self) -> &'static str {
         match self {
             Self::NoProcess => "no new process could be started for the reporter",
+            Self::NoDescriptors => "the hard limit on descriptors is too low for the reporter",
             Self::Crashed => "the reporter crashed",
             Self::Killed => "the reporter was killed",
             Self::Late => "the reporter missed its deadline",

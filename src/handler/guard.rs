@@ -40,10 +40,15 @@ pub(crate) unsafe fn attempt_on<F: FnMut()>(stack_top: usize, mut step: F) -> bo
     finished
 }
 
+/// Whether this thread is inside [`attempt`].
+pub(super) fn is_active() -> bool {
+    let thread = THREAD.load(SeqCst);
+    thread != 0 && thread == os::thread_id()
+}
+
 /// If this thread is inside [`attempt`], makes the return from the signal leave it.
 pub(super) fn recover(context: &mut machine::Context) -> bool {
-    let thread = THREAD.load(SeqCst);
-    let ours = thread != 0 && thread == os::thread_id();
+    let ours = is_active();
     if ours {
         machine::redirect(context, cpu::give_up as *const () as usize, ESCAPE.load(SeqCst));
     }

@@ -93,9 +93,12 @@ impl Secrets {
         self.blank_if(bytes, |_| true);
     }
 
-    /// Overwrites every secret in a message but for paths, which name source files there too.
+    /// Overwrites the secrets in a panic's message that look like tokens. Plain words and paths stay, or
+    /// an argument such as `server` would blank that word in any message.
     pub fn blank_message(&self, message: &mut [u8]) {
-        self.blank_if(message, |secret| !secret.starts_with(b"/"));
+        self.blank_if(message, |secret| {
+            !secret.starts_with(b"/") && secret.iter().any(u8::is_ascii_digit)
+        });
     }
 
     fn blank_if(&self, bytes: &mut [u8], wanted: impl Fn(&[u8]) -> bool) {

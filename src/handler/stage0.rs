@@ -14,6 +14,7 @@ use super::text::Text;
 use super::walk::Trace;
 use super::{Failure, directory, launch, os};
 use crate::process::Registers;
+use crate::report::Kind;
 use crate::report::store::{DUMP, JSON, SUMMARY};
 
 pub(crate) use super::small_dump::{RED_ZONE, start_of_stack};
@@ -121,6 +122,11 @@ impl Turn {
     }
 }
 
+/// Whether this thread is reporting a death.
+pub(super) fn is_dying() -> bool {
+    DYING.load(SeqCst) == ticket()
+}
+
 /// Holds a thread that would end the process while another is dying, since that would change the
 /// exit status and cut the report short.
 pub(crate) fn wait_if_dying() {
@@ -196,7 +202,7 @@ impl Workspace {
         let trace = Trace::of(&self.incident.registers);
         let has_secrets =
             guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
-        if has_secrets {
+        if has_secrets && self.incident.kind == Kind::Panic {
             self.secrets.blank_message(self.incident.message.as_bytes_mut());
         }
         let id = self.incident.id();

@@ -84,7 +84,7 @@ pub(super) const ROWS: &[Row] = &[
     row("Our descriptor closed and reused", "load init reuse_descriptors null_write"),
     row("A hard limit of no descriptors", "load init forbid_descriptors null_write").leaves(Left::StandardError, ""),
     row("A file size limit of 0", "load init limit_file_size null_write"),
-    row("A 16 KiB stack limit", "load init limit_stack null_write"),
+    row("A 16 KiB stack limit", "load init limit_stack null_write").leaves(Left::Fork, "exec was denied"),
     // Permissions.
     row("ptrace denied by seccomp", "idle_threads=1 load init deny=ptrace null_write").lacks("ptrace was denied"),
     row("ptrace fatal under seccomp", "idle_threads=1 load init kill_for=ptrace null_write").lacks("ptrace is forbidden"),

@@ -88,6 +88,11 @@ pub(crate) fn run_reporter(
     plan: &Plan,
     stacks: &mut Stacks,
 ) -> Result<(), Failure> {
+    /// Its six, and those that it opens at one time.
+    const DESCRIPTORS: u64 = 10;
+    if matches!(os::limit(libc::RLIMIT_NOFILE as _), [_, ..DESCRIPTORS]) {
+        return Err(Failure::NoDescriptors);
+    }
     let deadline = os::uptime().saturating_add(plan.settings.deadline);
     let exec_stack = Stack::top(&raw mut stacks.exec);
     let job =

@@ -119,19 +119,33 @@ pub(crate) fn loaded<'a>(
     let read = move |entry: Address| unsafe { read_value::<[Address; 4]>(memory, entry) };
     let entries = std::iter::successors(first.and_then(read), move |&[.., next]| read(next));
     let libraries = entries.skip(1).take(MOST_ENTRIES).filter_map(move |[bias, name, ..]| {
-        let mut path = Text::EMPTY;
-        path.fill(usize::MAX, |room| read_string(memory, name, room));
-        Some(Loaded { image: Image::at(memory, bias)?, path })
+        Some(Loaded { image: Image::at(memory, bias)?, path: absolute_path(memory, name) })
     });
     let started_as = landmarks.startup_strings.1;
     let executable = executable.map(|image| {
-        let mut path: PathText = os::read_link(c"/proc/thread-self/exe");
-        if path.is_empty() {
-            path.fill(usize::MAX, |room| read_string(memory, started_as, room));
+        let path: PathText = os::read_link(c"/proc/thread-self/exe");
+        Loaded {
+            image,
+            path: if path.is_empty() { absolute_path(memory, started_as) } else { path },
         }
-        Loaded { image, path }
     });
     executable.into_iter().chain(libraries)
+}
+
+/// The path at `name`. A relative one is taken from the working directory, which may have changed
+/// since; readers check the build id.
+fn absolute_path(memory: &dyn Memory, name: Address) -> PathText {
+    let (mut given, mut path) = (PathText::EMPTY, PathText::EMPTY);
+    given.fill(usize::MAX, |room| read_string(memory, name, room));
+    let given = given.as_bytes();
+    if given.contains(&b'/') && !given.starts_with(b"/") {
+        let getcwd = |room: &mut [u8]| os::syscall!(SYS_getcwd, room.as_mut_ptr(), room.len());
+        if path.fill(usize::MAX, |room| getcwd(room).unwrap_or(0).saturating_sub(1)) > 0 {
+            path.push(b"/");
+        }
+    }
+    path.push(given.strip_prefix(b"./").unwrap_or(given));
+    path
 }
 
 /// glibc points `__abort_msg` at a 32-bit size and then the text (2.36, include/stdlib.h).

@@ -148,7 +148,7 @@ pub(crate) fn announce(fd: i32, text: &[u8]) {
 }
 
 pub(crate) fn limit(resource: u32) -> [u64; 2] {
-    let mut limit = [0u64; 2];
+    let mut limit = [u64::MAX; 2];
     syscall!(SYS_prlimit64, 0, resource, 0, limit.as_mut_ptr()).ok();
     limit
 }

@@ -9,9 +9,9 @@ use super::machine::{self, Context};
 use super::os::{self, syscall};
 use crate::handler::cause::Fault;
 pub(crate) use crate::handler::chain::{OPEN_OFFERS, exit_on_faults, offer_to_host};
-use crate::handler::chain::{is_inside_abort, report, was_raised_again};
+use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::dispositions::{self, Disposition};
-use crate::handler::guard;
+
 use crate::handler::stage0::RED_ZONE;
 use crate::process::Address;
 
@@ -30,7 +30,7 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
         return;
     };
     let is_fault = info.si_code > 0;
-    if adopt::answer(info, context) || (is_fault && guard::recover(context)) {
+    if adopt::answer(info, context) || is_during_own_step(signal, is_fault, context) {
         return;
     }
     let host = dispositions::of(signal);

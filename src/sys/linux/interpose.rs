@@ -7,12 +7,18 @@ use std::ffi::CStr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
+use once_cell::sync::OnceCell;
+
 use super::{alt_stacks, imports, loaded};
+use crate::handler::modules::Image;
 use crate::handler::{dispositions, signal_stacks};
 use crate::hooks::exit;
 
 /// For stand-ins that make the system call themselves.
 static UNUSED: AtomicUsize = AtomicUsize::new(0);
+
+/// `libc`, and `libpthread` where that is apart. Not on the heap, which a fork may find broken.
+static C_LIBRARY: OnceCell<[Option<Image>; 2]> = OnceCell::new();
 
 pub(crate) fn install() {
     let stand_ins: [(&CStr, *const (), &AtomicUsize); 7] = [
@@ -25,6 +31,7 @@ pub(crate) fn install() {
         (c"_Exit", exit::host_exit_now as _, &UNUSED),
     ];
     let c_library = imports::c_library();
+    C_LIBRARY.get_or_init(|| std::array::from_fn(|index| c_library.get(index).copied()));
     let mut swaps = Vec::new();
     for (name, stand_in, real) in stand_ins {
         let definition =
@@ -45,9 +52,10 @@ pub(crate) fn install() {
     });
 }
 
-/// Stores what `replace` gives for the name of each of our module's imports. It allocates nothing.
+/// Stores what `replace` gives for the name of each of our module's imports. In a fork it does the C
+/// library's too, since `opendir` and the like call `malloc`. It allocates nothing.
 pub(crate) fn rebind_own_imports(replace: impl Fn(&[u8]) -> Option<usize>) {
-    if let Some(image) = loaded::own_image() {
-        imports::rebind(&image, |_, name| replace(name().to_bytes()));
+    for image in loaded::own_image().iter().chain(C_LIBRARY.get().into_iter().flatten().flatten()) {
+        imports::rebind(image, |_, name| replace(name().to_bytes()));
     }
 }

@@ -73,7 +73,7 @@ impl Stopped {
         mut refusal: Option<String>,
     ) -> Self {
         let mut stopped = Self { threads: Vec::new(), missing: Vec::new(), held: Vec::new() };
-        let mut threads = BTreeMap::new();
+        let (mut threads, mut ended) = (BTreeMap::new(), Vec::new());
         for _ in 0..MOST_ROUNDS {
             let mut new = tasks.map(Tasks::list).unwrap_or_default();
             new.retain(|(id, _)| !threads.contains_key(id));
@@ -85,7 +85,10 @@ impl Stopped {
                 if id != incident.thread && refusal.is_none() {
                     match seize(id) {
                         Ok(()) => seized += 1,
-                        Err(error) => refusal = refusal_of(error, id, &new),
+                        Err(error) => {
+                            refusal = refusal_of(error, id, &new);
+                            ended.extend(refusal.is_none().then_some(id));
+                        }
                     }
                 }
             }
@@ -98,6 +101,7 @@ impl Stopped {
             stopped.collect(seized, &mut threads);
         }
 
+        threads.retain(|id, _| !ended.contains(id));
         let mut first = threads
             .remove(&incident.thread)
             .unwrap_or(Thread { id: incident.thread, ..Thread::default() });

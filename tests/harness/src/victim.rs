@@ -46,7 +46,9 @@ pub fn host_under(wrapper: &[&str], steps: &str) -> Run {
 pub fn c_fixture(name: &str) -> PathBuf {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     let prebuilt = std::env::var_os("LASTGASP_TEST_FIXTURES").map(|dir| Path::new(&dir).join(name));
-    prebuilt.filter(|path| path.exists()).unwrap_or_else(|| BUILT.get_or_init(compile_all).join(name))
+    prebuilt
+        .filter(|path| path.exists())
+        .unwrap_or_else(|| BUILT.get_or_init(compile_all).join(name))
 }
 
 fn compile_all() -> PathBuf {

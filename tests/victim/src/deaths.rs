@@ -34,7 +34,7 @@ fn update_table(table: usize) {
 #[inline(always)]
 fn store_cell(table: *mut u64, index: usize) {
     // SAFETY: none; this is the crash.
-    unsafe { *table.wrapping_add(index) = 7 }; // The faulting line.
+    unsafe { *table.wrapping_add(black_box(index)) = 7 }; // The faulting line.
 }
 
 #[inline(never)]

@@ -34,6 +34,13 @@ pub fn take(step: &str) {
     }
 }
 
+/// Makes `System.load` in a JVM start lastgasp. Returns the version of JNI, 1.8.
+#[unsafe(no_mangle)]
+pub extern "C" fn JNI_OnLoad() -> i32 {
+    take("init");
+    0x1_0008
+}
+
 /// [`take`], for C.
 ///
 /// # Safety
