@@ -12,7 +12,7 @@ fn main() {
     let known_cpu = matches!(var("CARGO_CFG_TARGET_ARCH").as_str(), "x86_64" | "aarch64")
         && var("CARGO_CFG_TARGET_POINTER_WIDTH") == "64"
         && var("CARGO_CFG_TARGET_ENDIAN") == "little";
-    if known_cpu && os == "linux" {
+    if known_cpu && matches!(os.as_str(), "linux" | "macos") {
         println!("cargo::rustc-cfg=backend");
         println!("cargo::rustc-cfg=backend=\"{os}\"");
     }

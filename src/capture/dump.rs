@@ -10,6 +10,7 @@ use minidump_writer::mem_writer::{
 };
 use minidump_writer::minidump_format::*;
 
+use super::graft::Graft;
 use super::stacks;
 use crate::analysis::{EVIDENCE_STREAM, Evidence, REPORT_STREAM};
 use crate::config::Settings;
@@ -18,6 +19,7 @@ use crate::handler::privacy::{self, Secrets};
 use crate::handler::{context, os};
 use crate::process::{self, Address, Module, Process, Thread};
 use crate::sys::Target;
+use crate::sys::reporter::isolate;
 use crate::unwind::Stack;
 
 type Result<T> = std::result::Result<T, MemoryWriterError>;
@@ -39,6 +41,7 @@ pub(super) struct Dump {
     code: Option<(Address, Vec<u8>)>,
     modules: Vec<Module>,
     os_version: String,
+    graft: Option<Graft>,
     texts: Vec<(u32, Vec<u8>)>,
     has_every_thread: bool,
 }
@@ -68,6 +71,9 @@ impl Dump {
             code: None,
             modules: process.modules.to_vec(),
             os_version: target.os_version().unwrap_or_default(),
+            graft: isolate(plan.settings.deadline / 4, || Graft::of(target.system_dump()?))
+                .flatten()
+                .filter(|graft| graft.body().len() as u64 <= plan.settings.max_dump_size / 4),
             texts: target
                 .text_streams()
                 .into_iter()
@@ -141,11 +147,20 @@ impl Dump {
     ) -> Result<(Buffer, Option<String>)> {
         let mut file = Writer { buffer: Buffer::with_capacity(256 << 10), streams: Vec::new() };
         let mut header = MemoryWriter::<MDRawHeader>::alloc(&mut file.buffer)?;
+        if let Some(graft) = &self.graft {
+            file.buffer.write_all(graft.body());
+            file.streams.extend(graft.streams.clone());
+            file.align();
+        }
         let mut directory =
             MemoryArrayWriter::<MDRawDirectory>::alloc_array(&mut file.buffer, MOST_STREAMS)?;
-        self.write_system(&mut file)?;
+        if self.graft.is_none() {
+            self.write_system(&mut file)?;
+        }
+        self.write_process(&mut file)?;
         self.write_threads(&mut file)?;
-        let mut is_whole = self.write_modules(&mut file, cap * 3 / 4)? && self.has_every_thread;
+        let mut is_whole = (self.graft.is_some() || self.write_modules(&mut file, cap * 3 / 4)?)
+            && self.has_every_thread;
 
         let evidence = serde_json::to_vec(evidence).unwrap_or_default();
         let texts = self.texts.iter().map(|(kind, text)| (*kind, text.as_slice()));
@@ -190,7 +205,10 @@ impl Dump {
         system.csd_version_rva = write_string_to_location(&mut file.buffer, &self.os_version)?.rva;
         file.stream(MDStreamType::SystemInfoStream as u32, |buffer| {
             MemoryWriter::alloc_with_val(buffer, system).map(drop)
-        })?;
+        })
+    }
+
+    fn write_process(&self, file: &mut Writer) -> Result<()> {
         // Its size, the flag for a process id, the id, and three unused times.
         let misc = [24, 1, self.incident.pid, 0, 0, 0];
         file.stream(MDStreamType::MiscInfoStream as u32, |buffer| {
@@ -302,7 +320,9 @@ struct Writer {
 impl Writer {
     fn bytes(&mut self, bytes: &[u8]) -> MDLocationDescriptor {
         self.align();
-        MemoryArrayWriter::write_bytes(&mut self.buffer, bytes).location()
+        let rva = self.buffer.position() as u32;
+        self.buffer.write_all(bytes);
+        MDLocationDescriptor { rva, data_size: bytes.len() as u32 }
     }
 
     fn stream(

@@ -99,8 +99,8 @@ pub(super) fn add(
     report.written_by = rung;
     report.signal = (fault.signal != 0).then(|| Signal {
         name: fault.signal_name().into(),
-        number: fault.signal,
-        code: fault.code,
+        number: fault.as_delivered().number,
+        code: fault.as_delivered().code,
         address: fault.known_address(),
     });
     report.process = process_facts(target, incident, plan);

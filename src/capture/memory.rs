@@ -1,12 +1,10 @@
-//! The memory section of a report, and whether an abort came of a failed allocation.
+//! Whether an abort came of a failed allocation.
 
 use crate::handler::incident::{Incident, Plan};
 use crate::hosts::Scene;
-use crate::process::{self, Address, Memory, Thread};
-use crate::report::{Kind, MemoryFacts};
+use crate::process::{self, Address, Memory};
+use crate::report::Kind;
 use crate::symbols::Detail;
-use crate::sys::Target;
-use crate::sys::memory::facts::Subject;
 use crate::unwind::{RawFrame, Stack};
 
 /// From `abort`, the function that gave up is within this many frames.
@@ -16,35 +14,6 @@ const REACH: u64 = 2048;
 
 pub(super) const RUST_FAILURE: &str = "an allocation failed";
 const CPP_FAILURE: &str = "an allocation failed with std::bad_alloc";
-
-/// Gives the threads that wait in our signal handler the registers that they had before.
-pub(super) fn restore_held_threads(threads: &mut [Thread], incident: &Incident, target: &Target) {
-    for &(id, context) in incident.pressure.iter().flat_map(|pressure| &pressure.held) {
-        if let Some(thread) = threads.iter_mut().find(|thread| thread.id == u64::from(id)) {
-            thread.registers = target.registers_at(context).or(thread.registers);
-        }
-    }
-}
-
-/// Sizes and limits. A limit that a death turns out to have nothing to do with is dropped later.
-pub(super) fn add_facts(facts: &mut MemoryFacts, target: &Target, incident: &Incident) {
-    let watched = incident.pressure.as_ref().map(|pressure| pressure.facts.as_bytes());
-    if let Some(MemoryFacts { limit, growth, .. }) =
-        watched.and_then(|json| serde_json::from_slice(json).ok())
-    {
-        (facts.limit, facts.growth) = (limit, growth);
-    }
-    let Some(subject) = target.proc_dir.as_deref().map(Subject::new) else { return };
-    let is_about_memory = matches!(incident.kind, Kind::OutOfMemory | Kind::MemoryPressure);
-    subject.describe(&target.mappings, is_about_memory, facts);
-    facts.limit = facts.limit.take().or_else(|| match incident.kind {
-        Kind::Snapshot => subject.nearest_killing_limit(),
-        Kind::OutOfMemory | Kind::Abort | Kind::Panic => {
-            subject.refusing_limit(target.mappings.len())
-        }
-        _ => None,
-    });
-}
 
 /// The cause, if the first thread is aborting because an allocation failed. It goes by what the
 /// thread is doing now, so a failure that the program got over counts for nothing.

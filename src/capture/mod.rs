@@ -3,8 +3,11 @@
 mod cause;
 mod dump;
 mod facts;
+mod graft;
 mod heap;
 mod memory;
+#[cfg(backend = "linux")]
+mod pressure;
 mod stacks;
 
 use std::ffi::OsStr;
@@ -37,6 +40,8 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
     let stopped = stop_at_once.then(|| target.stop(incident));
     // Lines get half of the time, which leaves the rest for writing them.
     let symbols = Symbolizer::until(Instant::now() + plan.settings.deadline / 2);
+    #[cfg(backend = "macos")]
+    let symbols = symbols.or_else(Target::name_in_memory);
     let reporter = Reporter { target, plan, symbols: &symbols, budget: plan.settings.deadline / 4 };
     let mut incident = *incident;
     let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
@@ -44,7 +49,16 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
 
     dump.redact(&secrets(target, plan), target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, rung);
-    memory::add_facts(&mut evidence.facts.memory, target, &incident);
+    #[cfg(backend = "linux")]
+    pressure::add_facts(&mut evidence.facts.memory, target, &incident);
+    if cfg!(backend = "macos")
+        && matches!(incident.kind, report::Kind::OutOfMemory | report::Kind::Snapshot)
+    {
+        evidence
+            .facts
+            .missing
+            .push("the process's size and limits: they are not read on macOS".into());
+    }
     let mut written = None;
     // Names first: they are quick at any size, and they stand if the lines never come.
     for detail in [Detail::Names, Detail::Lines] {
@@ -114,7 +128,8 @@ impl Reporter<'_> {
 
         let mut stopped = stopped.unwrap_or_else(|| target.stop(incident));
         stopped.threads[0].registers = Some(incident.registers);
-        self::memory::restore_held_threads(&mut stopped.threads, incident, target);
+        #[cfg(backend = "linux")]
+        pressure::restore_held_threads(&mut stopped.threads, incident, target);
         if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
             incident.marked_thread = incident.thread;
         }

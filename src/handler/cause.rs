@@ -17,6 +17,16 @@ pub(crate) struct Fault {
     pub detail: i32,
     /// The process sent the signal to itself.
     pub raised: bool,
+    /// `None` on Linux, where it is `signal` and `code`.
+    pub delivered: Option<Delivered>,
+}
+
+/// A signal in its own system's terms.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Delivered {
+    pub name: &'static str,
+    pub number: i32,
+    pub code: i32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,7 +53,7 @@ const SEGV_MTESERR: i32 = 9;
 pub(crate) const BUS_ADRALN: i32 = 1;
 pub(crate) const BUS_ADRERR: i32 = 2;
 pub(crate) const FPE_INTDIV: i32 = 1;
-const FPE_INTOVF: i32 = 2;
+pub(crate) const FPE_INTOVF: i32 = 2;
 
 /// Linux maps nothing below this by default (`vm.mmap_min_addr`).
 const NEAR_NULL: u64 = 64 << 10;
@@ -59,7 +69,12 @@ impl Fault {
     }
 
     pub fn signal_name(&self) -> &'static str {
-        self.meaning().0
+        self.as_delivered().name
+    }
+
+    pub fn as_delivered(&self) -> Delivered {
+        let (name, number, code) = (self.meaning().0, self.signal, self.code);
+        self.delivered.unwrap_or(Delivered { name, number, code })
     }
 
     fn meaning(&self) -> (&'static str, Kind) {
@@ -147,6 +162,9 @@ impl fmt::Display for Cause {
         match fault.signal {
             SIGABRT if fault.raised => f.write_str("the process aborted itself"),
             _ if fault.raised => write!(f, "the process raised {} itself", fault.signal_name()),
+            _ if !fault.is_synchronous() && fault.detail == 0 => {
+                write!(f, "{} sent by a process that is not known", fault.signal_name())
+            }
             _ if !fault.is_synchronous() => {
                 write!(f, "{} sent by process {}", fault.signal_name(), fault.detail)
             }

@@ -100,10 +100,16 @@ pub(super) fn report(context: &Context, fault: impl Fn(u32) -> Fault) {
             incident.message.print(format_args!("{cause}"));
             if incident.fault.signal == SIGABRT && incident.fault.raised {
                 last_words::explain_abort(incident, plan);
-                #[cfg(backend = "linux")]
                 super::vm_stderr::explain_abort(incident, plan);
+            } else if cfg!(backend = "macos") && is_trap(&incident.fault) {
+                last_words::explain_c_library(incident, &OwnMemory, &plan.landmarks);
             }
         };
         turn.report(Trigger::Signal, &context.registers(), describe, |_| {});
     }
+}
+
+/// The system libraries of macOS leave a message and trap, where others would abort.
+fn is_trap(fault: &Fault) -> bool {
+    fault.is_synchronous() && [libc::SIGTRAP, libc::SIGILL].contains(&fault.signal)
 }

@@ -126,8 +126,9 @@ pub(crate) fn set_default(signal: i32) {
 
 /// Really installs `handler`, as an `SA_SIGINFO` one.
 pub(crate) fn set_handler(signal: i32, handler: usize) {
+    let flags = if handler == SIG_DFL { 0 } else { SA_SIGINFO };
     // SAFETY: the action is whole.
-    unsafe { real_sigaction(signal, &action(handler, SA_SIGINFO, 0), std::ptr::null_mut()) };
+    unsafe { real_sigaction(signal, &action(handler, flags, 0), std::ptr::null_mut()) };
 }
 
 /// Stands in for `sigaction`.

@@ -64,7 +64,7 @@ pub(crate) struct Landmarks {
     pub environment: Address,
     /// The top of the main thread's stack, where the arguments and the first environment are.
     pub startup_strings: (Address, Address),
-    /// glibc's `__abort_msg`.
+    /// What leads to the message of an abort: glibc's `__abort_msg`, or dyld's list of images.
     pub abort_message: Address,
     /// The code of `abort`.
     pub abort: (Address, Address),

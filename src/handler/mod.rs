@@ -27,6 +27,8 @@ mod chain;
 pub(crate) mod context;
 #[cfg(backend)]
 pub(crate) mod cpu;
+#[cfg(any(backend = "macos", all(backend, test)))]
+pub(crate) mod darwin;
 #[cfg(backend)]
 pub(crate) mod directory;
 #[cfg(backend)]
@@ -41,12 +43,16 @@ pub(crate) mod incident;
 pub(crate) mod last_words;
 #[cfg(backend = "linux")]
 mod linux;
+#[cfg(backend = "macos")]
+mod macos;
 #[cfg(backend)]
 mod posix;
 #[cfg(backend)]
 pub(crate) mod pressure;
 #[cfg(backend)]
 pub(crate) mod privacy;
+#[cfg(backend)]
+mod reading;
 #[cfg(backend)]
 pub(crate) mod signal_stacks;
 #[cfg(backend)]
@@ -55,7 +61,7 @@ mod sketch;
 mod small_dump;
 #[cfg(backend)]
 pub(crate) mod stage0;
-#[cfg(backend = "linux")]
+#[cfg(backend)]
 pub(crate) mod vm_stderr;
 #[cfg(backend)]
 pub(crate) mod walk;
@@ -64,3 +70,5 @@ pub(crate) mod walk;
 pub(crate) use failure::Failure;
 #[cfg(backend = "linux")]
 pub(crate) use linux::*;
+#[cfg(backend = "macos")]
+pub(crate) use macos::*;

@@ -1,5 +1,6 @@
 //! The part of `os` that every system shares.
 
+use std::ffi::CStr;
 use std::time::Duration;
 
 use super::os::{mask_signals, pending_signals};
@@ -56,3 +57,18 @@ pub(crate) const NO_SIGNAL_STACK: libc::stack_t = libc::stack_t {
     ss_flags: libc::SS_DISABLE,
     ss_size: libc::MINSIGSTKSZ,
 };
+
+/// Visits the names among directory entries, given where each has its length and its name.
+pub(crate) fn each_name(
+    mut entries: &[u8],
+    (length_at, name_at): (usize, usize),
+    visit: &mut impl FnMut(&[u8]),
+) {
+    while let (Some(&[low, high, ..]), Some(name)) =
+        (entries.get(length_at..), entries.get(name_at..))
+    {
+        visit(CStr::from_bytes_until_nul(name).unwrap_or_default().to_bytes());
+        let length = usize::from(u16::from_le_bytes([low, high]));
+        entries = entries.get(length.max(name_at)..).unwrap_or_default();
+    }
+}

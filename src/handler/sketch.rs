@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
+use super::cause::Delivered;
 use super::guard::OwnMemory;
 use super::incident::{Incident, PathText, Plan};
 use super::notes::NotesAt;
@@ -62,7 +63,7 @@ impl Sketch<'_> {
         }
         write!(out, r#""versions":{{"lastgasp":"{}"}},"#, env!("CARGO_PKG_VERSION"))?;
         if fault.signal != 0 {
-            let (name, number, code) = (fault.signal_name(), fault.signal, fault.code);
+            let Delivered { name, number, code } = fault.as_delivered();
             write!(
                 out,
                 r#""signal":{{"name":"{name}","number":{number},"code":{code},"address":"#
@@ -107,11 +108,11 @@ impl Sketch<'_> {
         })
     }
 
-    fn thread_name(&self) -> Text<17> {
+    fn thread_name(&self) -> Text<65> {
         self.incident
             .pressure
             .as_ref()
-            .map_or_else(os::thread_name, |pressure| pressure.thread_name)
+            .map_or_else(os::thread_name, |pressure| Text::of(pressure.thread_name.as_bytes()))
     }
 
     fn notes(&self, out: &mut dyn Write) -> fmt::Result {

@@ -58,7 +58,7 @@ fn is_called_from(functions: &[usize]) -> bool {
     // SAFETY: on this platform the unwinder needs no outside lock, and no symbol is resolved.
     unsafe {
         backtrace::trace_unsynchronized(|frame| {
-            (found, depth) = (functions.contains(&(frame.symbol_address() as usize)), depth + 1);
+            (found, depth) = (functions.contains(&loaded::function_of(frame)), depth + 1);
             !found && depth < DEEPEST
         });
     }

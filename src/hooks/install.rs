@@ -57,7 +57,6 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     ARMED.store(true, SeqCst);
     alt_stacks::prepare();
     interpose::install();
-    #[cfg(backend = "linux")]
     crate::sys::vm_stdio::install();
     alt_stacks::serve_running_threads(&alt_stacks::other_threads());
     exit::install();

@@ -1,6 +1,8 @@
 //! A process as analysis sees it, whether it is stopped in front of us or was read from a dump.
 
 mod address;
+pub(crate) mod compact;
+pub(crate) mod darwin;
 mod maps;
 mod memory;
 mod registers;

@@ -59,11 +59,15 @@ pub(crate) enum Detail {
 /// The bytes of a whole object file, or of one architecture of a universal one.
 pub(crate) type FileBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
+/// Gives the linker's name for the function at an address.
+type NameOf = fn(&Module, Address) -> Option<String>;
+
 /// Finds, checks and caches the files of modules.
 #[derive(Default)]
 pub(crate) struct Symbolizer {
     search: Rc<Search>,
     deadline: Option<Instant>,
+    without_file: Option<NameOf>,
     modules: RefCell<BTreeMap<(Address, PathBuf), Rc<Known>>>,
 }
 
@@ -85,10 +89,23 @@ impl Symbolizer {
         Self { deadline: Some(deadline), ..Self::default() }
     }
 
+    /// Asks `name_of` about modules that have no file, as the system libraries of macOS have none.
+    #[cfg(backend = "macos")]
+    pub fn or_else(self, name_of: NameOf) -> Self {
+        Self { without_file: Some(name_of), ..self }
+    }
+
     /// The functions at `address`, innermost first; all but the last were inlined. Empty if unknown.
     pub fn resolve(&self, module: &Module, address: Address, detail: Detail) -> Vec<Symbol> {
         let Known { lookup, answers } = &*self.known(module);
         let look_up = || {
+            let name_of = self.without_file.filter(|_| lookup.files.binary().is_none());
+            if let Some(name) = name_of.and_then(|name_of| name_of(module, address)) {
+                return vec![Symbol {
+                    function: Some(names::demangle(&name)),
+                    ..Symbol::default()
+                }];
+            }
             let found = lookup.at(lookup.base().wrapping_add(address - module.base), detail);
             found.into_iter().map(|located| located.symbol).collect()
         };

@@ -2,9 +2,15 @@
 
 #[cfg(backend = "linux")]
 mod linux;
+#[cfg(backend = "macos")]
+mod macos;
+mod mapped;
 mod private_heap;
 mod steps;
 mod thread_start;
+pub(crate) mod vm_stdio;
 
 #[cfg(backend = "linux")]
 pub(crate) use linux::*;
+#[cfg(backend = "macos")]
+pub(crate) use macos::*;

@@ -36,7 +36,7 @@ struct Header {
 
 pub(super) fn install() {
     interpose::rebind_own_imports(|name| {
-        let replacement = match name {
+        let replacement = match name.to_bytes() {
             b"malloc" | b"enif_alloc" => malloc as *const (),
             b"free" | b"enif_free" => free as _,
             b"calloc" => calloc as _,

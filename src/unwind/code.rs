@@ -24,7 +24,7 @@ pub(super) enum Rule {
 }
 
 pub(super) struct Code<'a> {
-    os: Os,
+    pub os: Os,
     pub arch: Arch,
     pub masks: Masks,
     pub modules: &'a [Module],
@@ -102,7 +102,8 @@ impl<'a> Code<'a> {
         }
         let address = if interrupted { pc } else { pc - 1 };
         let tables = self.tables(address);
-        let row = tables.and_then(|tables| tables.row(address, &mut self.scratch.borrow_mut()));
+        let row = tables
+            .and_then(|tables| tables.row(address, interrupted, &mut self.scratch.borrow_mut()));
         row.map_or(Rule::Unknown, Rule::Table)
     }
 

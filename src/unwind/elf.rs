@@ -94,6 +94,18 @@ impl<'a> Image<'a> {
         Some(Self { file, memory, base: module.base, linked_base, loaded, eh_frame_hdr })
     }
 
+    /// An image of another format, of which only the segment that starts with its header is read.
+    pub fn of_segment(
+        module: &Module,
+        file: Option<FileBytes>,
+        memory: &'a dyn Memory,
+        linked_base: u64,
+        size: u64,
+    ) -> Self {
+        let loaded = vec![Segment { linked_at: linked_base, offset: 0, size }];
+        Self { file, memory, base: module.base, linked_base, loaded, eh_frame_hdr: None }
+    }
+
     /// The address that the linker gave to what is now at `address`.
     pub fn linked(&self, address: Address) -> Option<u64> {
         self.linked_base.checked_add(address - self.base)

@@ -7,7 +7,7 @@ use super::hop::Hop;
 use super::instructions::Call;
 use super::step::{Stepper, Stop};
 use super::{FoundBy, RawFrame};
-use crate::process::{self, Address, Arch};
+use crate::process::{self, Address, Arch, Os};
 
 /// How far above sp a scan looks.
 const SCAN_BYTES: u64 = 64 << 10;
@@ -24,6 +24,10 @@ const OUTER_END_BYTES: u64 = 256 << 10;
 impl Stepper<'_, '_> {
     pub fn guess_caller(&mut self, callee: &Cursor, stop: Stop) -> Result<Cursor, Stop> {
         let frame = &callee.frame;
+        // On macOS every function that calls another keeps a frame record, and the first is zeros.
+        if self.code.os == Os::MacOs && !frame.is_interrupted() && self.ends_records(frame.fp) {
+            return Err(Stop::Outermost);
+        }
         let by_registers = match stop {
             Stop::NoTable | Stop::NotCode => {
                 self.as_leaf(callee).or_else(|| self.by_frame_pointer(frame))
@@ -40,6 +44,10 @@ impl Stepper<'_, '_> {
             })
     }
 
+    fn ends_records(&mut self, fp: Address) -> bool {
+        fp.0 == 0 || [fp, fp + 8].into_iter().all(|place| self.stack.word(place) == Some(0))
+    }
+
     fn as_leaf(&mut self, callee: &Cursor) -> Option<Cursor> {
         let caller = self.as_if_just_called(callee, FoundBy::Scan)?;
         let (pc, return_address) = (callee.frame.pc, caller.frame.pc);
@@ -49,6 +57,12 @@ impl Stepper<'_, '_> {
             let from_elsewhere = match self.code.call_returning_to(return_address) {
                 Some(Call::To(target)) if pc - target < LONGEST_FUNCTION => {
                     !(target..=pc).contains(&return_address)
+                }
+                // One from a call since would be in this very function.
+                _ if self.code.os == Os::MacOs
+                    && pc.0.abs_diff(return_address.0) > LONGEST_FUNCTION =>
+                {
+                    true
                 }
                 _ => !matches!(*self.code.rule_on_return(return_address), Rule::Unknown),
             };

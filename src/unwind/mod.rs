@@ -10,9 +10,11 @@ mod fold;
 mod guess;
 mod hop;
 mod instructions;
+mod mach_o;
 mod ordinary;
 mod row;
 mod signal;
+mod sigtramp;
 mod step;
 mod tables;
 #[cfg(all(test, backend = "linux"))]

@@ -35,6 +35,15 @@ pub(super) struct Caches {
     aarch64: Option<CacheAarch64>,
 }
 
+/// framehop's rule for one address. Offsets are from the caller's sp, which is `size` above sp or fp.
+pub(super) struct Probe {
+    pub from_fp: bool,
+    pub size: i64,
+    /// `None` while the return address is in the link register.
+    pub pc_at: Option<i64>,
+    pub fp_at: Option<i64>,
+}
+
 impl Framehop {
     pub fn for_elf(
         arch: Arch,
@@ -57,7 +66,7 @@ impl Framehop {
         Self::new(arch, module, sections)
     }
 
-    fn new(arch: Arch, module: &Module, sections: ExplicitModuleSectionInfo<Bytes>) -> Self {
+    pub fn new(arch: Arch, module: &Module, sections: ExplicitModuleSectionInfo<Bytes>) -> Self {
         fn holding<U: Unwinder + Default>(module: U::Module) -> Rc<U> {
             let mut unwinder = U::default();
             unwinder.add_module(module);
@@ -105,11 +114,40 @@ impl Framehop {
         caches: &mut Caches,
         stack: &mut Window,
     ) -> Option<Core> {
-        let address = match frame.is_interrupted() {
+        let read = &mut |address| stack.word(Address(address));
+        self.step(frame.into(), 0, frame.is_interrupted(), caches, read)
+    }
+
+    /// The rule for the instruction at `address`. framehop keeps its rules to itself, so it is given
+    /// registers that lie far apart, and a stack whose words say where they were read.
+    pub fn probe(&self, address: u32, interrupted: bool) -> Option<Probe> {
+        const SP: Address = Address(1 << 40);
+        const FP: Address = Address(2 << 40);
+        const LINK: u64 = 3 << 40;
+        const WAS_READ: u64 = 4 << 40;
+        let frame = Core { pc: Address(address.into()) + u64::from(!interrupted), sp: SP, fp: FP };
+        let read = &mut |address| Some(address | WAS_READ);
+        let caller = self.step(frame, LINK, interrupted, &mut Caches::default(), read)?;
+        let from_fp = caller.sp >= FP;
+        let place =
+            |word: Address| (word.0 & WAS_READ != 0).then(|| (word - WAS_READ - caller.sp) as i64);
+        let size = (caller.sp - if from_fp { FP } else { SP }) as i64;
+        Some(Probe { from_fp, size, pc_at: place(caller.pc), fp_at: place(caller.fp) })
+    }
+
+    fn step(
+        &self,
+        frame: Core,
+        link: u64,
+        interrupted: bool,
+        caches: &mut Caches,
+        read: &mut dyn FnMut(u64) -> Option<u64>,
+    ) -> Option<Core> {
+        let address = match interrupted {
             true => FrameAddress::from_instruction_pointer(frame.pc.0),
             false => FrameAddress::from_return_address(frame.pc.0)?,
         };
-        let read = &mut |address| stack.word(Address(address)).ok_or(());
+        let read = &mut |address| read(address).ok_or(());
         let (pc, sp, fp) = match self {
             Self::X86_64(unwinder) => {
                 let mut registers = UnwindRegsX86_64::new(frame.pc.0, frame.sp.0, frame.fp.0);
@@ -118,7 +156,7 @@ impl Framehop {
                 (pc, registers.sp(), registers.bp())
             }
             Self::Aarch64(unwinder) => {
-                let mut registers = UnwindRegsAarch64::new(0, frame.sp.0, frame.fp.0);
+                let mut registers = UnwindRegsAarch64::new(link, frame.sp.0, frame.fp.0);
                 let cache = caches.aarch64.get_or_insert_default();
                 let pc = unwinder.unwind_frame(address, &mut registers, cache, read).ok()??;
                 (pc, registers.sp(), registers.fp())

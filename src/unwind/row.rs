@@ -100,6 +100,30 @@ impl Row {
         Some(row)
     }
 
+    /// A row with no expression, for one address: the frame's base is a register plus an offset.
+    pub fn plain(
+        arch: Arch,
+        linked: u64,
+        (base, offset): (u16, i64),
+        return_address: RegisterRule<usize>,
+        saved: Vec<(u16, RegisterRule<usize>)>,
+    ) -> Self {
+        let mut row = Self {
+            function: linked,
+            numbers: Numbers::of(arch),
+            cfa: CfaRule::RegisterAndOffset { register: Register(base), offset },
+            return_address: Some(return_address),
+            saved,
+            section: Bytes::default(),
+            encoding: Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 },
+            is_signal_trampoline: false,
+            hop: None,
+            framehop: None,
+        };
+        row.hop = row.as_hop();
+        row
+    }
+
     /// Whether the table says that this function has no caller.
     pub fn is_outermost(&self) -> bool {
         self.return_address.is_none()

@@ -4,8 +4,8 @@ use super::code::{Code, Rule};
 use super::cursor::{Cursor, Numbers, Slot};
 use super::row::Row;
 use super::window::Window;
-use super::{Bridge, FoundBy, RawFrame, signal};
-use crate::process::{self, Address, Arch};
+use super::{Bridge, FoundBy, RawFrame, signal, sigtramp};
+use crate::process::{self, Address, Arch, Os};
 
 /// Why a frame has no caller.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,6 +38,13 @@ impl Stepper<'_, '_> {
     pub fn proved_caller(&mut self, callee: &Cursor) -> Result<Cursor, Stop> {
         self.work += 1;
         let frame = &callee.frame;
+        let Code { os, arch, modules, masks, .. } = *self.code;
+        if os == Os::MacOs
+            && let Some((context, registers)) =
+                sigtramp::interrupted(arch, frame, modules, &mut self.stack)
+        {
+            return Ok(Cursor::interrupted(&registers, masks, FoundBy::SignalFrame { context }));
+        }
         match &*self.code.rule(frame) {
             Rule::Table(row) => self.by_table(row, callee),
             Rule::SignalReturn => self.by_signal_frame(frame),
@@ -84,7 +91,12 @@ impl Stepper<'_, '_> {
             row.evaluate(callee, masks, stack)
         });
         let caller = row.complete(core.ok_or(Stop::Unreadable)?, callee, masks, stack);
-        if caller.frame.pc.0 == 0 { Err(Stop::NullReturn) } else { Ok(caller) }
+        match (caller.frame.pc.0, caller.frame.fp.0) {
+            // Compact unwind info has no mark for a first function, so its frame record is zeros.
+            (0, 0) if self.code.os == Os::MacOs => Err(Stop::Outermost),
+            (0, _) => Err(Stop::NullReturn),
+            _ => Ok(caller),
+        }
     }
 
     fn by_signal_frame(&mut self, trampoline: &RawFrame) -> Result<Cursor, Stop> {

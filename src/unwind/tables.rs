@@ -8,6 +8,7 @@ use gimli::{
 };
 
 use super::elf::{self, Image, Section};
+use super::mach_o::{Compact, Found};
 use super::ordinary::Framehop;
 use super::row::{Row, Scratch};
 use crate::process::{Address, Arch, Memory, Module};
@@ -23,6 +24,8 @@ pub(super) struct Tables<'a> {
     files: &'a Symbolizer,
     /// `.eh_frame` with the linker's search table. It needs no index of ours, whatever its size.
     searchable: Option<Searchable>,
+    /// Only a Mach-O file has this, and then nothing else is searched.
+    compact: Option<Compact>,
     unsearchable: OnceCell<Option<Indexed>>,
     debug_frame: OnceCell<Option<Indexed>>,
 }
@@ -46,7 +49,11 @@ impl<'a> Tables<'a> {
         memory: &'a dyn Memory,
         files: &'a Symbolizer,
     ) -> Option<Self> {
-        let image = Image::open(module, files.binary(module), memory)?;
+        let (image, compact) = match Image::open(module, files.binary(module), memory) {
+            Some(image) => (image, None),
+            None => Compact::open(arch, module, files.binary(module), memory)
+                .map(|(image, compact)| (image, Some(compact)))?,
+        };
         let searchable = image.eh_frame_hdr().and_then(|header| {
             let linked_at = parse_header(&header)?.eh_frame_ptr().direct().ok()?;
             let eh_frame = image.read(linked_at, u64::MAX)?;
@@ -54,11 +61,22 @@ impl<'a> Tables<'a> {
             Some(Searchable { header, eh_frame, framehop })
         });
         let (unsearchable, debug_frame) = Default::default();
-        Some(Self { image, arch, module, files, searchable, unsearchable, debug_frame })
+        Some(Self { image, arch, module, files, searchable, compact, unsearchable, debug_frame })
     }
 
-    pub fn row(&self, address: Address, scratch: &mut Scratch) -> Option<Row> {
+    pub fn row(&self, address: Address, interrupted: bool, scratch: &mut Scratch) -> Option<Row> {
         let linked = self.image.linked(address)?;
+        if let Some(compact) = &self.compact {
+            return match compact.find(&self.image, linked, interrupted)? {
+                Found::Row(row) => Some(row),
+                Found::Dwarf(offset) => {
+                    let section = compact.eh_frame.as_ref()?;
+                    let (table, bases) = (self.eh_frame(section), bases(section));
+                    let entry = entry_at(&table, &bases, offset, linked)?;
+                    Row::read(self.arch, section, &table, &bases, &entry, linked, scratch)
+                }
+            };
+        }
         self.eh_frame_row(linked, scratch).or_else(|| self.debug_frame_row(linked, scratch))
     }
 

@@ -35,14 +35,7 @@ pub(crate) fn unlink(dir: &File, name: &CStr, flags: i32) -> Outcome {
 pub(crate) fn each_entry(dir: &File, mut visit: impl FnMut(&[u8])) {
     let mut buffer = [0u8; 4096];
     while let Ok(len @ 1..) = syscall!(SYS_getdents64, dir.0, buffer.as_mut_ptr(), buffer.len()) {
-        let mut rest = buffer.get(..len).unwrap_or_default();
         // A `linux_dirent64` has its length at 16 and its name at 19.
-        while let Some(&[low, high, ..]) = rest.get(16..).filter(|tail| tail.len() > 3) {
-            let name = rest.get(19..).and_then(|name| CStr::from_bytes_until_nul(name).ok());
-            visit(name.unwrap_or_default().to_bytes());
-            rest = rest
-                .get(usize::from(u16::from_le_bytes([low, high])).max(19)..)
-                .unwrap_or_default();
-        }
+        super::os::each_name(buffer.get(..len).unwrap_or_default(), (16, 19), &mut visit);
     }
 }

@@ -48,7 +48,7 @@ pub(crate) fn user_id() -> u32 {
     syscall!(SYS_geteuid).unwrap_or(0) as u32
 }
 
-pub(crate) fn thread_name() -> Text<17> {
+pub(crate) fn thread_name() -> Text<65> {
     let mut name = [0u8; 17];
     syscall!(SYS_prctl, libc::PR_GET_NAME, name.as_mut_ptr()).ok();
     Text::of(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_bytes())

@@ -140,5 +140,6 @@ pub(crate) fn fault(info: &siginfo_t, context: &Context, pid: u32) -> Fault {
         access: context.access(),
         detail: if is_fault { fields.syscall } else { sender },
         raised: !is_fault && sender as u32 == pid,
+        delivered: None,
     }
 }

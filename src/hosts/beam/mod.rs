@@ -21,7 +21,7 @@ mod thread;
 mod words;
 
 use code::Code;
-#[cfg(backend = "linux")]
+#[cfg(backend)]
 pub(crate) use death::announced_death;
 use emulator::Emulator;
 pub(super) use findings::Findings;

@@ -54,8 +54,22 @@ pub(crate) fn install() {
 
 /// Stores what `replace` gives for the name of each of our module's imports. In a fork it does the C
 /// library's too, since `opendir` and the like call `malloc`. It allocates nothing.
-pub(crate) fn rebind_own_imports(replace: impl Fn(&[u8]) -> Option<usize>) {
+pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
     for image in loaded::own_image().iter().chain(C_LIBRARY.get().into_iter().flatten().flatten()) {
-        imports::rebind(image, |_, name| replace(name().to_bytes()));
+        rebind_by_name(image, &replace);
     }
+}
+
+/// The first module that exports `name`.
+pub(crate) fn module_defining(name: &CStr) -> Option<Image> {
+    let mut found = None;
+    loaded::each(|_, image| {
+        found = found.or_else(|| imports::defined_in(image, name).map(|_| *image))
+    });
+    found
+}
+
+/// Stores what `replace` gives for the name of each of a module's imports. It allocates nothing.
+pub(crate) fn rebind_by_name(image: &Image, replace: impl Fn(&CStr) -> Option<usize>) {
+    imports::rebind(image, |_, name| replace(name()));
 }

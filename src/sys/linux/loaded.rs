@@ -12,17 +12,7 @@ use crate::handler::modules::Image;
 use crate::handler::notes::{NOTES, Notes};
 use crate::handler::tables::Tables;
 use crate::process::{Address, Memory};
-
-/// Memory that the caller knows to be mapped: the headers of loaded modules, and what they point at.
-pub(super) struct Mapped;
-
-impl Memory for Mapped {
-    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
-        // SAFETY: only the loader's own structures are read through this type.
-        unsafe { std::ptr::copy(address.0 as *const u8, buffer.as_mut_ptr(), buffer.len()) };
-        buffer.len()
-    }
-}
+pub(super) use crate::sys::mapped::Mapped;
 
 /// Visits each module in load order. No library is unloaded meanwhile.
 pub(super) fn each(mut visit: impl FnMut(&OsStr, &Image)) {
@@ -169,4 +159,9 @@ pub(crate) fn exported(name: &CStr) -> Option<usize> {
     let mut found = None;
     each(|_, image| found = found.or_else(|| imports::defined_in(image, name)));
     found.map(|(address, _)| address.0 as usize)
+}
+
+/// Where a frame's function starts.
+pub(crate) fn function_of(frame: &backtrace::Frame) -> usize {
+    frame.symbol_address() as usize
 }

@@ -10,7 +10,6 @@ mod remote;
 pub(crate) mod reporter;
 mod target;
 mod threads;
-pub(crate) mod vm_stdio;
 
 use std::fs;
 use std::path::Path;

@@ -162,6 +162,11 @@ impl Target {
         unsafe { read_value::<Context>(&self.memory, context) }.map(|context| context.registers())
     }
 
+    /// minidump-writer's own writer would stop the process in a way that its parent sees.
+    pub fn system_dump(&self) -> Option<Vec<u8>> {
+        None
+    }
+
     /// The fatal signal, if any, whose frame has its `ucontext_t` at `context`.
     pub fn fault_at(&self, context: Address, pid: u32) -> Option<(Fault, Registers)> {
         // SAFETY: both are integers only, and the pointer in the context is never followed.

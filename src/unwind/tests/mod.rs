@@ -2,6 +2,7 @@
 //! or from a record of calls and returns: see tests/fixtures/unwind.
 
 mod damage;
+mod mach_o;
 mod programs;
 mod recording;
 mod stacks;

@@ -43,6 +43,21 @@ pub fn compile(source: &str, output: &Path, flags: &[&str]) {
     succeed(command.arg("-o").arg(output).args(flags));
 }
 
+/// Cross-links one C file into a library for macOS on `x86_64` or `aarch64`. It needs no SDK.
+pub fn mach_o(arch: &str, source: &str, output: &Path, flags: &[&str]) -> Option<()> {
+    // Rust's own lld is much newer than most systems', and older ones leave out `__eh_frame`.
+    let libraries =
+        succeed(Command::new(crate::hosts::tool("rustc")?).args(["--print", "target-libdir"]));
+    let linker = Path::new(libraries.trim()).with_file_name("bin/gcc-ld/ld64.lld");
+    let mut command = Command::new(crate::hosts::tool("clang")?);
+    command.arg(format!("--target={}-apple-macos13", arch.replace("aarch64", "arm64")));
+    command.args(["-O2", "-fno-stack-protector", "-funwind-tables", "-shared", "-nostdlib"]);
+    command.args(["-mlinker-version=700", "-Wl,-undefined,dynamic_lookup"]);
+    command.arg(format!("--ld-path={}", linker.display())).args(flags);
+    succeed(command.arg(root().join(source)).arg("-o").arg(output));
+    Some(())
+}
+
 /// Runs a build step or a tool, and returns its standard output. Panics with its errors if it fails.
 pub fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use libc::FILE;
 
-use super::{imports, loaded};
+use super::interpose;
 use crate::handler::os;
 use crate::handler::vm_stderr::{self, VM_IMAGE};
 use crate::hooks::exit;
@@ -28,16 +28,11 @@ const LONGEST_LAST_PIECE: usize = 4;
 
 /// Does nothing in any other host.
 pub(crate) fn install() {
-    let mut vm = None;
-    loaded::each(|_, image| {
-        vm = vm.or_else(|| imports::defined_in(image, c"enif_thread_type").map(|_| *image));
-    });
-    let Some(vm) = vm else { return };
+    let Some(vm) = interpose::module_defining(c"enif_thread_type") else { return };
     let inside = vm.base.0..(vm.base + vm.size).0;
     VM_IMAGE[0].store(inside.start, SeqCst);
     VM_IMAGE[1].store(inside.end, SeqCst);
-    imports::rebind(&vm, |_, name| {
-        let name = name();
+    interpose::rebind_by_name(&vm, |name| {
         let index = STAND_INS.iter().position(|&(known, _)| known == name)?;
         // The loader's choice, so that another library's stand-in stays in the chain.
         // SAFETY: the name is a C string.
@@ -78,27 +73,30 @@ fn heard(text: &[u8]) {
     os::set_errno(errno);
 }
 
-/// Stable Rust cannot define a variadic function. On Linux, for both processors, variadic arguments
-/// travel as fixed ones do, so this takes more of each class than the VM ever passes.
+/// Stable Rust cannot define a variadic function. Variadic arguments travel as fixed ones do, so this
+/// takes more of each class than the VM ever passes. On Apple's arm64 they skip the registers.
 macro_rules! define_fprintf {
-    ($($word:ident)*; $($float:ident)*) => {
+    ($($skipped:ident)*; $($word:ident)*; $($float:ident)*) => {
         /// `FLAGS` words come between the stream and the format.
         #[allow(clippy::too_many_arguments)]
         unsafe extern "C" fn fprintf<const N: usize, const FLAGS: usize>(
-            stream: *mut FILE, $($word: usize,)* $($float: f64,)*
+            stream: *mut FILE, first: usize, $($skipped: usize,)* $($word: usize,)* $($float: f64,)*
         ) -> c_int {
             // SAFETY: the caller's arguments, to the function that it meant. Those that it did not
             // pass are read from registers or from its own frame, and are never used.
             unsafe {
-                let result = real::<unsafe extern "C" fn(_, ...) -> _>(N)(stream, $($word,)* $($float,)*);
-                let words = [$($word),*];
+                let result = real::<unsafe extern "C" fn(_, _, ...) -> _>(N)(stream, first, $($word,)* $($float,)*);
+                let words = [first, $($word),*];
                 heard_assertion(words[FLAGS] as _, std::array::from_fn(|nth| words[FLAGS + 1 + nth]));
                 result
             }
         }
     };
 }
-define_fprintf!(a b c d e f g h i j k l m n o; p q r s t u v w);
+#[cfg(not(all(backend = "macos", target_arch = "aarch64")))]
+define_fprintf!(; b c d e f g h i j k l m n o; p q r s t u v w);
+#[cfg(all(backend = "macos", target_arch = "aarch64"))]
+define_fprintf!(_x2 _x3 _x4 _x5 _x6 _x7; b c d e f g h i j k l m n o;);
 
 /// Of the VM's few uses of `fprintf`, only `erl_assert_error`'s matters (`sys.c`, OTP 25 to 29).
 ///

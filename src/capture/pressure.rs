@@ -1,0 +1,36 @@
+//! What Linux and the memory watcher add to a report.
+
+use crate::handler::incident::Incident;
+use crate::process::Thread;
+use crate::report::{Kind, MemoryFacts};
+use crate::sys::Target;
+use crate::sys::memory::facts::Subject;
+
+/// Gives the threads that wait in our signal handler the registers that they had before.
+pub(super) fn restore_held_threads(threads: &mut [Thread], incident: &Incident, target: &Target) {
+    for &(id, context) in incident.pressure.iter().flat_map(|pressure| &pressure.held) {
+        if let Some(thread) = threads.iter_mut().find(|thread| thread.id == u64::from(id)) {
+            thread.registers = target.registers_at(context).or(thread.registers);
+        }
+    }
+}
+
+/// Sizes and limits. A limit that a death turns out to have nothing to do with is dropped later.
+pub(super) fn add_facts(facts: &mut MemoryFacts, target: &Target, incident: &Incident) {
+    let watched = incident.pressure.as_ref().map(|pressure| pressure.facts.as_bytes());
+    if let Some(MemoryFacts { limit, growth, .. }) =
+        watched.and_then(|json| serde_json::from_slice(json).ok())
+    {
+        (facts.limit, facts.growth) = (limit, growth);
+    }
+    let Some(subject) = target.proc_dir.as_deref().map(Subject::new) else { return };
+    let is_about_memory = matches!(incident.kind, Kind::OutOfMemory | Kind::MemoryPressure);
+    subject.describe(&target.mappings, is_about_memory, facts);
+    facts.limit = facts.limit.take().or_else(|| match incident.kind {
+        Kind::Snapshot => subject.nearest_killing_limit(),
+        Kind::OutOfMemory | Kind::Abort | Kind::Panic => {
+            subject.refusing_limit(target.mappings.len())
+        }
+        _ => None,
+    });
+}

@@ -1,0 +1,130 @@
+//! A Mach-O file in memory. The layouts are those of XNU 11417, EXTERNAL_HEADERS/mach-o/loader.h.
+
+use crate::handler::notes::read_value;
+use crate::handler::text::Text;
+use crate::process::{Address, Memory};
+
+const MH_MAGIC_64: u32 = 0xfeed_facf;
+const MH_DYLIB_IN_CACHE: u32 = 0x8000_0000;
+const LC_SEGMENT_64: u32 = 0x19;
+const LC_UUID: u32 = 0x1b;
+const HEADER_SIZE: u64 = 32;
+/// Bounds the commands of an image and the sections of a segment, whose counts may be wrecked.
+const MOST_ENTRIES: u32 = 1024;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Image {
+    pub base: Address,
+    /// Of `__TEXT` alone: in the shared cache the other segments lie far away.
+    pub size: u64,
+    /// The UUID.
+    pub build_id: Text<17>,
+    /// What was added to the file's addresses.
+    pub slide: u64,
+    /// Whether it is in dyld's shared cache, and so has no file.
+    pub is_in_cache: bool,
+    command_count: u32,
+}
+
+/// `segment_command_64`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Segment {
+    command: [u32; 2],
+    name: [u8; 16],
+    pub linked_at: u64,
+    size: u64,
+    pub file_offset: u64,
+    file_size: u64,
+    protections: [u32; 2],
+    section_count: u32,
+    flags: u32,
+}
+
+/// `section_64`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Section {
+    name: [u8; 16],
+    segment_name: [u8; 16],
+    /// In memory, once [`Image::sections`] has given it.
+    pub start: Address,
+    pub size: u64,
+    placement: [u32; 4],
+    pub flags: u32,
+    /// For a section of pointers to symbols, its first entry in the indirect symbol table.
+    pub first_indirect: u32,
+    reserved: [u32; 2],
+}
+
+impl Image {
+    /// The image whose header is at `base`.
+    pub fn at(memory: &dyn Memory, base: Address) -> Option<Self> {
+        // SAFETY: any bytes are eight integers.
+        let [MH_MAGIC_64, _, _, _, command_count, _, flags, _] =
+            (unsafe { read_value::<[u32; 8]>(memory, base) })?
+        else {
+            return None;
+        };
+        let is_in_cache = flags & MH_DYLIB_IN_CACHE != 0;
+        let mut image =
+            Self { base, size: 0, build_id: Text::EMPTY, slide: 0, is_in_cache, command_count };
+        let text = image.segment(memory, b"__TEXT")?;
+        (image.size, image.slide) = (text.size, base.0.wrapping_sub(text.linked_at));
+        if let Some(command) = image.commands(memory, LC_UUID).next() {
+            image.build_id.fill(16, |room| memory.read_some(command + 8, room));
+        }
+        Some(image)
+    }
+
+    /// Where each load command of this kind starts.
+    pub fn commands<'a>(
+        &self,
+        memory: &'a dyn Memory,
+        kind: u32,
+    ) -> impl Iterator<Item = Address> + use<'a> {
+        let next = move |&command: &Address| {
+            let size = memory.read_u32(command + 4).filter(|&size| size >= 8)?;
+            Some(command + u64::from(size))
+        };
+        std::iter::successors(Some(self.base + HEADER_SIZE), next)
+            .take(self.command_count.min(MOST_ENTRIES) as usize)
+            .filter(move |&command| memory.read_u32(command) == Some(kind))
+    }
+
+    pub fn segment(&self, memory: &dyn Memory, name: &[u8]) -> Option<Segment> {
+        let mut segments = self.segments(memory).map(|(_, segment)| segment);
+        segments.find(|segment| is_named(&segment.name, name))
+    }
+
+    pub fn sections<'a>(&self, memory: &'a dyn Memory) -> impl Iterator<Item = Section> + use<'a> {
+        let slide = self.slide;
+        self.segments(memory).flat_map(move |(command, segment)| {
+            let first = command + size_of::<Segment>() as u64;
+            (0..segment.section_count.min(MOST_ENTRIES)).map_while(move |index| {
+                let entry = first + u64::from(index).wrapping_mul(size_of::<Section>() as u64);
+                // SAFETY: a section is integers only.
+                let section: Section = unsafe { read_value(memory, entry) }?;
+                Some(Section { start: section.start + slide, ..section })
+            })
+        })
+    }
+
+    /// In any segment: the shared cache's builder moves sections from one to another.
+    pub fn section(&self, memory: &dyn Memory, name: &[u8]) -> Option<Section> {
+        self.sections(memory).find(|section| is_named(&section.name, name))
+    }
+
+    fn segments<'a>(
+        &self,
+        memory: &'a dyn Memory,
+    ) -> impl Iterator<Item = (Address, Segment)> + use<'a> {
+        // SAFETY: a segment is integers only.
+        let read = move |command| Some((command, unsafe { read_value(memory, command) }?));
+        self.commands(memory, LC_SEGMENT_64).filter_map(read)
+    }
+}
+
+fn is_named(padded: &[u8; 16], name: &[u8]) -> bool {
+    padded.split(|&byte| byte == 0).next() == Some(name)
+}

@@ -1,0 +1,97 @@
+//! The symbol table of a loaded image: what it imports, and what its functions are called.
+//!
+//! The layouts are those of XNU 11417, EXTERNAL_HEADERS/mach-o/{loader,nlist}.h.
+
+use super::image::Image;
+use crate::handler::notes::read_value;
+use crate::process::{Address, Memory};
+
+const LC_SYMTAB: u32 = 2;
+const LC_DYSYMTAB: u32 = 0xb;
+const S_NON_LAZY_SYMBOL_POINTERS: u32 = 6;
+const S_LAZY_SYMBOL_POINTERS: u32 = 7;
+/// `n_type` without `N_EXT` and `N_PEXT`, for a symbol that is defined in a section.
+const TYPE_MASK: u8 = 0xee;
+const N_SECT: u8 = 0x0e;
+const N_EXT: u8 = 1;
+const MOST_SYMBOLS: u32 = 1 << 22;
+
+/// `nlist_64`
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Entry {
+    name: u32,
+    kind: u8,
+    section: u8,
+    description: u16,
+    value: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Symbols<'a> {
+    memory: &'a dyn Memory,
+    image: Image,
+    /// Where the file would start, going by `__LINKEDIT`, which holds all the tables.
+    file_start: Address,
+    entries: Address,
+    count: u32,
+    names: Address,
+}
+
+impl<'a> Symbols<'a> {
+    pub fn of(memory: &'a dyn Memory, image: &Image) -> Option<Self> {
+        let segment = image.segment(memory, b"__LINKEDIT")?;
+        let file_start = Address(segment.linked_at) + image.slide - segment.file_offset;
+        let command = image.commands(memory, LC_SYMTAB).next()?;
+        // SAFETY: any bytes are five integers.
+        let [_, _, entries, count, names]: [u32; 5] = unsafe { read_value(memory, command) }?;
+        let [entries, names] = [entries, names].map(|offset| file_start + u64::from(offset));
+        let count = count.min(MOST_SYMBOLS);
+        Some(Self { memory, image: *image, file_start, entries, count, names })
+    }
+
+    /// Each pointer that dyld bound to a symbol, and where that symbol's name is.
+    pub fn imports(self) -> impl Iterator<Item = (Address, Address)> + use<'a> {
+        const INDIRECT_TABLE_AT: u64 = 56;
+        let Self { memory, image, .. } = self;
+        let command = image.commands(memory, LC_DYSYMTAB).next();
+        let table = command.and_then(|command| memory.read_u32(command + INDIRECT_TABLE_AT));
+        let kinds = [S_NON_LAZY_SYMBOL_POINTERS, S_LAZY_SYMBOL_POINTERS];
+        let sections =
+            image.sections(memory).filter(move |section| kinds.contains(&(section.flags & 0xff)));
+        sections.flat_map(move |section| {
+            let slots = 0..(section.size / 8).min(MOST_SYMBOLS.into());
+            let numbered = slots.map_while(move |slot| {
+                let place = slot.wrapping_add(section.first_indirect.into()).wrapping_mul(4);
+                let number = memory.read_u32(self.file_start + u64::from(table?) + place)?;
+                Some((section.start + slot.wrapping_mul(8), number))
+            });
+            // The marks for local and absolute pointers are numbers past the end of the table.
+            numbered.filter_map(move |(slot, number)| Some((slot, self.name(self.entry(number)?))))
+        })
+    }
+
+    /// Where the name of the function around `address` is. Symbols have no sizes, so this is only
+    /// right for an image that has all of its own.
+    pub fn function_at(self, address: Address) -> Option<Address> {
+        let text = self.image.section(self.memory, b"__text");
+        let text = text.filter(|text| address - text.start < text.size)?;
+        let start = |entry: &Entry| Address(entry.value) + self.image.slide;
+        (0..self.count)
+            .map_while(|number| self.entry(number))
+            .filter(|entry| entry.kind & TYPE_MASK == N_SECT)
+            .filter(|entry| (text.start..=address).contains(&start(entry)))
+            .max_by_key(|entry| (entry.value, entry.kind & N_EXT))
+            .map(|entry| self.name(entry))
+    }
+
+    fn entry(self, number: u32) -> Option<Entry> {
+        let place = self.entries + u64::from(number).wrapping_mul(size_of::<Entry>() as u64);
+        // SAFETY: an entry is integers only.
+        (number < self.count).then(|| unsafe { read_value(self.memory, place) })?
+    }
+
+    fn name(self, entry: Entry) -> Address {
+        self.names + u64::from(entry.name)
+    }
+}

@@ -1,0 +1,13 @@
+//! The handler's macOS half: the calls that only a Mac can make. What they return is read in `darwin`.
+
+pub(crate) mod adopt;
+pub(crate) mod launch;
+pub(crate) mod mach;
+pub(crate) mod machine;
+pub(crate) mod modules;
+pub(crate) mod names;
+pub(crate) mod os;
+pub(crate) mod signals;
+pub(crate) mod tables;
+
+pub(crate) use launch::Launcher;

@@ -1,0 +1,264 @@
+//! System calls, through libSystem: macOS has no stable way to make them directly.
+//!
+//! Where we stand in for a function, its private twin is called, which no module's import names.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use super::Launcher;
+use crate::handler::darwin::dump;
+pub(crate) use crate::handler::darwin::dump::code_view;
+use crate::handler::dispositions;
+use crate::handler::incident::{Incident, Landmarks};
+pub(crate) use crate::handler::posix::*;
+use crate::handler::text::Text;
+use crate::process::Address;
+
+pub(crate) const MINIDUMP_PLATFORM: u32 = 0x8101;
+/// A signed return address has its signature above these.
+pub(crate) const ADDRESS_BITS: u32 = 47;
+/// The kernel checks a frame's address on the return from a signal.
+pub(crate) const CAN_MOVE_SIGNAL_FRAMES: bool = false;
+
+// XNU 11417, bsd/kern/syscalls.master.
+unsafe extern "C" {
+    safe fn __thread_selfid() -> u64;
+    safe fn __exit(status: i32) -> !;
+    fn __sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> i32;
+}
+
+/// Turns -1 into `errno`.
+pub(super) fn outcome(result: isize) -> Outcome {
+    usize::try_from(result).map_err(|_| errno())
+}
+
+/// Calls a function of libSystem's whose arguments are integers, or pointers valid for that call.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        // SAFETY: the callers, all in this folder, pass what the function's manual asks for.
+        $crate::handler::os::outcome(unsafe { libc::$function($($argument),*) } as isize)
+    };
+}
+pub(super) use call;
+
+pub(crate) fn process_id() -> u32 {
+    call!(getpid()).unwrap_or(0) as u32
+}
+
+pub(crate) fn thread_id() -> u64 {
+    __thread_selfid()
+}
+
+pub(crate) fn user_id() -> u32 {
+    call!(geteuid()).unwrap_or(0) as u32
+}
+
+pub(crate) fn thread_name() -> Text<65> {
+    let mut name = [0u8; 65];
+    call!(pthread_getname_np(libc::pthread_self(), name.as_mut_ptr().cast(), name.len())).ok();
+    Text::of(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_bytes())
+}
+
+pub(crate) fn errno() -> i32 {
+    // SAFETY: the C library returns this thread's `errno`.
+    unsafe { *libc::__error() }
+}
+
+pub(crate) fn set_errno(value: i32) {
+    // SAFETY: as above.
+    unsafe { *libc::__error() = value }
+}
+
+pub(crate) fn exit(status: i32) -> ! {
+    __exit(status)
+}
+
+/// Not `nanosleep`, which needs a Mach port that the reporter has not inherited.
+pub(crate) fn sleep(duration: Duration) {
+    let mut time = timeval(duration);
+    call!(select(0, null_mut(), null_mut(), null_mut(), &mut time)).ok();
+}
+
+fn timeval(duration: Duration) -> libc::timeval {
+    libc::timeval { tv_sec: duration.as_secs() as _, tv_usec: duration.subsec_micros() as _ }
+}
+
+/// Raises the timer's signal after `time`, or never if that is zero.
+pub(super) fn set_timer(which: i32, time: Duration) {
+    // It repeats, since the first signal may only end one read of memory.
+    let again = timeval(time.min(Duration::from_millis(50)));
+    call!(setitimer(
+        which,
+        &libc::itimerval { it_interval: again, it_value: timeval(time) },
+        null_mut()
+    ))
+    .ok();
+}
+
+pub(crate) fn set_cpu_timer(time: Duration) {
+    set_timer(libc::ITIMER_VIRTUAL, time);
+}
+
+/// There is no `/proc`.
+pub(crate) fn proc_dir() -> Text<32> {
+    Text::EMPTY
+}
+
+/// An open descriptor.
+pub(crate) struct File(pub i32);
+
+impl File {
+    pub fn open(dir: i32, path: &CStr, flags: i32) -> Outcome<Self> {
+        call!(openat(dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600)).map(|fd| Self(fd as i32))
+    }
+
+    pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
+        // The signal for passing the limit would go to any thread, so it cannot be held back.
+        if bytes.len() as u64 > limit(libc::RLIMIT_FSIZE).rlim_cur {
+            return Err(libc::EFBIG);
+        }
+        while !bytes.is_empty() {
+            match call!(write(self.0, bytes.as_ptr().cast(), bytes.len()))? {
+                0 => return Err(libc::ENOSPC),
+                count => bytes = bytes.get(count..).unwrap_or_default(),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        call!(close(self.0)).ok();
+    }
+}
+
+/// Of `path` in `dir`, or of `dir` itself when `path` is empty. A final symlink is not followed.
+pub(crate) fn status(dir: i32, path: &CStr) -> Outcome<libc::stat> {
+    // SAFETY: the struct is integers only.
+    let mut status: libc::stat = unsafe { std::mem::zeroed() };
+    let outcome = match path.is_empty() {
+        true => call!(fstat(dir, &mut status)),
+        false => call!(fstatat(dir, path.as_ptr(), &mut status, libc::AT_SYMLINK_NOFOLLOW)),
+    };
+    outcome.map(|_| status)
+}
+
+/// Writes to a standard error that may be closed, broken or full, waiting a second at most.
+pub(crate) fn announce(fd: i32, text: &[u8]) {
+    let give_up = uptime().saturating_add(Duration::from_secs(1));
+    // A pipe that polls as writable takes this much without blocking.
+    for piece in text.chunks(libc::PIPE_BUF) {
+        let mut wait = libc::pollfd { fd, events: libc::POLLOUT, revents: 0 };
+        call!(poll(&mut wait, 1, give_up.saturating_sub(uptime()).as_millis() as i32)).ok();
+        // Devices, such as terminals, cannot be polled here.
+        let writable = [libc::POLLOUT, libc::POLLNVAL].contains(&wait.revents);
+        if !writable || call!(write(fd, piece.as_ptr().cast(), piece.len())).is_err() {
+            return;
+        }
+    }
+}
+
+pub(super) fn limit(resource: i32) -> libc::rlimit {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    call!(getrlimit(resource, &mut limit)).ok();
+    limit
+}
+
+/// Lifts the soft limits on files. That on descriptors cannot be lifted all the way.
+pub(crate) fn make_room_for_files(_launcher: &Launcher) {
+    for (resource, more) in [(libc::RLIMIT_FSIZE, u64::MAX), (libc::RLIMIT_NOFILE, 16)] {
+        let old = limit(resource);
+        let rlim_cur = old.rlim_cur.saturating_add(more).min(old.rlim_max);
+        call!(setrlimit(resource, &libc::rlimit { rlim_cur, ..old })).ok();
+    }
+}
+
+pub(crate) fn bits_of(set: &libc::sigset_t) -> u64 {
+    (*set).into()
+}
+
+pub(crate) fn set_of(bits: u64) -> libc::sigset_t {
+    bits as libc::sigset_t
+}
+
+/// Changes this thread's mask, and returns the old one. `sigprocmask` would change every thread's.
+pub(crate) fn mask_signals(how: i32, set: u64) -> u64 {
+    let mut old = 0;
+    call!(pthread_sigmask(how, &set_of(set), &mut old)).ok();
+    old.into()
+}
+
+pub(crate) fn pending_signals() -> u64 {
+    let mut set = 0;
+    call!(sigpending(&mut set)).ok();
+    set.into()
+}
+
+pub(crate) fn release_signals(Held(mask, _pending): Held) {
+    mask_signals(libc::SIG_SETMASK, mask);
+}
+
+pub(crate) fn set_default_action(signal: i32) {
+    dispositions::set_handler(signal, libc::SIG_DFL);
+}
+
+pub(crate) fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> Outcome {
+    // SAFETY: the kernel checks both pointers.
+    outcome(unsafe { __sigaltstack(new, old) } as isize)
+}
+
+pub(crate) fn signal_stack() -> libc::stack_t {
+    let mut current = NO_SIGNAL_STACK;
+    sigaltstack(std::ptr::null(), &mut current).ok();
+    current
+}
+
+/// Does nothing. XNU goes by a flag and not by the stack pointer, so while a handler has the
+/// alternate stack, a further signal uses whichever stack the thread is on.
+pub(crate) fn swap_signal_stack(_memory: &mut [u8]) -> libc::stack_t {
+    signal_stack()
+}
+
+/// Refused, and not needed, while a handler has the alternate stack.
+pub(crate) fn restore_signal_stack(stack: &libc::stack_t) {
+    sigaltstack(stack, null_mut()).ok();
+}
+
+pub(super) fn map(size: usize, sharing: i32) -> Outcome {
+    call!(mmap(
+        null_mut(),
+        size,
+        libc::PROT_READ | libc::PROT_WRITE,
+        sharing | libc::MAP_ANON,
+        -1,
+        0
+    ))
+}
+
+/// Private zero pages, which cost nothing until they are touched.
+pub(crate) fn map_pages(size: usize) -> Outcome {
+    map(size, libc::MAP_PRIVATE)
+}
+
+pub(crate) fn unmap_pages(start: usize, size: usize) {
+    call!(munmap(start as *mut _, size)).ok();
+}
+
+/// Makes every access to these pages fault.
+pub(crate) fn guard_pages(start: usize, size: usize) {
+    call!(mprotect(start as *mut _, size, libc::PROT_NONE)).ok();
+}
+
+/// The outer end of the reporting thread's stack.
+pub(crate) fn top_of_stack(_incident: &Incident, landmarks: &Landmarks) -> Address {
+    match call!(pthread_main_np()) {
+        Ok(1) => landmarks.startup_strings.0,
+        _ => Address(call!(pthread_get_stackaddr_np(libc::pthread_self())).unwrap_or(0) as u64),
+    }
+}
+
+pub(crate) fn exception_code(incident: &Incident) -> (u32, u32) {
+    dump::exception_code(&incident.fault)
+}

@@ -1,0 +1,94 @@
+//! Stands in for a few functions of libSystem, in every module but the system's own.
+//!
+//! dyld only interposes for libraries that were there at launch. So each import that is bound to one
+//! of them is changed, in the modules that are loaded now and in each later one before it starts.
+
+use std::ffi::CStr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use once_cell::sync::OnceCell;
+
+use super::loaded::{self, Mapped};
+use crate::handler::darwin::image::Image;
+use crate::handler::darwin::symbols::Symbols;
+use crate::handler::{dispositions, mach, signal_stacks};
+use crate::hooks::exit;
+use crate::process::Address;
+
+/// Each real function, and the one that stands in for it.
+static SWAPS: OnceCell<[(usize, usize); 5]> = OnceCell::new();
+
+pub(crate) fn install() {
+    unsafe extern "C" {
+        fn _Exit(status: i32) -> !;
+        fn _dyld_register_func_for_add_image(callback: extern "C" fn(Address, isize));
+    }
+    let pairs: [(*const (), *const ()); 5] = [
+        (libc::sigaction as _, dispositions::host_sigaction as _),
+        (libc::signal as _, dispositions::host_signal as _),
+        (libc::sigaltstack as _, signal_stacks::host_sigaltstack as _),
+        (libc::_exit as _, exit::host_exit_now as _),
+        (_Exit as _, exit::host_exit_now as _),
+    ];
+    let swaps = SWAPS.get_or_init(|| pairs.map(|(real, ours)| (real as usize, ours as usize)));
+    dispositions::REAL_SIGACTION.store(swaps[0].0, SeqCst);
+    dispositions::REAL_SIGNAL.store(swaps[1].0, SeqCst);
+    // SAFETY: our library is never unloaded. dyld calls this for the images that it has already, too.
+    unsafe { _dyld_register_func_for_add_image(on_image) };
+}
+
+extern "C" fn on_image(header: Address, _slide: isize) {
+    if let Some(image) = Image::at(&Mapped, header).filter(|image| !image.is_in_cache) {
+        rebind(&image, |bound, _| {
+            SWAPS.get()?.iter().find(|swap| swap.0 == bound).map(|swap| swap.1)
+        });
+    }
+}
+
+/// [`rebind_by_name`], for our own module.
+pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
+    if let Some(image) = loaded::own_image() {
+        rebind_by_name(&image, replace);
+    }
+}
+
+/// The first module that exports `name`.
+pub(crate) fn module_defining(name: &CStr) -> Option<Image> {
+    let info = loaded::describe(loaded::exported(name)? as *const _)?;
+    Image::at(&Mapped, Address::of(info.dli_fbase))
+}
+
+/// Stores what `replace` gives for the name of each of a module's imports. It allocates nothing.
+pub(crate) fn rebind_by_name(image: &Image, replace: impl Fn(&CStr) -> Option<usize>) {
+    rebind(image, |_, name| {
+        // SAFETY: it is in the image's own table of strings.
+        let name = unsafe { CStr::from_ptr(name.0 as *const _) };
+        replace(CStr::from_bytes_with_nul(name.to_bytes_with_nul().strip_prefix(b"_")?).ok()?)
+    });
+}
+
+/// Offers each import's address, and that of its name, to `replace`.
+fn rebind(image: &Image, replace: impl Fn(usize, Address) -> Option<usize>) {
+    for (address, name) in Symbols::of(&Mapped, image).into_iter().flat_map(Symbols::imports) {
+        // SAFETY: it is an aligned pointer in a loaded segment.
+        let bound = unsafe { (address.0 as *const usize).read_volatile() };
+        if let Some(replacement) = replace(bound, name) {
+            overwrite(address, replacement);
+        }
+    }
+}
+
+/// Stores a word, and leaves its page's protection as it was. If the system refuses, the word stays.
+fn overwrite(address: Address, word: usize) {
+    let Some(usual) = mach::protection(address) else { return };
+    // SAFETY: the page is a module's data, stays readable throughout, and gets one aligned store.
+    unsafe {
+        let page = mach2::vm_page_size::mach_vm_trunc_page(address.0) as *mut _;
+        let protect = |flags| usual & libc::PROT_WRITE != 0 || libc::mprotect(page, 1, flags) == 0;
+        if protect(usual | libc::PROT_WRITE) {
+            AtomicUsize::from_ptr(address.0 as *mut usize).store(word, SeqCst);
+            protect(usual);
+        }
+    }
+}
