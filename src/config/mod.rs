@@ -2,6 +2,7 @@
 
 pub(crate) mod parse;
 pub(crate) mod places;
+mod signal;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -148,7 +149,9 @@ impl Config {
         self
     }
 
-    /// Takes a snapshot whenever the process gets this signal (`LASTGASP_SNAPSHOT_SIGNAL`).
+    /// Takes a snapshot whenever the process gets this signal (`LASTGASP_SNAPSHOT_SIGNAL`), in place
+    /// of what the signal did before. It can be SIGUSR1, SIGUSR2, SIGHUP, SIGQUIT, SIGURG, SIGWINCH,
+    /// a real-time signal, or 0 for none. The default is SIGUSR1 in `lean`, and elsewhere none.
     pub fn snapshot_signal(mut self, signal: i32) -> Self {
         self.settings.snapshot_signal = Some(signal);
         self
@@ -188,6 +191,9 @@ impl Config {
         environment.read("LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, |text| {
             parse::size(text).map(Some)
         })?;
+        environment.read("LASTGASP_SNAPSHOT_SIGNAL", &mut s.snapshot_signal, |text| {
+            signal::parse(text).map(Some)
+        })?;
         s.check()?;
         Ok(self)
     }
@@ -203,6 +209,8 @@ impl Settings {
         require(deadline_fits, "LASTGASP_DEADLINE", "must be above zero and at most an hour")?;
         let dump_fits = (SMALLEST_DUMP..=LARGEST_DUMP).contains(&self.max_dump_size);
         require(dump_fits, "LASTGASP_MAX_DUMP_SIZE", "must be between 256 KiB and 1 GiB")?;
+        let signal_fits = self.snapshot_signal.is_none_or(signal::is_usable);
+        require(signal_fits, "LASTGASP_SNAPSHOT_SIGNAL", &format!("must be {}", signal::EXPECTED))?;
         require(self.max_reports > 0, "LASTGASP_MAX_REPORTS", "must be at least 1")?;
         require(self.max_total_size > 0, "LASTGASP_MAX_TOTAL_SIZE", "must be above zero")?;
         require(self.memory_limit != Some(0), "LASTGASP_MEMORY_LIMIT", "must be above zero")

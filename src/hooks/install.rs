@@ -62,6 +62,9 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     exit::install();
     // SAFETY: our library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
+    // Crash reports work without it, and a failure here could not be tried again.
+    #[cfg(backend = "linux")]
+    super::snapshot_signal::install(plan.settings.snapshot_signal).ok();
     Ok(())
 }
 

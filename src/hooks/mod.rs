@@ -13,6 +13,8 @@ pub(crate) mod live;
 mod memory_watch;
 #[cfg(backend)]
 mod panic;
+#[cfg(backend = "linux")]
+mod snapshot_signal;
 #[cfg(not(backend))]
 mod unsupported;
 

@@ -1,6 +1,7 @@
 //! The handler's Linux half.
 
 pub(crate) mod adopt;
+pub(crate) mod doorbell;
 pub(crate) mod hold;
 pub(crate) mod launch;
 #[cfg_attr(target_arch = "x86_64", path = "machine_x86_64.rs")]

@@ -1,6 +1,7 @@
 //! Linux.
 
 pub(crate) mod alt_stacks;
+mod busiest;
 mod imports;
 pub(crate) mod interpose;
 pub(crate) mod loaded;
@@ -16,6 +17,7 @@ use std::path::Path;
 
 use crate::handler::text::Text;
 
+pub(crate) use busiest::busiest_thread;
 pub(crate) use target::Target;
 pub(crate) use threads::Stopped;
 
