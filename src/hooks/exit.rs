@@ -1,11 +1,12 @@
 //! Exits that are deaths: a host's fatal error, or its signal handler giving up.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handler::incident::{Incident, Trigger};
 use crate::handler::stage0::{self, Turn};
 use crate::handler::{cpu, dispositions, os, pressure, signals};
-use crate::hosts::FATAL_EXITS;
+use crate::hosts::LEAN_INTERNAL_PANIC;
 use crate::report::Kind;
 use crate::sys::loaded;
 
@@ -13,24 +14,27 @@ use crate::sys::loaded;
 const DEEPEST: usize = 64;
 const FATAL_ERROR: &[u8] = b"the host exited after a fatal error";
 
+/// Where Lean's library has its fatal function, or 0.
+static LEAN_PANIC: AtomicUsize = AtomicUsize::new(0);
+
 pub(super) fn install() {
+    unsafe extern "C" {
+        fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
+    }
+    LEAN_PANIC.store(loaded::exported(LEAN_INTERNAL_PANIC).unwrap_or(0), SeqCst);
+    // `atexit` ties the hook to our library. In a preloaded one it then runs from a destructor that
+    // has no unwind table, and cannot see who called `exit`.
     // SAFETY: our library is never unloaded.
-    unsafe { libc::atexit(at_exit) };
+    unsafe { __cxa_atexit(at_exit, 0, 0) };
 }
 
-extern "C" fn at_exit() {
+extern "C" fn at_exit(_: usize) {
     if dispositions::OWNER.load(SeqCst) != os::process_id() {
         return;
     }
     stage0::wait_if_dying();
     pressure::withdraw_at_exit();
-    let mut hosts = FATAL_EXITS.iter();
-    let is_host_dying = hosts.any(|host| {
-        let callers: Vec<_> =
-            host.callers.iter().filter_map(|name| loaded::exported(name)).collect();
-        !callers.is_empty() && (host.deadly)() && is_called_from(&callers)
-    });
-    if is_host_dying || is_inside_host_handler() {
+    if is_lean_panicking() || is_inside_host_handler() {
         report(Kind::Abort, FATAL_ERROR);
     }
 }
@@ -47,18 +51,39 @@ pub(crate) extern "C" fn host_exit_now(status: i32) -> ! {
     os::exit(status)
 }
 
+/// The heap may be full, so this allocates nothing.
+fn is_lean_panicking() -> bool {
+    let (exported, mut callee) = (LEAN_PANIC.load(SeqCst), 0);
+    any_caller(|function| {
+        let calls_exit =
+            std::mem::replace(&mut callee, function) == libc::exit as *const () as usize;
+        match exported {
+            // A compiled Lean program exports nothing.
+            0 => {
+                calls_exit
+                    && loaded::is_named_in_executable(function, LEAN_INTERNAL_PANIC) == Some(true)
+            }
+            _ => function == exported,
+        }
+    })
+}
+
 fn is_inside_host_handler() -> bool {
     signals::OPEN_OFFERS.load(SeqCst) > 0
         && is_called_from(&[signals::offer_to_host as *const () as usize])
 }
 
-/// The C runtime's unwinder is used because it knows libraries that were loaded after `init`.
 fn is_called_from(functions: &[usize]) -> bool {
+    any_caller(|function| functions.contains(&function))
+}
+
+/// The C runtime's unwinder is used because it knows libraries that were loaded after `init`.
+fn any_caller(mut test: impl FnMut(usize) -> bool) -> bool {
     let (mut found, mut depth) = (false, 0);
     // SAFETY: on this platform the unwinder needs no outside lock, and no symbol is resolved.
     unsafe {
         backtrace::trace_unsynchronized(|frame| {
-            (found, depth) = (functions.contains(&loaded::function_of(frame)), depth + 1);
+            (found, depth) = (test(loaded::function_of(frame)), depth + 1);
             !found && depth < DEEPEST
         });
     }

@@ -5,21 +5,12 @@ mod lean;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::lean::INTERNAL_PANIC as LEAN_INTERNAL_PANIC;
 use crate::config::Settings;
 use crate::process::{Memory, Module, Process};
 use crate::report::{Kind, Report};
 use crate::symbols::Symbolizer;
 use crate::unwind::{Bridge, Stack, Unwinder};
-
-/// How to tell, inside `exit`, that a host is dying rather than finishing.
-pub(crate) struct FatalExit {
-    /// Exported functions that only call `exit` on the way to a death.
-    pub callers: &'static [&'static std::ffi::CStr],
-    /// Any further test. It runs in the exiting process, at every exit, so it is quick.
-    pub deadly: fn() -> bool,
-}
-
-pub(crate) const FATAL_EXITS: [FatalExit; 1] = [lean::FATAL_EXIT];
 
 /// A stopped process, as a host may read it.
 pub(crate) struct Scene<'a> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::mangling::demangle;
 use super::name::Origin;
+use super::runtime::LIBRARY;
 use super::weave::{Step, Woven};
 use crate::process::Address;
 use crate::report::{Frame, Language};
@@ -50,8 +51,20 @@ fn name_after(frame: &mut Frame, origin: Origin) {
     let notes = [frame.note.take(), origin.lambda.then(|| "closure".to_owned()), specialized];
     let notes: Vec<_> = notes.into_iter().flatten().collect();
     frame.note = (!notes.is_empty()).then(|| notes.join("; "));
+    frame.machinery |= origin.extracted;
     frame.function = Some(origin.declaration);
     frame.language = Language::Lean;
+}
+
+/// Outside the user's code, the elaborator's closures and specialized combinators only add length.
+pub(super) fn fold_elaborator(frames: &mut [Frame]) {
+    let mut is_outside = false;
+    for frame in frames.iter_mut().filter(|frame| frame.language == Language::Lean) {
+        is_outside |= frame.own_code;
+        let Some(note) = &frame.note else { continue };
+        let in_lean = frame.module.as_ref().is_some_and(|module| module.starts_with(LIBRARY));
+        frame.machinery = (frame.machinery || is_outside && in_lean) && !note.contains("left out");
+    }
 }
 
 /// The frames that `woven` describes. `native` has been through [`translate`].

@@ -24,14 +24,14 @@ use self::elaboration::Elaboration;
 use self::objects::Object;
 use self::runtime::{KNOWN_RELEASE, Runtime};
 use self::weave::{Woven, weave};
-use super::{FatalExit, Scene};
+use super::Scene;
 use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
 use crate::symbols::Symbolizer;
 use crate::unwind::Bridge;
 
-pub(super) const FATAL_EXIT: FatalExit =
-    FatalExit { callers: &[c"lean_internal_panic"], deadly: || true };
+/// The function that prints `INTERNAL PANIC` and calls `exit(1)`.
+pub(crate) const INTERNAL_PANIC: &std::ffi::CStr = c"lean_internal_panic";
 
 pub(super) struct Inspector {
     runtime: Runtime,
@@ -123,15 +123,18 @@ impl Findings {
         }
         for thread in &mut report.threads {
             frames::translate(&mut thread.frames, self.interpreter.as_ref());
-            let Some(found) = self.threads.get(&thread.id) else { continue };
-            thread.facts.extend_from_slice(&found.facts);
-            let Some(woven) = &found.woven else { continue };
-            thread.frames = frames::interleave(&thread.frames, woven);
-            if woven.guess || woven.unnamed > 0 {
+            let found = self.threads.get(&thread.id);
+            thread.facts.extend(found.iter().flat_map(|found| found.facts.iter().cloned()));
+            let woven = found.and_then(|found| found.woven.as_ref());
+            if let Some(woven) = woven {
+                thread.frames = frames::interleave(&thread.frames, woven);
+            }
+            frames::fold_elaborator(&mut thread.frames);
+            if woven.is_some_and(|woven| woven.guess || woven.unnamed > 0) {
                 report.missing.push(format!(
-                    "the names of {} interpreted calls on thread {}: the interpreter's call stack \
-                     could not be matched to all of the native one",
-                    woven.unnamed, thread.id
+                    "some interpreted Lean frames of thread {}: the interpreter's call stack could \
+                     not be matched to all of the native one",
+                    thread.id
                 ));
             }
         }

@@ -48,6 +48,8 @@ pub(super) struct Origin {
     pub lambda: bool,
     /// The wrapper that unpacks a closure's arguments.
     pub boxed: bool,
+    /// A constant expression, moved out of the declaration. Others may share it.
+    pub extracted: bool,
 }
 
 impl Name {
@@ -60,6 +62,7 @@ impl Name {
             specialized_in: names.next_back().map(|caller| as_written(caller, true)),
             lambda: own.iter().any(Part::is_lambda),
             boxed: self.0.last().is_some_and(|part| part.is("_boxed")),
+            extracted: self.0.iter().any(|part| part.is_indexed("_closed_")),
         }
     }
 }
@@ -148,6 +151,7 @@ mod tests {
             specialized_in: Some("My.total".into()),
             lambda: false,
             boxed: true,
+            extracted: false,
         };
         assert_eq!(found, expected);
     }

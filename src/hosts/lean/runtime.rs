@@ -8,6 +8,8 @@ use crate::symbols::Symbolizer;
 
 /// The release whose source was read and on which the tests run.
 pub(super) const KNOWN_RELEASE: &str = "4.33";
+/// How the name of the toolchain's shared library starts.
+pub(super) const LIBRARY: &str = "libleanshared";
 /// The interpreter is one object file of about 60 KiB, which exports `lean_eval_const`.
 const INTERPRETER_REACH: u64 = 96 << 10;
 
@@ -39,7 +41,7 @@ impl Runtime {
     pub fn find(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
         let may_hold_lean = |module: &&Module| {
             let name = module.name();
-            name.starts_with("libleanshared") || !name.contains(".so") && !name.ends_with(".dylib")
+            name.starts_with(LIBRARY) || !name.contains(".so") && !name.ends_with(".dylib")
         };
         modules
             .iter()
@@ -48,7 +50,7 @@ impl Runtime {
     }
 
     fn in_module(module: &Module, memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
-        let (panic, size) = symbols.find(module, "lean_internal_panic")?;
+        let (panic, size) = symbols.find(module, super::INTERNAL_PANIC.to_str().ok()?)?;
         let find = |name| symbols.find(module, name).map(|(address, _)| address);
         let version = find("l_Lean_versionString").and_then(|variable| memory.read_u64(variable));
         let interpreter = find("lean_eval_const").zip(find("_ZN4lean5curryEPvjPP11lean_object"));

@@ -14,7 +14,9 @@ pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
         return;
     }
     let unfold = all || frames.iter().all(|frame| frame.machinery);
-    let has_news = |frame: &Frame| frame.note.is_some() && frame.module.is_some();
+    let has_news = |frame: &Frame| {
+        frame.note.is_some() && frame.module.is_some() && frame.language != Language::Lean
+    };
     let is_shown = |&index: &usize| unfold || !frames[index].machinery || has_news(&frames[index]);
     let shown: Vec<_> = (0..frames.len()).filter(is_shown).collect();
     let cut = match shown.len() > room + 1 && !all {

@@ -165,3 +165,21 @@ pub(crate) fn exported(name: &CStr) -> Option<usize> {
 pub(crate) fn function_of(frame: &backtrace::Frame) -> usize {
     frame.symbol_address() as usize
 }
+
+/// Whether the executable's own symbol table calls `function` by `name`. It allocates nothing.
+pub(crate) fn is_named_in_executable(function: usize, name: &CStr) -> Option<bool> {
+    use object::read::elf::{FileHeader, Sym};
+    use object::{LittleEndian, elf};
+
+    // The program headers follow the ELF header, on its page.
+    let image = Image::at(&Mapped, Address(auxiliary(libc::AT_PHDR).0 & !0xfff))?;
+    let function = Some(Address(function as u64)).filter(|&at| at - image.base < image.size)?;
+    let load = image.segments(&Mapped, libc::PT_LOAD).next()?;
+    let in_file = function - image.start_of(&load) + load.p_vaddr;
+    // SAFETY: the kernel lets nobody write to a running executable.
+    let file = unsafe { memmap2::Mmap::map(&std::fs::File::open("/proc/self/exe").ok()?) }.ok()?;
+    let sections = elf::FileHeader64::parse(&*file).ok()?.sections(LittleEndian, &*file).ok()?;
+    let symbols = sections.symbols(LittleEndian, &*file, elf::SHT_SYMTAB).ok()?;
+    let mut aliases = symbols.iter().filter(|symbol| symbol.st_value(LittleEndian) == in_file);
+    Some(aliases.any(|symbol| symbols.symbol_name(LittleEndian, symbol) == Ok(name.to_bytes())))
+}

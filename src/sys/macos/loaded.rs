@@ -142,3 +142,8 @@ pub(crate) fn exported(name: &CStr) -> Option<usize> {
 pub(crate) fn function_of(frame: &backtrace::Frame) -> usize {
     describe(frame.ip().wrapping_byte_sub(1)).map_or(0, |info| info.dli_saddr as usize)
 }
+
+/// An executable exports its functions here, so [`exported`] has the answer.
+pub(crate) fn is_named_in_executable(_function: usize, _name: &CStr) -> Option<bool> {
+    None
+}

@@ -1,0 +1,128 @@
+//! Lean frames are the right ones, in the right order, whatever the shape of the stack.
+
+use harness::Report;
+
+use crate::{call_count, lean_with_ffi, own_calls};
+
+fn crash(source: &str) -> Option<Report> {
+    let outcome = lean_with_ffi("ffi_write_null", source)?.finish();
+    assert!(outcome.stdout.is_empty(), "{}", outcome.stdout);
+    let report = outcome.report();
+    assert_eq!(report.kind(), "segfault");
+    assert!(report.frames().iter().all(|frame| frame["guess"] == false), "{}", report.summary);
+    Some(report)
+}
+
+#[test]
+fn names_read_as_they_were_written() {
+    let source = "namespace My
+@[noinline] private def hidden (n : Nat) : Nat := ffi n + 1
+@[noinline] def größe₁ (n : Nat) : Nat := hidden n + 1
+@[noinline] def «two words» (ns : List Nat) : Nat := ns.foldl (fun sum n => sum + größe₁ n) 0 + 1
+@[noinline] def twice (f : Nat → Nat) (n : Nat) : Nat := f (f n) + 1
+@[noinline] def outer (n : Nat) : Nat := twice (fun m => «two words» [m] + n) n + 1
+#eval outer 0";
+    let Some(report) = crash(source) else { return };
+    let expected = [
+        "ffi",
+        "My.hidden",
+        "My.größe₁",
+        "List.foldl",
+        "My.«two words»",
+        "My.outer",
+        "My.twice",
+        "My.outer",
+        "_eval",
+    ];
+    assert_eq!(own_calls(&report)[..9], expected, "{}", report.summary);
+    assert_eq!(report.frame("List.foldl")["note"], "specialized in My.«two words»");
+    assert_eq!(report.frame("My.outer")["note"], "closure");
+    assert_eq!(report.frame("Lean.Elab.Command.elabEval")["language"], "lean");
+    assert!(!report.summary.contains("lean_apply_"), "{}", report.summary);
+}
+
+/// Each tactic is declared in another environment, so each runs in an interpreter of its own.
+#[test]
+fn nested_tactics_alternate_with_leans_compiled_code() {
+    let mut source = "import Lean.Elab.Tactic.Basic\nopen Lean Elab Tactic\n".to_owned();
+    for level in 0..6 {
+        let body = match level {
+            0 => "logInfo m!\"{ffi stx.getNumArgs}\"".to_owned(),
+            _ => format!("evalTactic (← `(tactic| t{})); logInfo stx", level - 1),
+        };
+        source += &format!("syntax (name := k{level}) \"t{level}\" : tactic\n");
+        source += &format!("@[tactic k{level}] def eval{level} : Tactic := fun stx => do {body}\n");
+    }
+    let Some(report) = crash(&(source + "example : True := by t5")) else { return };
+    let mut calls = report.functions();
+    calls.retain(|name| name.starts_with("eval") || *name == "Lean.Elab.Tactic.evalTactic");
+    calls.dedup();
+    let expected =
+        (0..6).flat_map(|level| [format!("eval{level}"), "Lean.Elab.Tactic.evalTactic".into()]);
+    assert_eq!(calls, expected.collect::<Vec<_>>(), "{}", report.summary);
+}
+
+#[test]
+fn recursions_that_look_alike_to_the_unwinder_are_told_apart() {
+    let source =
+        "partial def inner (n : Nat) : Nat := if n = 0 then ffi n + 1 else inner (n - 1) + 1
+partial def outer (n : Nat) : Nat := if n = 0 then inner 299 + 1 else outer (n - 1) + 1
+#eval outer 499";
+    let Some(report) = crash(source) else { return };
+    assert_eq!((call_count(&report, "inner"), call_count(&report, "outer")), (300, 500));
+    let mut calls = own_calls(&report);
+    assert!(calls.len() < 12, "{}", report.summary);
+    calls.dedup();
+    assert_eq!(calls, ["ffi", "inner", "outer", "_eval"]);
+}
+
+/// The calls follow the parity of the number of ones in `n`, which never repeats itself three times.
+#[test]
+fn a_stack_too_irregular_to_fold_is_named_at_both_ends() {
+    let source = "@[noinline] def through (f : Nat → Nat) (n : Nat) : Nat := f n + 1
+partial def odd (n : Nat) : Bool := n != 0 && (n % 2 == 1) != odd (n / 2)
+@[noinline] def last (n : Nat) : Nat := ffi n + 1
+partial def walk (n : Nat) : Nat :=
+  if n = 0 then last n + 1 else if odd n then through walk (n - 1) + 1 else walk (n - 1) + 1
+@[noinline] def first (n : Nat) : Nat := walk n + 1
+#eval first 1500";
+    let Some(report) = crash(source) else { return };
+    let calls = own_calls(&report);
+    let expected = ["ffi", "last", "walk", "through", "walk", "through", "walk", "walk", "through"];
+    assert_eq!(calls[..9], expected, "{}", report.summary);
+    let mut outermost = calls[calls.len() - 8..].to_vec();
+    outermost.dedup();
+    assert!(outermost.ends_with(&["walk", "first", "_eval"]), "{}", report.summary);
+    assert!(report.summary.contains("left out"));
+}
+
+#[test]
+fn an_unknown_release_gives_native_frames_and_says_so() {
+    let source = "def caller (n : Nat) : Nat := ffi n + 1\n#eval caller 0";
+    let Some(run) = lean_with_ffi("ffi_crash_as_lean_5", source) else { return };
+    let report = run.finish().report();
+    assert!(report.frames().iter().all(|frame| frame["language"] == "native"));
+    report.assert_calls(&["ffi_", "lean_eval_const"]);
+    assert!(report.missing().contains("this is Lean 5.33"), "{}", report.missing());
+
+    let run = lean_with_ffi("ffi_crash_as_lean_5", source).unwrap();
+    let report = run.env("LASTGASP_ANY_LEAN_VERSION", "1").finish().report();
+    assert!(own_calls(&report).contains(&"caller"));
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn the_dump_alone_gives_the_same_frames() {
+    let source = "def caller (n : Nat) : Nat := ffi n + 1\n#eval caller 0";
+    let Some(run) = lean_with_ffi("ffi_write_null", source) else { return };
+    let outcome = run.finish();
+    let mut report = outcome.report();
+    let written = own_calls(&report).join(" ");
+    let alone = outcome.scratch.path().join("alone.dmp");
+    std::fs::copy(report.dump(), &alone).unwrap();
+    let mut show = std::process::Command::new(env!("CARGO_BIN_EXE_lastgasp"));
+    let shown = harness::build::succeed(show.args(["show", "--json"]).arg(alone));
+    report.json = serde_json::from_str(&shown).unwrap();
+    assert!(written.contains("caller"));
+    assert_eq!(own_calls(&report).join(" "), written);
+}
