@@ -25,6 +25,7 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
         is_running
     };
     let (patience, mut is_first) = (Patience::new(gauge), true);
+    census.fade();
     let leader = loop {
         census.count(gauge.own);
         let Some(leader) = census.leader() else { return os::process_id() };
@@ -33,7 +34,9 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
             break leader;
         }
         std::thread::sleep(BETWEEN_COUNTS);
-        is_first = false;
+        if std::mem::take(&mut is_first) {
+            census.fade();
+        }
         if !patience.lasts(gauge) {
             stop(&leader);
             break leader;

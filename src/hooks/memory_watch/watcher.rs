@@ -164,7 +164,6 @@ impl Watcher {
             deadline: self.deadline,
         }
         .raise();
-        self.census.fade();
         self.counted_at = None;
         true
     }

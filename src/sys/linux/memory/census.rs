@@ -42,18 +42,18 @@ impl Suspect {
 pub(crate) struct Census {
     threads: [Suspect; CAPACITY],
     count: usize,
-    /// Of the process, at the last count.
-    size: u64,
+    /// The largest that the process has been at a count. Taking back what was freed is not growth.
+    peak: u64,
 }
 
 impl Census {
     pub fn new() -> Self {
-        Self { threads: [Suspect::default(); CAPACITY], count: 0, size: 0 }
+        Self { threads: [Suspect::default(); CAPACITY], count: 0, peak: 0 }
     }
 
-    /// Halves the weight of the growth counted so far.
+    /// Makes the growth counted so far weigh less than what follows.
     pub fn fade(&mut self) {
-        self.threads[..self.count].iter_mut().for_each(|thread| thread.score /= 2);
+        self.threads[..self.count].iter_mut().for_each(|thread| thread.score /= 4);
     }
 
     /// Forgets everything, so that the next count only sets a baseline.
@@ -86,7 +86,8 @@ impl Census {
             seen += 1;
         });
         self.count = seen;
-        let growth = size.saturating_sub(std::mem::replace(&mut self.size, size));
+        let growth = size.saturating_sub(self.peak);
+        self.peak = if baseline { size } else { size.max(self.peak) };
         let faults: u64 = self.all().map(|thread| u64::from(thread.new_faults)).sum();
         for thread in &mut self.threads[..seen] {
             thread.score += growth / faults.max(1) * u64::from(thread.new_faults);
