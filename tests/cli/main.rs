@@ -5,6 +5,7 @@ mod bad_input;
 mod foreign;
 mod forms;
 mod list;
+mod ours;
 mod sketch;
 
 use std::ffi::OsStr;
