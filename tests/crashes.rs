@@ -208,7 +208,7 @@ fn every_thread_has_frames() {
     let report = outcome.report();
     let idle =
         report.threads().iter().filter(|thread| thread["frames"].to_string().contains("\"idle\""));
-    assert_eq!((idle.count(), report.threads().len()), (5, 6));
+    assert_eq!((idle.count(), report.host_threads()), (5, 6));
 }
 
 #[test]
@@ -241,7 +241,7 @@ fn a_snapshot_is_a_full_report_and_the_process_lives_on() {
     let reports = outcome.reports();
     assert_eq!((outcome.ending, reports.len(), outcome.stderr.as_str()), (Exit(0), 2, ""));
     assert_eq!(
-        (reports[0].kind(), reports[0].message(), reports[0].threads().len()),
+        (reports[0].kind(), reports[0].message(), reports[0].host_threads()),
         ("snapshot", "stuck?", 3)
     );
     reports[0].assert_calls(&["victim_take", "main"]);
@@ -318,8 +318,9 @@ fn gdb_frames(output: &str) -> Vec<&str> {
     frames.map(|line| short(line.split(" (").next().unwrap().rsplit(' ').next().unwrap())).collect()
 }
 
+/// Without its path, and without the hash that gdb leaves on some Rust names.
 fn short(function: &str) -> &str {
-    function.rsplit("::").next().unwrap()
+    function.rsplit("::").find(|part| !(part.len() == 17 && part.starts_with('h'))).unwrap()
 }
 
 #[test]

@@ -107,6 +107,11 @@ fn a_snapshot_leaves_no_signal_no_zombie_and_no_descriptor() {
 }
 
 #[test]
+fn the_process_ends_when_the_hosts_last_thread_does() {
+    assert_eq!(as_without_us("load init after_main_thread=say=last").ending, Exit(0));
+}
+
+#[test]
 fn alternate_stacks_end_with_their_threads() {
     let outcome = host("load init short_threads=1000 short_threads=100000").finish();
     let pages: Vec<i64> =

@@ -107,5 +107,5 @@ fn the_dump_keeps_to_its_cap() {
         host("idle_threads=300 load init overflow").env("LASTGASP_MAX_DUMP_SIZE", "256K").finish();
     let report = outcome.report();
     assert!(fs::metadata(report.dump()).unwrap().len() <= 256 << 10);
-    assert!(report.threads().len() == 301 && report.missing().contains("LASTGASP_MAX_DUMP_SIZE"));
+    assert!(report.host_threads() == 301 && report.missing().contains("LASTGASP_MAX_DUMP_SIZE"));
 }

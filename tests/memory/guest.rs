@@ -50,3 +50,17 @@ fn swap_is_headroom() {
     report.frame("grow_without_end");
     assert_eq!(report.json["memory"]["limit"]["bytes"], 160 * MIB);
 }
+
+/// Named to run last: the strictest scope cannot be undone.
+#[test]
+#[ignore = "changes the machine's ptrace scope"]
+fn yama_at_its_strictest_costs_only_the_other_threads() {
+    require_guest();
+    let Some(cgroup) = Cgroup::new(256) else { return };
+    fs::write("/proc/sys/kernel/yama/ptrace_scope", "3").unwrap();
+    let outcome = finish_in(&cgroup, glutton("ask=100000000"));
+    let report = outcome.report();
+    assert_eq!((outcome.ending, report.kind()), (ABORTED, "out_of_memory"));
+    assert!(report.missing().contains("ptrace was denied"), "{}", report.summary);
+    report.frame("glutton::");
+}

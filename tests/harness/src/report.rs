@@ -70,6 +70,11 @@ impl Report {
         self.json["threads"].as_array().expect("threads")
     }
 
+    /// How many threads there are, beside lastgasp's own.
+    pub fn host_threads(&self) -> usize {
+        self.threads().iter().filter(|thread| thread["name"] != "lastgasp-memory").count()
+    }
+
     /// The crashed thread.
     pub fn crashed(&self) -> &Value {
         self.threads().iter().find(|thread| thread["crashed"] == true).expect("a crashed thread")

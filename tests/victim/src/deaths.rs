@@ -18,7 +18,7 @@ pub(crate) fn by_name(name: &str, argument: &str) {
         "overflow" => enter_recursion(descend),
         "mutual_overflow" => enter_recursion(ping),
         "panic" => cross_boundary(argument),
-        "double_panic" => panic_twice(),
+        "double_panic" => assert!(std::panic::catch_unwind(panic_twice).is_err()),
         "caught_panic" => assert!(std::panic::catch_unwind(|| check_index("caught")).is_err()),
         _ => panic!("no step is called {name}"),
     }
