@@ -34,8 +34,8 @@ impl UnitIndex {
             while let Ok(Some(entry)) = entries.next() {
                 if entry.address() >= code_start {
                     ranges.insert(entry.range().begin..entry.range().end, unit);
-                    covered = true;
                 }
+                covered = true;
             }
             in_aranges.extend(covered.then_some(unit));
         }
@@ -85,7 +85,7 @@ impl UnitIndex {
         })?;
         // DWARF 2 has no way to say that a unit's code is in several pieces.
         if !has_ranges && header.version() == 2 {
-            let lines = Lines::read(&dwarf.unit(header)?, self.code_start);
+            let lines = Lines::new(&dwarf.unit(header)?, self.code_start);
             lines.extents().for_each(|range| self.ranges.insert(range, at));
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Unit, UnitRef};
+use super::{Reader, Unit, UnitRef};
 use crate::symbols::ranges::RangeMap;
 
 #[derive(Clone, Copy)]
@@ -13,57 +13,79 @@ pub(super) struct Row {
     pub line: u32,
 }
 
-#[derive(Default)]
+type Program = gimli::LineRows<Reader, gimli::IncompleteLineProgram<Reader>, usize>;
+
+/// Decoded only as far as the addresses asked about, since this is the slowest step of a lookup.
 pub(super) struct Lines {
+    /// What is left to decode.
+    program: Option<Program>,
+    code_start: u64,
     rows: Vec<Row>,
-    /// The rows of each run of contiguous code, and the address at which it ends.
-    sequences: Vec<(Range<usize>, u64)>,
+    /// The rows of each run of contiguous code.
+    sequences: Vec<Range<usize>>,
     by_address: RangeMap,
 }
 
 impl Lines {
-    /// Of a damaged table, keeps the sequences that come before the damage.
-    pub fn read(unit: &Unit, code_start: u64) -> Self {
-        let mut lines = Self::default();
-        let Some(program) = unit.line_program.clone() else { return lines };
-        let (mut program, mut first) = (program.rows(), 0);
-        while let Ok(Some((_, row))) = program.next_row() {
-            let address = row.address();
-            if row.end_sequence() {
-                match lines.rows.get(first).filter(|row| row.address >= code_start) {
-                    Some(row) => {
-                        lines.by_address.insert(row.address..address, lines.sequences.len());
-                        lines.sequences.push((first..lines.rows.len(), address));
-                    }
-                    None => lines.rows.truncate(first),
-                }
-                first = lines.rows.len();
-                continue;
-            }
-            // Of several rows for one address, the last describes the instruction.
-            if lines.rows[first..].last().is_some_and(|last| last.address == address) {
-                lines.rows.pop();
-            }
-            let line = row.line().map_or(0, |line| line.get() as u32);
-            lines.rows.push(Row { address, file: row.file_index() as u32, line });
-        }
-        lines.by_address.sort();
-        lines
+    pub fn new(unit: &Unit, code_start: u64) -> Self {
+        let program = unit.line_program.clone().map(|program| program.rows());
+        let (rows, sequences, by_address) = Default::default();
+        Self { program, code_start, rows, sequences, by_address }
     }
 
-    pub fn at(&self, address: u64) -> Option<Row> {
-        let (rows, _) = &self.sequences[self.by_address.at(address).next()?];
-        let rows = &self.rows[rows.clone()];
+    pub fn at(&mut self, address: u64) -> Option<Row> {
+        if self.program.is_some() && self.by_address.at(address).next().is_none() {
+            // Growing by a quarter at least keeps the sorts few, whatever the order of questions.
+            let (enough, mut found) = (self.rows.len() * 5 / 4, false);
+            while (!found || self.rows.len() < enough)
+                && let Some(extent) = self.decode_sequence()
+            {
+                found |= extent.contains(&address);
+            }
+            self.by_address.sort();
+        }
+        let rows = &self.rows[self.sequences[self.by_address.at(address).next()?].clone()];
         rows[..rows.partition_point(|row| row.address <= address)].last().copied()
     }
 
-    pub fn extents(&self) -> impl Iterator<Item = Range<u64>> {
-        self.sequences.iter().map(|(rows, end)| self.rows[rows.start].address..*end)
+    /// Decodes the whole table, for the addresses that it covers.
+    pub fn extents(mut self) -> impl Iterator<Item = Range<u64>> {
+        std::iter::from_fn(move || self.decode_sequence())
     }
 
-    pub fn heap_size(&self) -> usize {
-        size_of::<Row>() * self.rows.capacity()
+    /// `None` at the end of the table, or where it is damaged.
+    fn decode_sequence(&mut self) -> Option<Range<u64>> {
+        let (program, first) = (self.program.as_mut()?, self.rows.len());
+        while let Ok(Some((_, row))) = program.next_row() {
+            let address = row.address();
+            if !row.end_sequence() {
+                // Of several rows for one address, the last describes the instruction.
+                if self.rows[first..].last().is_some_and(|last| last.address == address) {
+                    self.rows.pop();
+                }
+                let line = row.line().map_or(0, |line| line.get() as u32);
+                self.rows.push(Row { address, file: row.file_index() as u32, line });
+            } else if let Some(start) =
+                self.rows.get(first).filter(|it| it.address >= self.code_start)
+            {
+                let extent = start.address..address;
+                self.by_address.insert(extent.clone(), self.sequences.len());
+                self.sequences.push(first..self.rows.len());
+                return Some(extent);
+            } else {
+                self.rows.truncate(first);
+            }
+        }
+        self.program = None;
+        None
     }
+}
+
+/// About how much memory the unit's table takes once it is all decoded.
+pub(super) fn decoded_size(unit: &Unit) -> usize {
+    const BYTES_PER_ROW: usize = 4;
+    let encoded = unit.line_program.as_ref().map_or(0, |program| program.header().unit_length());
+    encoded / BYTES_PER_ROW * size_of::<Row>()
 }
 
 /// The path of the file with this number in the unit's table.

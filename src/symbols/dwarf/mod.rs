@@ -62,7 +62,7 @@ struct CodeUnit {
     /// Where the functions are, if `unit` is only a skeleton.
     split: Option<(Units, Unit)>,
     functions: Functions,
-    lines: Lines,
+    lines: RefCell<Lines>,
     is_c: bool,
 }
 
@@ -132,8 +132,8 @@ impl DebugInfo {
         });
         let (units, full) = split.as_ref().map_or((&self.units, &*unit), |(a, b)| (a, b));
         let functions = Functions::read(full.unit_ref(&units.dwarf), self.code_start);
-        let lines = Lines::read(&unit, self.code_start);
-        self.cache_size.set(self.cache_size.get() + lines.heap_size() + UNIT_OVERHEAD);
+        let lines = RefCell::new(Lines::new(&unit, self.code_start));
+        self.cache_size.set(self.cache_size.get() + lines::decoded_size(&unit) + UNIT_OVERHEAD);
         let language = full.entry(full.root_offset())?.attr_value(gimli::DW_AT_language);
         let is_c = C_DIALECTS.iter().any(|&c| language == Some(gimli::AttributeValue::Language(c)));
         let unit = Rc::new(CodeUnit { unit, split, functions, lines, is_c });
@@ -152,7 +152,7 @@ impl CodeUnit {
         let rust_crate =
             RustCrate::of_unit(&unit_name, &text(self.unit.comp_dir).unwrap_or_default());
 
-        let row = self.lines.at(address);
+        let row = self.lines.borrow_mut().at(address);
         let mut place = (row.map(|row| row.file.into()), row.map(|row| row.line.into()));
         let mut entries = self.functions.calls_at(unit.unit_ref(&units.dwarf), address)?;
         // Assembly has lines, but often no functions.
