@@ -189,25 +189,31 @@ fn a_hot_upgrade_to_another_file_is_reported_with_that_files_names() {
 }
 
 #[test]
-fn the_cookie_is_in_no_file_of_a_report() {
+fn the_cookie_is_in_no_file_of_a_report_unless_the_command_line_is_asked_for() {
     for beam in Beam::oldest_and_newest() {
-        let run = beam.eval("crashy:die(null_write, normal)").args(["-setcookie", "OATMEALRAISIN"]);
-        let run = run.args([
-            "-sname",
-            "named@localhost",
-            "-start_epmd",
-            "false",
-            "-dist_listen",
-            "false",
-        ]);
-        let run = run.env("RELEASE_COOKIE", "OATMEALRAISIN");
-        let outcome = run.finish();
-        let report = outcome.report();
-        assert!(report.json["process"]["command_line"].to_string().contains("-setcookie"));
-        for entry in fs::read_dir(&report.dir).unwrap().flatten() {
-            let bytes = fs::read(entry.path()).unwrap();
-            let wide: Vec<u8> = bytes.iter().copied().filter(|&byte| byte != 0).collect();
-            assert!(!wide.windows(7).any(|text| text == b"OATMEAL"), "{:?}", entry.path());
-        }
+        let files_with_cookie = |keep| {
+            let run =
+                beam.eval("crashy:die(null_write, normal)").args(["-setcookie", "OATMEALRAISIN"]);
+            let run = run.args([
+                "-sname",
+                "named@localhost",
+                "-start_epmd",
+                "false",
+                "-dist_listen",
+                "false",
+            ]);
+            let run =
+                run.env("RELEASE_COOKIE", "OATMEALRAISIN").env("LASTGASP_KEEP_COMMAND_LINE", keep);
+            let outcome = run.finish();
+            let files = fs::read_dir(outcome.report().dir).unwrap().flatten();
+            let has_cookie = |mut bytes: Vec<u8>| {
+                // A minidump's strings are UTF-16.
+                bytes.retain(|&byte| byte != 0);
+                bytes.windows(7).any(|text| text == b"OATMEAL")
+            };
+            files.filter(|file| has_cookie(fs::read(file.path()).unwrap())).count()
+        };
+        assert_eq!(files_with_cookie("no"), 0);
+        assert!(files_with_cookie("yes") >= 2);
     }
 }

@@ -65,7 +65,10 @@ impl Findings {
             if thread.crashed && was_announced {
                 drop_printing(&mut thread.frames);
             }
-            for frame in &mut thread.frames {
+            // What `erts_exit` calls has no name in a stripped VM.
+            let inside_exit = thread.frames.iter().position(is_exit).unwrap_or(0);
+            for (index, frame) in thread.frames.iter_mut().enumerate() {
+                frame.machinery |= index < inside_exit;
                 let name = frame.function.as_deref().unwrap_or_default();
                 frame.machinery |= MACHINERY.iter().any(|prefix| name.starts_with(prefix));
             }
@@ -106,11 +109,14 @@ impl ThreadFindings {
     }
 }
 
-/// An announced death is reported from inside the VM's call of `putc`, which is no part of the story.
+/// An announced death is reported from inside the VM's call of `write`, which is no part of the story.
 fn drop_printing(frames: &mut Vec<Frame>) {
-    let is_exit = |frame: &Frame| frame.function.as_deref() == Some("erts_exit");
     let is_vm =
         |frame: &Frame| frame.module.as_deref().is_some_and(|name| name.starts_with("beam"));
     let first = frames.iter().position(is_exit).or_else(|| frames.iter().position(is_vm));
     frames.drain(..first.unwrap_or(0));
+}
+
+fn is_exit(frame: &Frame) -> bool {
+    frame.function.as_deref() == Some("erts_exit")
 }

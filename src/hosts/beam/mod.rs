@@ -116,7 +116,7 @@ impl Inspector {
     }
 
     fn inspect_other_thread(&self, thread: &Thread, native: &Stack, found: &mut Findings) {
-        // At most the wrapper of `enif_thread_create` is between such a thread's start and the library.
+        // Only the two wrappers of `enif_thread_create` can be between such a thread's start and the library.
         let mut outermost = native.frames.iter().rev().map(RawFrame::code_address);
         let mut vm_frames = 0;
         let in_library = outermost.any(|pc| {
@@ -126,7 +126,7 @@ impl Inspector {
         // A thread that a NIF starts inherits its scheduler's name, so a name alone proves nothing.
         let name = thread.name.as_deref().unwrap_or_default();
         let may_be_scheduler = SCHEDULER_NAMES.iter().any(|part| name.contains(part));
-        if in_library && vm_frames <= 1 && (native.cut_short.is_none() || !may_be_scheduler) {
+        if in_library && vm_frames <= 2 && (native.cut_short.is_none() || !may_be_scheduler) {
             let facts = vec![Fact::new("context", "a NIF library's own thread")];
             found.threads.push(ThreadFindings { id: thread.id, facts, ..Default::default() });
         } else if may_be_scheduler {
