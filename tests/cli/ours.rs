@@ -111,6 +111,9 @@ fn a_raw_record_is_finished_and_show_says_so() {
         assert_has(&shown.stderr, &["raw record"]);
         assert_has(&shown.stdout, &[function, "raw record", "a  b", "libvictim.so"]);
         assert_eq!(shown.stdout.contains("recursion, "), death == "overflow", "{}", shown.stdout);
+        if death == "overflow" {
+            assert_has(&shown.stdout, &["descend, at least ", "enter_recursion", "not counted"]);
+        }
         let listed = as_json(lastgasp("list").arg(outcome.report_dir()));
         assert!(listed[0]["frame"]["function"].is_string(), "{listed}");
 

@@ -14,6 +14,12 @@ impl<'a> Pieces<'a> {
         Self(pieces)
     }
 
+    /// From the start of the first piece to the end of the last.
+    pub fn extent(&self) -> Option<std::ops::Range<Address>> {
+        let (&(first, _), &(last, bytes)) = self.0.first().zip(self.0.last())?;
+        Some(first..last + bytes.len() as u64)
+    }
+
     fn bytes_from(&self, address: Address) -> Option<&[u8]> {
         let &(start, bytes) =
             self.0[..self.0.partition_point(|piece| piece.0 <= address)].last()?;

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::file::Dump;
 use crate::analysis::Evidence;
 use crate::cli::Progress;
-use crate::process::Address;
-use crate::report::{Frame, Kind, Language, Report};
+use crate::process::{Address, Mapping};
+use crate::report::{Frame, Kind, Language, Report, Rung};
 use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, RawFrame, Stack, Unwinder};
 
@@ -33,6 +33,10 @@ pub(super) fn unwind(
     symbols: &Symbolizer,
 ) -> Walks {
     let Dump { os, arch, modules, mappings, memory, threads, .. } = dump;
+    let Report { kind, written_by, .. } = evidence.facts;
+    let is_raw_overflow = (kind, written_by) == (Kind::StackOverflow, Rung::Handler);
+    let mappings =
+        if is_raw_overflow && mappings.is_empty() { &implied_mappings(dump) } else { mappings };
     let unwinder = Unwinder::new(*os, *arch, modules, mappings, memory, symbols);
     let crashed = evidence.facts.crashed_thread().map(|thread| thread.id);
     let progress = Progress::start("Unwinding", Some(threads.len() as u64));
@@ -42,7 +46,7 @@ pub(super) fn unwind(
         let (id, is_crashed) = (thread.id, crashed == Some(thread.id));
         let old = evidence.stacks.get(&id).filter(|stack| !stack.frames.is_empty());
         // The frames that a panic unwound are in the old stack, and no longer in memory.
-        let is_final = |old| is_whole(old) || (is_crashed && evidence.facts.kind == Kind::Panic);
+        let is_final = |old| is_whole(old) || (is_crashed && kind == Kind::Panic);
         let Some(registers) = thread.registers.filter(|_| !old.is_some_and(is_final)) else {
             continue;
         };
@@ -71,6 +75,22 @@ pub(super) fn unwind(
         }
     }
     walks
+}
+
+/// A raw record has no memory map. All its memory is the two ends of one stack, and the unwinder
+/// only crosses the gap between them if it knows that.
+fn implied_mappings(dump: &Dump<'_>) -> Vec<Mapping> {
+    let readable = Mapping { readable: true, ..Mapping::default() };
+    let code = dump.modules.iter().map(|it| Mapping {
+        range: it.range(),
+        executable: true,
+        ..readable.clone()
+    });
+    let stack =
+        dump.memory.extent().map(|range| Mapping { range, writable: true, ..readable.clone() });
+    let mut mappings: Vec<_> = code.chain(stack).collect();
+    mappings.sort_by_key(|mapping| mapping.range.start);
+    mappings
 }
 
 fn is_whole(stack: &Stack) -> bool {

@@ -113,7 +113,14 @@ fn recursion(page: &mut Page, frames: &[Frame]) {
     let mut names: Vec<_> = cycle.rev().map(|frame| shortened(&frame_name(frame), 60)).collect();
     names.dedup();
     let names = shortened(&names.join(" -> "), 240);
-    row(page, "Cycle").add(Style::Normal, &format!("{names}, {}", counted(rounds.repeat, "time")));
+    // After a gap in the walk come guesses, and at the end of a walk that was cut short, nothing.
+    let after = frames
+        .iter()
+        .skip_while(|frame| frame.repeat != rounds.repeat)
+        .find(|frame| frame.repeat != rounds.repeat);
+    let bound = if after.is_none_or(|frame| frame.guess) { "at least " } else { "" };
+    let rounds = counted(rounds.repeat, "time");
+    row(page, "Cycle").add(Style::Normal, &format!("{names}, {bound}{rounds}"));
 }
 
 /// At most two lines.
@@ -174,7 +181,7 @@ fn for_cause(report: &Report, lead: Option<&Frame>) -> &'static str {
             "The heap was damaged before this point. Run the same input under valgrind or ASan."
         }
         Kind::Abort if calls("stack_chk_fail") => "Look for a write past the end of a local array.",
-        _ if in_runtime && !sent || in_runtime && report.kind == Kind::Abort => {
+        _ if in_runtime && (!sent || report.kind == Kind::Abort) => {
             "No native code of yours is on this stack. Suspect earlier damage, or a bug in the runtime."
         }
         Kind::Abort if says(&["ssertion"]) => "Find out why the asserted condition was false.",
