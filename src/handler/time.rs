@@ -1,7 +1,6 @@
 //! Calendar time without the C library, whose `gmtime` takes a lock.
 
 use std::fmt;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::text::Text;
 
@@ -10,10 +9,21 @@ use super::text::Text;
 pub(crate) struct Utc(pub u64);
 
 impl Utc {
+    /// Not through `SystemTime`, which would take a breadcrumb a fifth longer.
+    #[cfg(backend)]
+    #[inline]
     pub fn now() -> Self {
-        let elapsed = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let whole = elapsed.as_secs().wrapping_mul(1_000_000);
-        Self(whole.wrapping_add(elapsed.subsec_micros().into()))
+        let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: `now` outlives the call, which is safe in a signal handler and cannot fail.
+        unsafe { libc::clock_gettime(libc::CLOCK_REALTIME, &mut now) };
+        let whole = (now.tv_sec as u64).wrapping_mul(1_000_000);
+        Self(whole.wrapping_add(now.tv_nsec as u64 / 1000))
+    }
+
+    /// Without a back end nothing is ever stamped.
+    #[cfg(not(backend))]
+    pub fn now() -> Self {
+        Self(0)
     }
 
     /// The id of a report made now by process `pid`. Ids sort by time.
