@@ -67,6 +67,20 @@ fn blocks_may_be_freed_by_other_threads_and_allocated_by_dying_ones() {
 }
 
 #[test]
+fn a_holder_with_a_thousand_deep_stacks_comes_first_in_a_report_of_bounded_size() {
+    let outcome = holder("paths").env("LASTGASP_MAX_DUMP_SIZE", "256K").finish();
+    let report = outcome.report();
+    assert_holds(&report, "hold_small", 64 * MIB);
+    assert!(
+        report.json["memory"]["heap"][0]["bytes"].as_u64() > Some(32 * MIB),
+        "{}",
+        report.summary
+    );
+    let size = |name| report.dir.join(name).metadata().unwrap().len();
+    assert!(size("crash.dmp") <= 256 << 10 && size("report.json") < 2 * MIB);
+}
+
+#[test]
 fn a_forked_child_allocates_whatever_its_parent_held() {
     let outcome = holder("fork").finish();
     assert_eq!(outcome.ending, Ending::Exit(0), "{}", outcome.stderr);

@@ -2,7 +2,7 @@
 
 use super::name_frame;
 use crate::process::{Address, Module};
-use crate::report::{Frame, HeapStack};
+use crate::report::{Frame, HeapStack, is_standard};
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{FoundBy, RawFrame};
 
@@ -20,6 +20,10 @@ pub(super) fn name(
         });
         let mut frames: Vec<_> = named.collect();
         frames.drain(..frames.iter().rposition(is_allocator).map_or(0, |last| last + 1));
+        // The standard library's calls to itself would be most of the report, and say nothing.
+        let internal = |pair: &[Frame]| pair[0].inlined && pair.iter().all(is_standard);
+        let mut is_internal = frames.windows(2).map(internal).collect::<Vec<_>>().into_iter();
+        frames.retain(|_| is_internal.next() != Some(true));
         stack.frames = frames;
     }
 }

@@ -14,7 +14,6 @@ use std::path::Path;
 
 pub(crate) use display::*;
 pub(crate) use model::*;
-#[cfg(feature = "cli")]
 pub(crate) use roles::is_standard;
 
 /// Sets `signature`, `Frame::machinery`, `Frame::own_code` and `Frame::source`, once every frame

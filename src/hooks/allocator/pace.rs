@@ -19,6 +19,7 @@ const SAMPLES_PER_LEVEL: u64 = 512;
 
 /// When the samples taken so far will have been within their share of the time.
 static PAID_UNTIL: AtomicU64 = AtomicU64::new(0);
+static LEVEL: AtomicU64 = AtomicU64::new(0);
 
 /// In nanoseconds. Unlike `Instant` this fits in an atomic, and a jump of the clock is harmless here.
 pub(super) fn now() -> u64 {
@@ -29,7 +30,16 @@ pub(super) fn now() -> u64 {
 pub(super) fn interval(now: u64, live_samples: u64) -> u64 {
     let for_room =
         (live_samples / SAMPLES_PER_LEVEL).min(super::table::SAMPLES as u64 / SAMPLES_PER_LEVEL);
-    SHORTEST_INTERVAL << for_room.max(debt(now) / DEBT_PER_LEVEL)
+    let level = for_room.max(debt(now) / DEBT_PER_LEVEL);
+    if LEVEL.load(Relaxed) != level {
+        LEVEL.store(level, Relaxed);
+    }
+    last_interval()
+}
+
+/// What [`interval`] last said, without reading the clock.
+pub(super) fn last_interval() -> u64 {
+    SHORTEST_INTERVAL << LEVEL.load(Relaxed)
 }
 
 /// Accounts for the time that one sample took.

@@ -57,18 +57,11 @@ pub(super) struct Lane {
     stretch: AtomicU64,
     /// How much of that stretch is left, from the drawn byte on.
     rest: AtomicU64,
-    /// An allocation this large holds a drawn byte, however the draws fell.
-    certain: AtomicU64,
 }
 
 impl Lane {
     const fn new() -> Self {
-        Self {
-            countdown: AtomicU64::new(0),
-            stretch: AtomicU64::new(0),
-            rest: AtomicU64::new(0),
-            certain: AtomicU64::new(0),
-        }
+        Self { countdown: AtomicU64::new(0), stretch: AtomicU64::new(0), rest: AtomicU64::new(0) }
     }
 
     /// Counts `size` bytes, unless the drawn byte is among them.
@@ -77,12 +70,8 @@ impl Lane {
         left.map(|left| self.countdown.store(left, Relaxed)).is_some()
     }
 
-    /// Lets everything pass from now on.
-    pub fn close(&self) {
-        self.countdown.store(u64::MAX, Relaxed);
-    }
-
     /// The bytes that an allocation which did not pass stands for. New stretches are `interval` long.
+    /// A new lane has drawn nothing yet, so its first answer may be zero.
     pub fn weigh(&self, size: u64, interval: u64, entropy: u64) -> u64 {
         let mut random = entropy ^ self.rest.load(Relaxed);
         // Both count from the start of this allocation.
@@ -90,13 +79,8 @@ impl Lane {
         let mut stretch_end = drawn.saturating_add(self.rest.load(Relaxed));
         let mut stretch = self.stretch.load(Relaxed);
         let mut weight = 0u64;
-        if size >= self.certain.load(Relaxed) {
-            // No chance was involved, so it stands for itself, and the stretches start afresh after it.
-            (weight, stretch, drawn, stretch_end) = (size, 0, 0, size);
-        }
         while drawn < size {
             weight = weight.saturating_add(stretch);
-            self.certain.store(stretch + interval, Relaxed);
             random = scramble(random);
             drawn = stretch_end.saturating_add(random % interval);
             stretch_end = stretch_end.saturating_add(interval);
@@ -149,15 +133,6 @@ mod tests {
     #[test]
     fn sizes_around_the_interval_are_weighed_fairly_while_it_changes() {
         assert_unbiased(&[64, 700, 1024, 1500, 64, 9000], |random| 256 << random.below(4));
-    }
-
-    #[test]
-    fn a_large_allocation_is_counted_exactly() {
-        let lane = Lane::new();
-        for size in [5, 2048, 1 << 40, isize::MAX as u64] {
-            assert!(!lane.passes(size));
-            assert_eq!(lane.weigh(size, 1024, size), size);
-        }
     }
 
     #[test]

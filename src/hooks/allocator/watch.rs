@@ -60,20 +60,27 @@ fn count(block: *mut u8, size: usize) -> *mut u8 {
     if block.is_null() {
         publish();
         PROFILE.note_failure(os::thread_id(), size as u64);
+    } else if size as u64 >= pace::last_interval() {
+        sample(block, size, None, stack_address());
     } else if !lane.passes(candidate_weight(size)) {
-        sample(block, size, lane, stack_address());
+        sample(block, size, Some(lane), stack_address());
     }
     block
 }
 
+/// A block that no `lane` drew is large enough to stand for itself.
 #[inline(never)]
-fn sample(block: *mut u8, size: usize, lane: &Lane, own_frame: usize) {
+fn sample(block: *mut u8, size: usize, lane: Option<&Lane>, own_frame: usize) {
     if trace::is_stopped() {
-        return lane.close();
+        return;
     }
     publish();
     let start = pace::now();
-    let weight = lane.weigh(candidate_weight(size), pace::interval(start, PROFILE.live()), start);
+    let (bytes, interval) = (candidate_weight(size), pace::interval(start, PROFILE.live()));
+    let weight = lane.map_or(bytes, |lane| lane.weigh(bytes, interval, start));
+    if weight == 0 {
+        return;
+    }
     match PROFILE.claim() {
         Some((number, sample)) => {
             let depth = trace::callers(own_frame, &sample.frames);

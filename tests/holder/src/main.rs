@@ -27,6 +27,7 @@ fn main() {
     println!("{}", preloaded::name());
     match scenario.as_str() {
         "mix" => hold::a_known_mix(),
+        "paths" => (0..1024).for_each(|path| descend(path, 25)),
         "threads" => pass_between_threads(),
         "fork" => return fork_with_the_loader_locked(),
         "outgrow" => outgrow(),
@@ -41,6 +42,22 @@ fn main() {
         other => panic!("no scenario is called {other}"),
     }
     abort();
+}
+
+/// Holds 64 KiB at the end of a deep stack, which differs for each `path` in its outer frames.
+#[inline(never)]
+fn descend(path: usize, depth: usize) {
+    #[inline(never)]
+    fn by_way_of<const SIDE: usize>(path: usize, depth: usize) {
+        descend(path / 2, depth - 1);
+        black_box(SIDE);
+    }
+    match (depth, path % 2) {
+        (0, _) => hold::hold_small(64 << 10),
+        (_, 0) => by_way_of::<0>(path, depth),
+        _ => by_way_of::<1>(path, depth),
+    }
+    black_box(depth);
 }
 
 /// Leaves 64 MiB with `hold_small`, half of it allocated while threads are being torn down.
