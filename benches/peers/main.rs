@@ -83,6 +83,9 @@ fn small(targets: &mut Targets) {
     let resident = |handler| trials.added(handler, |trial| trial.resident);
     let processes = |handler| trials.added(handler, |trial| trial.processes);
     table.row("Resident KiB added, helpers included", resident);
+    table.row("Of that, not clean pages of files", |handler| {
+        trials.added(handler, |trial| trial.private)
+    });
     table.row("Processes added", processes);
     targets.check(
         "At rest: resident KiB added to a small process",

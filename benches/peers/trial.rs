@@ -30,6 +30,8 @@ pub struct Trial {
     pub stack_if_prepared: f64,
     /// Before the fault, over the process and its helpers.
     pub resident: f64,
+    /// The part of that which is no copy of a file, and so cannot be shared or dropped.
+    pub private: f64,
     pub processes: f64,
     /// Of the process, or of a child that it waited for.
     pub peak: f64,
@@ -72,7 +74,8 @@ pub fn crash(handler: Handler, subject: Subject) -> Trial {
         exit,
         stack: exit + preparing + reading,
         stack_if_prepared: exit + reading,
-        resident: residents.iter().sum(),
+        resident: residents.iter().map(|[resident, _]| resident).sum(),
+        private: residents.iter().map(|[_, private]| private).sum(),
         processes: residents.len() as f64,
         peak,
     }
@@ -144,13 +147,14 @@ fn limit_core(run: &mut Run, size: libc::rlim_t) {
     };
 }
 
-/// The resident KiB of each process in a group.
-fn residents_of_group(group: u32) -> Vec<f64> {
+/// The resident and the private KiB of each process in a group.
+fn residents_of_group(group: u32) -> Vec<[f64; 2]> {
     let resident = |dir: PathBuf| {
         let stat = fs::read_to_string(dir.join("stat")).ok()?;
         stat.rsplit_once(") ")?.1.split(' ').nth(2).filter(|id| *id == group.to_string())?;
         let sizes = fs::read_to_string(dir.join("smaps_rollup")).ok()?;
-        sizes.split_once("\nRss:")?.1.split_whitespace().next()?.parse().ok()
+        let size = |name| sizes.split_once(name)?.1.split_whitespace().next()?.parse().ok();
+        Some([size("\nRss:")?, size("\nAnonymous:")?])
     };
     fs::read_dir("/proc")
         .expect("/proc")
