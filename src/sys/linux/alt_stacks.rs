@@ -75,7 +75,7 @@ pub(crate) fn other_threads() -> Vec<u64> {
 /// Asks each of `threads` to set its stack. There is no need to wait: a thread takes its pending
 /// signal before it runs any more of its own code.
 pub(crate) fn serve_running_threads(threads: &[u64]) {
-    if threads.is_empty() {
+    if threads.is_empty() || is_emulated() {
         return;
     }
     let status = fs::read("/proc/thread-self/status").unwrap_or_default();
@@ -92,6 +92,15 @@ pub(crate) fn serve_running_threads(threads: &[u64]) {
             if is_renumbered { super::threads::id_in_namespace(Path::new(&dir)) } else { Some(id) };
         id.and_then(|id| ask(Path::new(&dir), id, call));
     }
+}
+
+/// Under qemu-user, `/proc` lists the emulator's own threads too, and a signal to one is fatal. The
+/// kernel then sees our system calls come from the emulator's stack.
+fn is_emulated() -> bool {
+    const NEAR: u64 = 64 << 10;
+    let here = 0u8;
+    let call = blocked_call(Path::new("/proc/thread-self"));
+    call.is_some_and(|call| call.sp.0.abs_diff(Address::of(&raw const here).0) > NEAR)
 }
 
 fn ask(dir: &Path, thread: u64, call: &'static mut BlockedCall) -> Option<()> {
