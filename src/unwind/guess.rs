@@ -154,16 +154,24 @@ impl Stepper<'_, '_> {
         if !self.code.is_return_address(pc) {
             return None;
         }
+        let caller = self.above_record(pc, sp, fp, by);
+        self.leads_somewhere(&caller).then_some(caller)
+    }
+
+    /// The frame that returns to `pc`, whose sp is `sp` or higher.
+    ///
+    /// An aarch64 frame record can lie anywhere in its frame, so it does not give the caller's sp. The
+    /// caller's own record does, with its table.
+    pub fn above_record(&self, pc: Address, sp: Address, fp: Address, by: FoundBy) -> Cursor {
         let mut caller = Cursor::bare(pc, sp, fp, by);
-        // An aarch64 frame record can lie anywhere in its frame, so it does not give the caller's
-        // sp. The caller's own record does, with its table.
         if self.code.arch == Arch::Aarch64
             && let Rule::Table(row) = &*self.code.rule_on_return(pc)
             && let Some(Hop { from_fp: false, size, fp_at: Some(fp_at), .. }) = row.hop
+            && fp >= sp
         {
             caller.frame.sp = sp.max(fp - fp_at as u64 - size as u64);
         }
-        self.leads_somewhere(&caller).then_some(caller)
+        caller
     }
 
     /// Whether the tables, followed from `start`, give only return addresses for as long as they last.

@@ -111,7 +111,7 @@ impl Stepper<'_, '_> {
             return None;
         }
         let caller = self.bridge?.caller(frame, self.code.memory)?;
-        Some(Cursor::bare(caller.pc, caller.sp, caller.fp, caller.found_by))
+        Some(self.above_record(caller.pc, caller.sp, caller.fp, caller.found_by))
     }
 
     /// No instruction has run at an address that holds no code, so the call's traces are intact.

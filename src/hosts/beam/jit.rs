@@ -19,10 +19,15 @@ impl Bridge for Emulator {
         let window = words::read_up_to(memory, frame.sp + start, (end - start) as usize / 8);
         let index = window.iter().position(|&word| self.ends_the_loop(Address(word), memory))?;
         let sp = words::at(frame.sp + start, index as u64 + 1);
+        let fp = match self.arch {
+            Arch::X86_64 => self.outermost_frame_record(sp, memory),
+            // The return address was saved as half of a frame record.
+            Arch::Aarch64 => memory.read_address(sp - 16),
+        };
         Some(RawFrame {
             pc: Address(window[index]),
             sp,
-            fp: self.outermost_frame_record(sp, memory).unwrap_or_default(),
+            fp: fp.unwrap_or_default(),
             found_by: FoundBy::Host,
             repeat: 1,
             skipped: 0,
