@@ -41,7 +41,17 @@ pub(super) fn settle(
         if incident.kind == Kind::Abort {
             explain_c_library(incident, target.memory(), &plan.landmarks);
         }
-        stack = walk(&registers);
+        // An overflowed stack is too long to walk twice.
+        let is_the_fault =
+            |frame: &RawFrame| (frame.pc, frame.sp) == (registers.pc(), registers.sp());
+        match stack.frames.iter().position(|frame| is_the_fault(frame) && frame.repeat == 1) {
+            Some(index) => {
+                stack.frames.drain(..index);
+                stack.frames[0] =
+                    RawFrame { found_by: FoundBy::Registers, skipped: 0, ..stack.frames[0] };
+            }
+            None => stack = walk(&registers),
+        }
     }
     let mapping = incident
         .fault

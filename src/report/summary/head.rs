@@ -108,6 +108,10 @@ fn places(page: &mut Page, frames: &[Frame], lead: usize) {
 
 fn recursion(page: &mut Page, frames: &[Frame]) {
     let shown = || frames.iter().filter(|frame| !frame.machinery && frame.repeat > 1);
+    if let Some(names) = irregular_recursion(frames) {
+        row(page, "Cycle").add(Style::Normal, &format!("in no fixed order: {names}"));
+        return;
+    }
     let Some(rounds) = shown().max_by_key(|frame| (frame.own_code, frame.repeat)) else { return };
     let cycle = shown().filter(|f| f.repeat == rounds.repeat && f.own_code == rounds.own_code);
     let mut names: Vec<_> = cycle.rev().map(|frame| shortened(&frame_name(frame), 60)).collect();
@@ -121,6 +125,20 @@ fn recursion(page: &mut Page, frames: &[Frame]) {
     let bound = if after.is_none_or(|frame| frame.guess) { "at least " } else { "" };
     let rounds = counted(rounds.repeat, "time");
     row(page, "Cycle").add(Style::Normal, &format!("{names}, {bound}{rounds}"));
+}
+
+/// The functions that keep coming back in a stack too irregular to fold. Its short cycles are chance.
+fn irregular_recursion(frames: &[Frame]) -> Option<String> {
+    const MANY: usize = 100;
+    let calls: Vec<_> = frames.iter().filter(|frame| !frame.machinery && !frame.inlined).collect();
+    if calls.len() < 3 * MANY || frames.iter().any(|frame| frame.repeat >= MANY as u64) {
+        return None;
+    }
+    let mut names: Vec<_> = calls.iter().map(|frame| shortened(&frame_name(frame), 60)).collect();
+    names.sort();
+    let frequent = names.chunk_by(PartialEq::eq).filter(|same| same.len() * 50 > calls.len());
+    let frequent: Vec<_> = frequent.map(|same| same[0].as_str()).collect();
+    (!frequent.is_empty()).then(|| shortened(&frequent.join(", "), 240))
 }
 
 /// At most two lines.

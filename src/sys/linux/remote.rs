@@ -1,6 +1,6 @@
 //! The memory of the process under report, from the reporter.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
 
 use crate::handler::launch::MEMORY_FD;
@@ -16,6 +16,32 @@ impl Memory for MemoryFile {
     }
 }
 
+/// A seccomp filter may answer a call with a signal, or kill outright. So under one, a child tries first.
+pub(super) fn is_lethal(call: fn() -> bool) -> bool {
+    if syscall!(SYS_prctl, libc::PR_GET_SECCOMP) == Ok(0) {
+        return false;
+    }
+    let mut status = 0;
+    match syscall!(SYS_clone, libc::SIGCHLD) {
+        Ok(0) => {
+            crate::handler::dispositions::set_default(libc::SIGSYS);
+            call();
+            crate::handler::os::exit(0)
+        }
+        Ok(child) => syscall!(SYS_wait4, child, &raw mut status, 0, 0).is_ok() && status != 0,
+        Err(_) => false,
+    }
+}
+
+/// From this size on, a read is part of a long stack. [`MemoryFile`] copies everything twice.
+const BULK: usize = 64 << 10;
+
+fn read_directly(thread: u64, address: Address, buffer: &mut [u8]) -> Option<usize> {
+    let ours = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let theirs = libc::iovec { iov_base: address.0 as *mut _, ..ours };
+    syscall!(SYS_process_vm_readv, thread, &raw const ours, 1, &raw const theirs, 1, 0).ok()
+}
+
 const PAGE: usize = 4096;
 const CACHED_PAGES: usize = 256;
 
@@ -23,15 +49,20 @@ const CACHED_PAGES: usize = 256;
 /// itself could not read.
 pub(super) struct Cached {
     source: &'static dyn Memory,
+    /// A thread of the process, if `source` is that process's own memory.
+    thread: Option<u64>,
+    may_read_directly: OnceCell<bool>,
     forbidden: RefCell<Vec<Range<Address>>>,
     /// By page number, modulo their count. A page that could not be read is empty.
     pages: RefCell<Vec<Option<(Address, Vec<u8>)>>>,
 }
 
 impl Cached {
-    pub fn new(source: &'static dyn Memory) -> Self {
+    pub fn new(source: &'static dyn Memory, thread: Option<u64>) -> Self {
         Self {
             source,
+            thread,
+            may_read_directly: OnceCell::new(),
             forbidden: RefCell::default(),
             pages: RefCell::new(vec![None; CACHED_PAGES]),
         }
@@ -49,8 +80,17 @@ impl Cached {
         let allowed = next.map_or(u64::MAX, |range| range.start.0.saturating_sub(address.0));
         match allowed.min(buffer.len() as u64) as usize {
             0 => 0,
+            len if len >= BULK && self.read_in_bulk(address, &mut buffer[..len]) == Some(len) => {
+                len
+            }
             len => self.source.read_some(address, &mut buffer[..len]),
         }
+    }
+
+    fn read_in_bulk(&self, address: Address, buffer: &mut [u8]) -> Option<usize> {
+        let is_safe = || !is_lethal(|| read_directly(0, Address(0), &mut []).is_some());
+        let thread = self.thread.filter(|_| *self.may_read_directly.get_or_init(is_safe))?;
+        read_directly(thread, address, buffer)
     }
 }
 

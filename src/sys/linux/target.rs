@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::remote::{Cached, MemoryFile};
+use super::remote::{Cached, MemoryFile, is_lethal};
 use super::threads::{Stopped, Tasks};
 use super::{maps, status_field};
 use crate::handler::cause::Fault;
@@ -44,7 +44,10 @@ impl Target {
         let is_live = MemoryFile.read_u32(incident.plan).is_some();
         let is_renumbered = incident.proc_dir.to_string() != format!("/proc/{}", incident.thread);
         let mut target = Self {
-            memory: Cached::new(if is_live { &MemoryFile } else { &OwnMemory }),
+            memory: Cached::new(
+                if is_live { &MemoryFile } else { &OwnMemory },
+                is_live.then_some(incident.thread),
+            ),
             is_live,
             tasks: proc_dir.as_ref().map(|dir| Tasks { dir: dir.join("task"), is_renumbered }),
             mappings: maps::parse(&maps).map(|(mapping, _)| mapping).collect(),
@@ -85,32 +88,12 @@ impl Target {
                 "the process is not dumpable, as after a change of user, so ptrace is denied"
                     .to_owned(),
             ),
-            true => self
-                .is_ptrace_lethal()
+            true => is_lethal(|| os::syscall!(SYS_ptrace, libc::PTRACE_SEIZE, 0).is_ok())
                 .then(|| "ptrace is forbidden by a seccomp filter".to_owned()),
         };
         let stopped = Stopped::stop(self.tasks.as_ref(), incident, refusal);
         self.forget_memory();
         stopped
-    }
-
-    /// A filter may answer with a signal, or kill outright. So under one, a child tries first.
-    fn is_ptrace_lethal(&self) -> bool {
-        if os::syscall!(SYS_prctl, libc::PR_GET_SECCOMP) == Ok(0) {
-            return false;
-        }
-        let mut status = 0;
-        match os::syscall!(SYS_clone, libc::SIGCHLD) {
-            Ok(0) => {
-                crate::handler::dispositions::set_default(libc::SIGSYS);
-                os::syscall!(SYS_ptrace, libc::PTRACE_SEIZE, 0).ok();
-                os::exit(0)
-            }
-            Ok(child) => {
-                os::syscall!(SYS_wait4, child, &raw mut status, 0, 0).is_ok() && status != 0
-            }
-            Err(_) => false,
-        }
     }
 
     fn forget_memory(&self) {
