@@ -43,8 +43,7 @@ impl Inspectors {
     }
 
     pub fn bridge(&self) -> Option<&dyn Bridge> {
-        let beam = self.beam.as_ref().and_then(beam::Inspector::bridge);
-        beam.or_else(|| self.lean.as_ref().and_then(lean::Inspector::bridge))
+        self.beam.as_ref().and_then(beam::Inspector::bridge)
     }
 
     /// Reads the hosts' state. The process is stopped meanwhile, so this is quick.

@@ -107,6 +107,26 @@ def start (n : Nat) : Task Nat := Task.spawn (prio := .dedicated) fun _ => deep 
     assert!(call_count(&report, "deep") > 1000);
 }
 
+/// This C++ has no symbols and lies next to the interpreter's, and the term makes it irregular.
+#[test]
+fn an_overflow_in_the_interpreters_neighbour_gets_no_interpreted_names() {
+    let source = "import Lean.Elab.Tactic.Basic
+open Lean
+partial def odd (n : Nat) : Bool := n != 0 && (n % 2 == 1) != odd (n / 2)
+syntax (name := dive) \"dive\" : tactic
+@[tactic dive] def evalDive : Elab.Tactic.Tactic := fun _ => do
+  let mut term := Expr.mvar (← Elab.Tactic.getMainGoal)
+  for n in [:30000] do term := if odd n then .mdata {} term else .lam `x term (.bvar 0) .default
+  logInfo m!\"{(← instantiateMVars term).hash}\"
+example : True := by dive";
+    let Some(run) = lean(source) else { return };
+    let outcome = run.env("LEAN_STACK_SIZE_KB", "1024").finish();
+    let report = died(&outcome, Ending::Signal(libc::SIGABRT), "Stack overflow", "stack_overflow");
+    let innermost = &report.frames()[..20.min(report.frames().len() / 8)];
+    assert!(innermost.iter().all(|frame| frame["function"] != "evalDive"), "{}", report.summary);
+    assert!(own_calls(&report).contains(&"evalDive") || report.missing().contains("interpreted"));
+}
+
 #[test]
 fn other_internal_panics() {
     let power = "def huge (n : Nat) : Nat := 2 ^ 2 ^ n + 1\n#eval huge 100";

@@ -19,6 +19,9 @@ use crate::sys::memory::{self, Census};
 
 /// A report this young is not replaced: the growth that it shows is the growth still going on.
 const FRESH: Duration = Duration::from_secs(1);
+/// With less headroom, a full report is not risked for another of the same thread: in Lean the
+/// reporter can take tens of MiB, and if it runs short only a raw record is left.
+const ROOM_TO_REPLACE: u64 = 64 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) enum Limit {
@@ -62,8 +65,9 @@ impl Alert<'_> {
         self.gauge.survey();
         self.history.record(self.started.elapsed(), self.gauge.own);
         let is_full = self.gauge.headroom() >= ROOM_FOR_REPORTER;
+        let is_roomy = self.gauge.headroom() >= ROOM_TO_REPLACE;
         let is_better =
-            |standing: Standing| standing.is_full && !is_full && standing.thread == thread;
+            |standing: Standing| standing.is_full && !is_roomy && standing.thread == thread;
         if is_fatal {
             turn.keep_until_death();
             self.write(&turn, thread, hold.as_ref());

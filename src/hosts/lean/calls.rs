@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use super::code::Code;
 use super::interpreter::Interpreter;
+use super::objects::words;
 use super::runtime::InterpreterCode;
 use crate::process::{Address, Memory, Process, Thread};
 use crate::unwind::{RawFrame, Stack};
@@ -63,28 +64,33 @@ impl Calls {
             .collect();
         let sites = Sites { frames, callees: &callees, code };
 
+        let known: Vec<_> =
+            interpreters.iter().chain(&current).map(|found| found.address).collect();
+        if known.is_empty() && sites.count(None) == 0 {
+            return None;
+        }
+        let whole = |entries, inner, guess| Self {
+            entries,
+            inner,
+            outer: Vec::new(),
+            outer_from: frames.len(),
+            guess,
+        };
+
         let Some(unseen) = unseen else {
-            let mut inner = functions(memory, &interpreters)?;
+            let mut inner = functions(memory, &interpreters);
             // A thread stopped between recording a call and making it has one record too many.
-            for extra in 0..inner.len().min(2) {
+            for extra in 0..=inner.len().min(1) {
                 if let Some(entries) = sites.with_count((inner.len() - extra) as u64) {
                     inner.drain(..extra);
-                    let outer_from = frames.len();
-                    return Some(Self {
-                        entries,
-                        inner,
-                        outer: Vec::new(),
-                        outer_from,
-                        guess: false,
-                    });
+                    return Some(whole(entries, inner, false));
                 }
             }
-            if inner.len() == 1 && sites.count(None) == 0 {
-                return None;
-            }
-            let (entries, outer_from) = (sites.likeliest(), frames.len());
-            let inner = current?.functions(memory)?;
-            return Some(Self { entries, inner, outer: Vec::new(), outer_from, guess: true });
+            return Some(whole(
+                sites.likeliest(memory, &known),
+                functions(memory, current.as_slice()),
+                true,
+            ));
         };
 
         // Interpreters may hide in what was not seen, so each end is named from its own side.
@@ -95,9 +101,9 @@ impl Calls {
             interpreters.extend(current);
         }
         Some(Self {
-            entries: sites.likeliest(),
-            inner: functions(memory, &interpreters)?,
-            outer: functions(memory, &outer)?,
+            entries: sites.likeliest(memory, &known),
+            inner: functions(memory, &interpreters),
+            outer: functions(memory, &outer),
             outer_from: frames
                 .iter()
                 .rposition(|frame| frame.sp < unseen.end)
@@ -107,9 +113,10 @@ impl Calls {
     }
 }
 
-fn functions(memory: &dyn Memory, interpreters: &[Interpreter]) -> Option<Vec<u64>> {
+/// Nothing, unless all of it can be read.
+fn functions(memory: &dyn Memory, interpreters: &[Interpreter]) -> Vec<u64> {
     let stacks = interpreters.iter().map(|interpreter| interpreter.functions(memory));
-    Some(stacks.collect::<Option<Vec<_>>>()?.concat())
+    stacks.collect::<Option<Vec<_>>>().unwrap_or_default().concat()
 }
 
 /// The ranges of `frames` that are each one frame or one folded recursion.
@@ -192,8 +199,18 @@ impl Sites<'_> {
         Some(self.entries(eval_body).collect())
     }
 
-    fn likeliest(&self) -> Vec<Option<Entry>> {
-        let eval_body = self.candidates().rev().max_by_key(|&candidate| self.count(candidate));
-        self.entries(eval_body.flatten()).collect()
+    /// With no count to go by, a recursive neighbour of the interpreter's code could pass for
+    /// `eval_body`. But the frames of a method hold the address of one of the `interpreters`.
+    fn likeliest(&self, memory: &dyn Memory, interpreters: &[Address]) -> Vec<Option<Entry>> {
+        let is_method = |function: Option<Address>| {
+            let innermost = self.callees.iter().position(|&callee| callee == function).unwrap_or(0);
+            let nearby =
+                &self.frames[innermost.saturating_sub(1)..self.frames.len().min(innermost + 4)];
+            let (start, end) = (nearby[0].sp, nearby[nearby.len() - 1].sp);
+            let slots = words(memory, start, (end - start).min(LARGEST_FRAME));
+            slots.into_iter().any(|slot| interpreters.contains(&Address(slot)))
+        };
+        let methods = self.candidates().rev().filter(|&candidate| is_method(candidate));
+        self.entries(methods.max_by_key(|&candidate| self.count(candidate)).flatten()).collect()
     }
 }

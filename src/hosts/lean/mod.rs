@@ -28,7 +28,6 @@ use super::Scene;
 use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
 use crate::symbols::Symbolizer;
-use crate::unwind::Bridge;
 
 /// The function that prints `INTERNAL PANIC` and calls `exit(1)`.
 pub(crate) const INTERNAL_PANIC: &std::ffi::CStr = c"lean_internal_panic";
@@ -40,10 +39,6 @@ pub(super) struct Inspector {
 impl Inspector {
     pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
         Runtime::find(modules, memory, symbols).map(|runtime| Self { runtime })
-    }
-
-    pub fn bridge(&self) -> Option<&dyn Bridge> {
-        None
     }
 
     pub fn inspect(&self, scene: &Scene<'_>) -> Findings {

@@ -56,7 +56,9 @@ pub(super) fn weave(
     calls: &Calls,
     read_name: &dyn Fn(u64) -> Option<Name>,
 ) -> Woven {
-    let woven = Woven { guess: calls.guess, ..Woven::default() };
+    let is_unplaced = calls.entries.iter().all(Option::is_none);
+    let unnamed = if is_unplaced { calls.inner.len() as u64 } else { 0 };
+    let woven = Woven { guess: calls.guess, unnamed, ..Woven::default() };
     let mut loom = Loom {
         frames,
         entries: &calls.entries,
