@@ -172,7 +172,7 @@ impl Threshold {
             libc::pollfd { fd: self.0.get()?.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         // SAFETY: `ready` outlives the call.
         if unsafe { libc::poll(&mut ready, 1, timeout.as_millis() as i32) } > 0 {
-            self.0.get()?.read(&mut [0; 8]).ok();
+            self.0.get()?.read_exact(&mut [0; 8]).ok();
         }
         Some(())
     }
