@@ -44,7 +44,7 @@ pub(crate) fn name_return_address(
 
 /// Whether this frame, and so every frame that it called, belongs to an allocator.
 pub(crate) fn is_allocator(frame: &Frame) -> bool {
-    const ENTRY_POINTS: [&str; 13] = [
+    const ENTRY_POINTS: [&str; 10] = [
         "malloc",
         "calloc",
         "realloc",
@@ -55,15 +55,14 @@ pub(crate) fn is_allocator(frame: &Frame) -> bool {
         "aligned_alloc",
         "memalign",
         "valloc",
-        "__rust_alloc",
-        "__rust_alloc_zeroed",
-        "__rust_realloc",
     ];
+    // Debug info puts these in the crate that declares the global allocator.
+    const RUST_SHIMS: [&str; 3] = ["__rust_alloc", "__rust_alloc_zeroed", "__rust_realloc"];
     let function = frame.function.as_deref().unwrap_or_default();
-    let bare = ["__rustc::", "_rjem_", "je_"]
-        .iter()
-        .fold(function, |name, prefix| name.trim_start_matches(prefix));
+    let bare =
+        ["_rjem_", "je_"].iter().fold(function, |name, prefix| name.trim_start_matches(prefix));
     ENTRY_POINTS.contains(&bare)
+        || RUST_SHIMS.iter().any(|shim| function.ends_with(shim))
         || function.starts_with("operator new")
         || function.starts_with("<lastgasp::hooks::allocator::")
         || frame.file.as_deref().is_some_and(|file| file.ends_with("src/hooks/allocator/mod.rs"))
