@@ -123,7 +123,11 @@ pub(crate) fn loaded<'a>(
     });
     let started_as = landmarks.startup_strings.1;
     let executable = executable.map(|image| {
-        let path: PathText = os::read_link(c"/proc/thread-self/exe");
+        // qemu-user answers for its guest only to the first; only the second outlives the main thread.
+        let mut path: PathText = os::read_link(c"/proc/self/exe");
+        if path.is_empty() {
+            path = os::read_link(c"/proc/thread-self/exe");
+        }
         Loaded {
             image,
             path: if path.is_empty() { absolute_path(memory, started_as) } else { path },

@@ -3,6 +3,7 @@
 //! A host's handler may leave by `longjmp` or an exception, so these frames hold nothing to drop.
 
 use libc::{SIG_DFL, SIG_IGN, siginfo_t};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::adopt;
 use super::machine::{self, Context};
@@ -14,6 +15,9 @@ use crate::handler::dispositions::{self, Disposition};
 
 use crate::handler::stage0::RED_ZONE;
 use crate::process::Address;
+
+/// Set under qemu-user, which takes a queued fault for one of its own.
+pub(crate) static IS_EMULATED: AtomicBool = AtomicBool::new(false);
 
 /// Reached from [`machine::entry`], which adds the stack pointer and link register it was entered with.
 pub(super) unsafe extern "C-unwind" fn on_signal(
@@ -114,8 +118,9 @@ fn die(signal: i32, info: &siginfo_t, context: &mut Context) {
             }
             _ => {}
         }
-    } else if syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info))
-        .is_err()
+    } else if IS_EMULATED.load(Ordering::SeqCst)
+        || syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info))
+            .is_err()
     {
         syscall!(SYS_tgkill, process, thread, signal).ok();
     }

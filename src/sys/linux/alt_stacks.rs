@@ -75,7 +75,9 @@ pub(crate) fn other_threads() -> Vec<u64> {
 /// Asks each of `threads` to set its stack. There is no need to wait: a thread takes its pending
 /// signal before it runs any more of its own code.
 pub(crate) fn serve_running_threads(threads: &[u64]) {
-    if threads.is_empty() || is_emulated() {
+    let is_emulated = is_emulated();
+    crate::handler::signals::IS_EMULATED.store(is_emulated, std::sync::atomic::Ordering::SeqCst);
+    if threads.is_empty() || is_emulated {
         return;
     }
     let status = fs::read("/proc/thread-self/status").unwrap_or_default();
