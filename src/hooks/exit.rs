@@ -19,7 +19,7 @@ static LEAN_PANIC: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) fn install() {
     unsafe extern "C" {
-        fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
+        fn __cxa_atexit(hook: extern "C" fn(usize, i32), argument: usize, library: usize) -> i32;
     }
     LEAN_PANIC.store(loaded::exported(LEAN_INTERNAL_PANIC).unwrap_or(0), SeqCst);
     // `atexit` ties the hook to our library. In a preloaded one it then runs from a destructor that
@@ -28,13 +28,16 @@ pub(super) fn install() {
     unsafe { __cxa_atexit(at_exit, 0, 0) };
 }
 
-extern "C" fn at_exit(_: usize) {
+/// Only glibc passes the status.
+extern "C" fn at_exit(_: usize, status: i32) {
     if dispositions::OWNER.load(SeqCst) != os::process_id() {
         return;
     }
     stage0::wait_if_dying();
     pressure::withdraw_at_exit();
-    if is_lean_panicking() || is_inside_host_handler() {
+    // Lean's panic exits with 1. Any other exit is spared the walk of its stack.
+    let may_be_lean = status == 1 || !cfg!(target_env = "gnu");
+    if (may_be_lean && is_lean_panicking()) || is_inside_host_handler() {
         report(Kind::Abort, FATAL_ERROR);
     }
 }

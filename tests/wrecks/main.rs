@@ -90,6 +90,9 @@ impl Row {
             Left::Handler => self.check_raw_frames(report),
             _ => report.assert_calls(self.calls),
         }
+        if self.kind == "stack_overflow" {
+            assert_holds_both_ends(report);
+        }
         if self.missing.is_empty() {
             assert!(
                 !report.missing().contains("the stacks of other threads"),
@@ -139,6 +142,22 @@ impl Row {
             other => format!("{other:?}"),
         };
         format!("| {} | {left}{place} | {missing} | {ending} |\n", self.state)
+    }
+}
+
+/// The dump has the stack of the innermost frames and of the outermost.
+fn assert_holds_both_ends(report: &Report) {
+    const MEMORY_LIST: usize = 5;
+    let dump = fs::read(report.dump()).unwrap();
+    let word = |at: usize| u32::from_le_bytes(dump[at..at + 4].try_into().unwrap()) as usize;
+    let mut streams = (0..word(8)).map(|index| word(12) + 12 * index);
+    let list = word(streams.find(|&entry| word(entry) == MEMORY_LIST).unwrap() + 8);
+    for frame in [report.frame("descend"), report.frame("enter_recursion")] {
+        let sp = frame["stack_pointer"].as_str().unwrap().trim_start_matches("0x");
+        // The innermost stack pointer may be just inside the guard.
+        let sp = usize::from_str_radix(sp, 16).unwrap() + 64;
+        let mut regions = (0..word(list)).map(|index| list + 4 + 16 * index);
+        assert!(regions.any(|at| sp.wrapping_sub(word(at) | word(at + 4) << 32) < word(at + 8)));
     }
 }
 
