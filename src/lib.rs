@@ -18,7 +18,6 @@
 //!
 //! Reports go to `~/.local/state/lastgasp` unless [`Config`] or `LASTGASP_DIR` says otherwise. Each is a
 //! directory with `summary.txt`, `report.json` and `crash.dmp`.
-#![allow(dead_code, unused_imports)]
 
 mod analysis;
 #[cfg(backend)]

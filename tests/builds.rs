@@ -6,27 +6,39 @@ use std::process::Command;
 
 use harness::{Ending, Run, build, hosts};
 
-/// Links the `victim` executable again, with these flags for rustc.
-fn victim_built_with(flags: &[&str], dir: &Path) -> Option<PathBuf> {
-    let library = build::fixture("libvictim.rlib");
-    // This program is in `debug/deps`, and the library's dependencies are in `release/deps`.
-    let dependencies = std::env::current_exe().unwrap().ancestors().nth(3)?.join("release/deps");
+/// Compiles a program that uses one library of this workspace, built in the directory `profile`.
+fn link(source: &str, library: &str, profile: &str, flags: &[&str], dir: &Path) -> Option<PathBuf> {
+    // This program is in `debug/deps`.
+    let build_dir = std::env::current_exe().unwrap().ancestors().nth(3)?.to_owned();
     let mut rustc = Command::new(hosts::tool("rustc")?);
-    rustc.args(["--edition=2024", "-O", "--extern"]).arg(format!("victim={}", library.display()));
-    rustc.arg("-L").arg(dependencies).arg(build::root().join("tests/victim/src/main.rs"));
-    build::succeed(rustc.args(flags).arg("-o").arg(dir.join("victim")));
+    rustc
+        .args(["--edition=2024", "--extern", library, "-L"])
+        .arg(build_dir.join(profile).join("deps"));
+    build::succeed(
+        rustc.arg(build::root().join(source)).args(flags).arg("-o").arg(dir.join("victim")),
+    );
     Some(dir.join("victim"))
 }
 
 #[test]
 fn a_panic_that_aborts_has_its_message_even_when_stripped() {
-    let dir = harness::tempdir().unwrap();
-    let flags = ["-Cpanic=abort", "-Cstrip=symbols"];
-    let Some(victim) = victim_built_with(&flags, dir.path()) else { return };
-    let outcome = Run::new(victim).args(["init", "caught_panic"]).finish();
+    // Only lastgasp is built again: its dependencies link under either strategy.
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo
+        .args(["rustc", "--lib", "--profile=test"])
+        .args(cfg!(feature = "cli").then_some("--features=cli"));
+    build::succeed(cargo.args(["--", "-Cpanic=abort", "-Cdebuginfo=0"]).current_dir(build::root()));
+    let library = format!("lastgasp={}/debug/liblastgasp.rlib", build::target_dir().display());
+
+    let (dir, flags) = (harness::tempdir().unwrap(), ["-Cpanic=abort", "-Cstrip=symbols"]);
+    let Some(victim) = link("tests/fixtures/panics.rs", &library, "debug", &flags, dir.path())
+    else {
+        return;
+    };
+    let outcome = Run::new(victim).finish();
     let report = outcome.report();
     assert_eq!((outcome.ending, report.kind()), (Ending::Signal(libc::SIGABRT), "panic"));
-    assert!(report.message().starts_with("caught (at tests/victim/src/deaths.rs:"));
+    assert!(report.message().starts_with("no row 7 (at "), "{}", report.message());
     let own = report.frames().iter().filter(|frame| frame["module"] == "victim");
     assert!(own.clone().count() > 3);
     assert!(own.clone().all(|frame| frame["function"].is_null() && frame["offset"].is_string()));
@@ -37,7 +49,11 @@ fn a_panic_that_aborts_has_its_message_even_when_stripped() {
 fn a_static_executable_at_a_fixed_address_reports() {
     let dir = harness::tempdir().unwrap();
     let flags = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
-    let Some(victim) = victim_built_with(&flags, dir.path()) else { return };
+    let library = format!("victim={}", build::fixture("libvictim.rlib").display());
+    let Some(victim) = link("tests/victim/src/main.rs", &library, "release", &flags, dir.path())
+    else {
+        return;
+    };
     for (step, kind, function) in [
         ("null_write", "segfault", "store_cell"),
         ("on_thread=overflow", "stack_overflow", "descend"),

@@ -38,6 +38,7 @@ pub(crate) fn offer_to_host(
         std::mem::transmute::<usize, Handler>(host.handler())(signal, info, context);
     }
     OPEN_OFFERS.fetch_sub(1, SeqCst);
+    dispositions::reclaim(signal);
 }
 
 /// Deals with a signal that arrives while this thread is reporting. A fault or an abort is ours, and

@@ -108,6 +108,17 @@ pub(super) fn spend(signal: i32) {
     }
 }
 
+/// Takes the signal back from a host's handler that restored the default action without our stand-in
+/// seeing it, as happens in a static executable.
+pub(super) fn reclaim(signal: i32) {
+    let mut current = action(SIG_DFL, 0, 0);
+    // SAFETY: `current` outlives the call.
+    let is_known = unsafe { real_sigaction(signal, std::ptr::null(), &mut current) } == 0;
+    if let Some(entry) = Entry::of(signal).filter(|_| is_known && current.sa_sigaction == SIG_DFL) {
+        entry.set(signal, &current);
+    }
+}
+
 /// Puts our handler in front of the current one, for every fatal signal.
 pub(crate) fn take_over() -> Result<(), i32> {
     OWNER.store(os::process_id(), SeqCst);
