@@ -18,6 +18,8 @@
 //!
 //! Reports go to `~/.local/state/lastgasp` unless [`Config`] or `LASTGASP_DIR` says otherwise. Each is a
 //! directory with `summary.txt`, `report.json` and `crash.dmp`.
+// Without a back end, or off Linux, nothing calls parts of the portable code.
+#![cfg_attr(not(backend = "linux"), allow(dead_code, unused_imports))]
 
 mod analysis;
 #[cfg(backend)]

@@ -169,7 +169,10 @@ impl Dump {
             .chain(texts)
         {
             match file.buffer.position() + bytes.len() as u64 + 8 <= cap {
-                true => file.stream(kind, |buffer| Ok(buffer.write_all(bytes)))?,
+                true => file.stream(kind, |buffer| {
+                    buffer.write_all(bytes);
+                    Ok(())
+                })?,
                 false => is_whole = false,
             }
         }

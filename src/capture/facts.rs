@@ -7,7 +7,7 @@ use crate::handler::notes::NotesAt;
 use crate::handler::privacy;
 use crate::handler::time::Utc;
 use crate::process::{self, Address, Memory};
-use crate::report::{self, Breadcrumb, FORMAT, Kind, ProcessFacts, Report, Rung, Signal};
+use crate::report::{self, Breadcrumb, FORMAT, ProcessFacts, Report, Rung, Signal};
 use crate::sys::Target;
 use crate::unwind::Stack;
 

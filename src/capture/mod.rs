@@ -137,15 +137,7 @@ impl Reporter<'_> {
             .iter()
             .map(|thread| thread.registers.as_ref().map(walk).unwrap_or_default());
         let mut stacks: Vec<Stack> = [own_stack].into_iter().chain(others).collect();
-        let process = Process {
-            id: incident.pid,
-            os,
-            arch,
-            threads: &stopped.threads,
-            modules,
-            mappings,
-            memory,
-        };
+        let process = Process { arch, threads: &stopped.threads, modules, mappings, memory };
         let scene = Scene {
             process: &process,
             stacks: &stacks,

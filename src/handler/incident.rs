@@ -88,8 +88,6 @@ pub(crate) struct Incident {
     pub kind: Kind,
     pub message: Text<2200>,
     pub fault: Fault,
-    /// `errno` as the thread left it.
-    pub errno: i32,
     /// Whether standard error is told.
     pub announce: bool,
     pub time: Utc,
@@ -118,7 +116,6 @@ impl Incident {
             kind: Kind::Abort,
             message: Text::EMPTY,
             fault: Fault::default(),
-            errno: os::errno(),
             announce: true,
             time: Utc::now(),
             pid: os::process_id(),

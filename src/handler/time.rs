@@ -44,7 +44,9 @@ impl fmt::Display for Utc {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (seconds, micros) = (self.0 / 1_000_000, self.0 % 1_000_000);
         let (mut days, mut year, mut month) = (seconds / 86_400, 1970, 1);
-        let leap_day = |year: u64| u64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
+        let leap_day = |year: u64| {
+            u64::from(year.is_multiple_of(if year.is_multiple_of(100) { 400 } else { 4 }))
+        };
         while days >= 365 + leap_day(year) {
             days -= 365 + leap_day(year);
             year += 1;

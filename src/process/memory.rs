@@ -1,7 +1,5 @@
 //! The one interface between capture and analysis.
 
-use std::collections::BTreeMap;
-
 use super::Address;
 
 /// Read access to the memory of the process under study. No address can make a read fault.
@@ -41,46 +39,5 @@ pub(crate) trait Memory {
         let mut bytes = self.read_up_to(address, limit);
         bytes.truncate(bytes.iter().position(|&byte| byte == 0)?);
         Some(bytes)
-    }
-}
-
-/// Copies of pieces of memory: what a dump holds. Pieces may touch, but should not overlap.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Regions(BTreeMap<Address, Vec<u8>>);
-
-impl Regions {
-    pub fn insert(&mut self, start: Address, bytes: Vec<u8>) {
-        if !bytes.is_empty() {
-            self.0.insert(start, bytes);
-        }
-    }
-
-    /// In order of address.
-    pub fn iter(&self) -> impl Iterator<Item = (Address, &[u8])> {
-        self.0.iter().map(|(&start, bytes)| (start, bytes.as_slice()))
-    }
-
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Address, &mut [u8])> {
-        self.0.iter_mut().map(|(&start, bytes)| (start, bytes.as_mut_slice()))
-    }
-
-    /// The rest of the piece that holds `address`.
-    pub fn bytes_from(&self, address: Address) -> Option<&[u8]> {
-        let (&start, bytes) = self.0.range(..=address).next_back()?;
-        bytes.get(usize::try_from(address - start).ok()?..).filter(|rest| !rest.is_empty())
-    }
-}
-
-impl Memory for Regions {
-    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
-        let mut done = 0;
-        while done < buffer.len()
-            && let Some(bytes) = self.bytes_from(address + done as u64)
-        {
-            let count = bytes.len().min(buffer.len() - done);
-            buffer[done..done + count].copy_from_slice(&bytes[..count]);
-            done += count;
-        }
-        done
     }
 }

@@ -5,19 +5,21 @@ pub(crate) mod compact;
 pub(crate) mod darwin;
 mod maps;
 mod memory;
+#[cfg(test)]
+mod regions;
 mod registers;
 
 use std::ops::Range;
 use std::path::PathBuf;
 
 pub(crate) use address::Address;
-pub(crate) use memory::{Memory, Regions};
+pub(crate) use memory::Memory;
+#[cfg(test)]
+pub(crate) use regions::Regions;
 pub(crate) use registers::{Arch, Registers};
 
 /// Threads, modules and memory at one instant.
 pub(crate) struct Process<'a> {
-    pub id: u32,
-    pub os: Os,
     pub arch: Arch,
     pub threads: &'a [Thread],
     /// Sorted by address.

@@ -22,6 +22,7 @@ pub(crate) struct Image {
     /// What was added to the file's addresses.
     pub slide: u64,
     /// Whether it is in dyld's shared cache, and so has no file.
+    #[cfg_attr(not(backend = "macos"), allow(dead_code))]
     pub is_in_cache: bool,
     command_count: u32,
 }

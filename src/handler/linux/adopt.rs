@@ -118,19 +118,18 @@ fn resume(seen: &BlockedCall, context: &mut Context) {
     let instruction = (context.pc() - SYSCALL_INSTRUCTION.len() as u64).0
         as *const [u8; SYSCALL_INSTRUCTION.len()];
     let is_where_seen = (seen.pc, seen.sp) == (context.pc(), context.sp());
-    // SAFETY: the bytes are on the page that the thread is running, or were seen to hold its call.
     let is_after_call = || {
-        is_where_seen
-            || (context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION)
+        // SAFETY: the bytes are on the page that the thread is running.
+        context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION
     };
-    if context.syscall_result() != -i64::from(libc::EINTR) || !is_after_call() {
+    let was_cut_short = context.syscall_result().wrapping_neg() == i64::from(libc::EINTR);
+    if !was_cut_short || !(is_where_seen || is_after_call()) {
         return;
     }
-    // SAFETY: the instruction was just checked.
-    let call = if is_where_seen {
-        Some((seen.number, seen.arguments))
-    } else {
-        unsafe { context.last_syscall() }
+    let call = match is_where_seen {
+        true => Some((seen.number, seen.arguments)),
+        // SAFETY: the instruction was just checked.
+        false => unsafe { context.last_syscall() },
     };
     // With nothing to continue, the kernel answers EINTR again.
     let way = call.map_or(Resume::Continue, |(number, arguments)| {

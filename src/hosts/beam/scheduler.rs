@@ -47,7 +47,7 @@ impl Schedulers {
 impl Scheduler {
     /// The fields are from `erl_process.h`, OTP 25 to 29.
     fn read(memory: &dyn Memory, data: Address, thread_pointer: Address) -> Option<Self> {
-        if data.0 < 1 << 16 || data.0 % 64 != 0 {
+        if data.0 < 1 << 16 || !data.0.is_multiple_of(64) {
             return None;
         }
         let fields: [u64; 27] = words::read(memory, data)?;

@@ -50,7 +50,7 @@ impl Interpreter {
         let length = |vector: &[u64], element: u64| {
             let (used, spare) =
                 (vector[1].checked_sub(vector[0])?, vector[2].checked_sub(vector[1])?);
-            (vector[0] % 8 == 0 && used % element == 0 && spare % element == 0)
+            (vector[0].is_multiple_of(8) && used % element == 0 && spare % element == 0)
                 .then_some(used / element)
         };
         length(&header[6..], CALL_SIZE).filter(|calls| (1..=MOST_CALLS).contains(calls))?;

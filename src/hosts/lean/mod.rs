@@ -61,9 +61,10 @@ impl Inspector {
             let read_name = |address| Object::new(process.memory, address).name();
             let woven = Calls::read(process, thread, stack, code)
                 .map(|calls| weave(&stack.frames, &calls, &read_name));
-            let elaboration = (crashed || woven.is_some())
-                .then(|| Elaboration::read(process.memory, &stack.frames))
-                .unwrap_or_default();
+            let elaboration = match crashed || woven.is_some() {
+                true => Elaboration::read(process.memory, &stack.frames),
+                false => Elaboration::default(),
+            };
             findings
                 .threads
                 .insert(thread.id, ThreadFindings { woven, facts: elaboration.facts() });

@@ -79,7 +79,7 @@ impl<'a> Object<'a> {
     }
 
     fn raw(self, index: u64) -> Option<u64> {
-        let is_pointer = self.word % 8 == 0 && (1 << 12..1 << 56).contains(&self.word);
+        let is_pointer = self.word.is_multiple_of(8) && (1 << 12..1 << 56).contains(&self.word);
         self.memory.read_u64(is_pointer.then(|| Address(self.word) + index * 8)?)
     }
 }

@@ -173,7 +173,7 @@ fn for_cause(report: &Report, lead: Option<&Frame>) -> &'static str {
     let in_lean = lead.is_some_and(|frame| frame.language == Language::Lean);
     let in_users_native_code =
         frames.iter().any(|frame| frame.own_code && frame.language == Language::Native);
-    let in_runtime = !in_users_native_code && !report.hosts.is_empty();
+    let in_runtime = !(in_users_native_code || report.hosts.is_empty());
     match report.kind {
         Kind::Snapshot => "Take another snapshot and compare: a stack that has not moved is stuck.",
         Kind::StackOverflow if frames.iter().all(|frame| frame.repeat == 1) => {

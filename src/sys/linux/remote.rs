@@ -45,6 +45,8 @@ fn read_directly(thread: u64, address: Address, buffer: &mut [u8]) -> Option<usi
 const PAGE: usize = 4096;
 const CACHED_PAGES: usize = 256;
 
+type Page = (Address, Vec<u8>);
+
 /// Keeps recent pages, since unwinders and hosts read a word at a time, and refuses what the process
 /// itself could not read.
 pub(super) struct Cached {
@@ -54,7 +56,7 @@ pub(super) struct Cached {
     may_read_directly: OnceCell<bool>,
     forbidden: RefCell<Vec<Range<Address>>>,
     /// By page number, modulo their count. A page that could not be read is empty.
-    pages: RefCell<Vec<Option<(Address, Vec<u8>)>>>,
+    pages: RefCell<Vec<Option<Page>>>,
 }
 
 impl Cached {
