@@ -222,7 +222,11 @@ fn every_row_holds_and_is_in_the_docs() {
 fn soak() {
     static DONE: AtomicBool = AtomicBool::new(false);
     for _ in 0..std::thread::available_parallelism().unwrap().get() {
-        std::thread::spawn(|| while !DONE.load(Ordering::Relaxed) {});
+        std::thread::spawn(|| {
+            while !DONE.load(Ordering::Relaxed) {
+                std::hint::spin_loop()
+            }
+        });
     }
     let rows = check_all(100).len();
     DONE.store(true, Ordering::Relaxed);

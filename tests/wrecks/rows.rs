@@ -36,7 +36,7 @@ impl Row {
         Self { fallback, missing: "the usual directory", ..self }
     }
 
-    const fn as_root(self) -> Self {
+    const fn needing_root(self) -> Self {
         Self { needs_root: true, ..self }
     }
 }
@@ -93,22 +93,22 @@ pub(super) const ROWS: &[Row] = &[
     row("exec fatal under seccomp", "load init kill_for=execve null_write").leaves(Left::Fork, "exec was denied"),
     row("No new process, by seccomp", "load init deny=clone null_write").leaves(Left::Handler, "no new process"),
     row("A new process raises SIGSYS", "load init trap=clone null_write").leaves(Left::Handler, "no new process"),
-    row("No new process, by `RLIMIT_NPROC`", "load start_as_nobody init limit_processes null_write").leaves(Left::Handler, "no new process").as_root(),
-    row("An ordinary user", "idle_threads=1 load start_as_nobody init null_write").as_root(),
-    row("An ordinary user, not dumpable", "idle_threads=1 load become_nobody init null_write").leaves(Left::Fork, "not dumpable").as_root(),
-    row("Root dropped after `init`", "load init become_nobody null_write").falls_back("state/lastgasp").leaves(Left::Fork, "the usual directory").as_root(),
-    row("Real and effective user differ", "load effective_nobody init null_write").leaves(Left::Fork, "exec was denied").as_root(),
+    row("No new process, by `RLIMIT_NPROC`", "load start_as_nobody init limit_processes null_write").leaves(Left::Handler, "no new process").needing_root(),
+    row("An ordinary user", "idle_threads=1 load start_as_nobody init null_write").needing_root(),
+    row("An ordinary user, not dumpable", "idle_threads=1 load become_nobody init null_write").leaves(Left::Fork, "not dumpable").needing_root(),
+    row("Root dropped after `init`", "load init become_nobody null_write").falls_back("state/lastgasp").leaves(Left::Fork, "the usual directory").needing_root(),
+    row("Real and effective user differ", "load effective_nobody init null_write").leaves(Left::Fork, "exec was denied").needing_root(),
     // Namespaces.
-    row("No `/proc`", "hide_proc idle_threads=1 load init null_write").leaves(Left::Fork, "/proc is not mounted").as_root(),
-    row("PID 1 of a namespace", "become_pid_1 mount_proc idle_threads=1 load init null_write").as_root(),
-    row("PID 1, with its parent's `/proc`", "become_pid_1 old_thread load init on_old_thread=overflow").dies("stack_overflow", RECURSION).as_root(),
-    row("PID 1 aborts", "become_pid_1 mount_proc load init abort").dies("abort", &["give_up"]).as_root(),
-    row("PID 1 meets a breakpoint", "become_pid_1 mount_proc load init breakpoint").dies("trap", &["breakpoint"]).as_root(),
+    row("No `/proc`", "hide_proc idle_threads=1 load init null_write").leaves(Left::Fork, "/proc is not mounted").needing_root(),
+    row("PID 1 of a namespace", "become_pid_1 mount_proc idle_threads=1 load init null_write").needing_root(),
+    row("PID 1, with its parent's `/proc`", "become_pid_1 old_thread load init on_old_thread=overflow").dies("stack_overflow", RECURSION).needing_root(),
+    row("PID 1 aborts", "become_pid_1 mount_proc load init abort").dies("abort", &["give_up"]).needing_root(),
+    row("PID 1 meets a breakpoint", "become_pid_1 mount_proc load init breakpoint").dies("trap", &["breakpoint"]).needing_root(),
     // Names and paths.
     row("The library deleted", "load init delete=libvictim.so null_write"),
     row("The library replaced", "load init replace_library=libplain.so null_write"),
-    row("The library replaced, for an ordinary user", "load start_as_nobody init replace_library=libplain.so null_write").as_root(),
-    row("The library replaced before `init`", "load start_as_nobody replace_library=libplain.so init null_write").dies("segfault", &["main"]).leaves(Left::Fork, "libvictim.so").as_root(),
+    row("The library replaced, for an ordinary user", "load start_as_nobody init replace_library=libplain.so null_write").needing_root(),
+    row("The library replaced before `init`", "load start_as_nobody replace_library=libplain.so init null_write").dies("segfault", &["main"]).leaves(Left::Fork, "libvictim.so").needing_root(),
     row("The executable deleted", "load init delete=host null_write").dies("segfault", &["store_cell", "main"]),
     row("The working directory deleted", "load init change_directory null_write"),
     row("The environment cleared", "load init clear_environment null_write"),
@@ -116,9 +116,9 @@ pub(super) const ROWS: &[Row] = &[
     // The disk and standard error.
     row("The report directory removed", "load init remove_reports null_write"),
     row("A symlink planted in its place", "load init plant_symlink null_write").falls_back("state/lastgasp"),
-    row("A full disk", "make_reports load init full_disk null_write").falls_back("state/lastgasp").as_root(),
-    row("A read-only disk", "make_reports load init read_only_disk null_write").falls_back("state/lastgasp").as_root(),
-    row("Nothing writable", "load init nothing_writable null_write").leaves(Left::StandardError, "").as_root(),
+    row("A full disk", "make_reports load init full_disk null_write").falls_back("state/lastgasp").needing_root(),
+    row("A read-only disk", "make_reports load init read_only_disk null_write").falls_back("state/lastgasp").needing_root(),
+    row("Nothing writable", "load init nothing_writable null_write").leaves(Left::StandardError, "").needing_root(),
     row("Standard error closed", "close_stderr load init null_write"),
     row("Standard error a broken pipe", "load init broken_stderr null_write"),
     row("Standard error a full pipe", "load init full_stderr null_write"),

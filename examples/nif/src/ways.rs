@@ -24,7 +24,7 @@ pub enum Way {
 }
 
 pub fn die(way: Way) {
-    lastgasp::breadcrumb(&format!("about to try {way:?}"));
+    lastgasp::breadcrumb(format!("about to try {way:?}"));
     match way {
         Way::NullWrite => null_write(),
         Way::NullCall => null_call(),

@@ -97,17 +97,17 @@ fn enter_recursion(recurse: fn(u64) -> u64) {
 
 #[inline(never)]
 fn descend(depth: u64) -> u64 {
-    if black_box(true) { black_box(descend(depth + 1)) + 1 } else { 0 }
+    if black_box(true) { black_box(descend(depth + 1)) + 1 } else { depth }
 }
 
 #[inline(never)]
 fn ping(depth: u64) -> u64 {
-    if black_box(true) { black_box(pong(depth + 1)) + 2 } else { 0 }
+    if black_box(true) { black_box(pong(depth + 1)) + 2 } else { depth }
 }
 
 #[inline(never)]
 fn pong(depth: u64) -> u64 {
-    if black_box(true) { black_box(ping(depth + 1)) + 3 } else { 0 }
+    if black_box(true) { black_box(ping(depth + 1)) + 3 } else { depth }
 }
 
 #[inline(never)]
