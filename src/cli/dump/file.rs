@@ -207,7 +207,8 @@ fn module(os: Os, loaded: &MinidumpModule) -> Module {
 
 fn mappings<'a>(file: &Minidump<'a, &'a [u8]>) -> Vec<Mapping> {
     let maps = file.get_stream::<MinidumpLinuxMaps>().unwrap_or_default();
-    let mappings = maps.by_addr().map(|line| Mapping {
+    // `by_addr` takes each end as inclusive, and so drops a mapping that touches the one before.
+    let mappings = maps.iter().map(|line| Mapping {
         range: Address(line.map.address.0)..Address(line.map.address.1),
         readable: line.is_readable(),
         writable: line.is_writable(),
@@ -215,7 +216,9 @@ fn mappings<'a>(file: &Minidump<'a, &'a [u8]>) -> Vec<Mapping> {
         file_offset: line.map.offset,
         name: Default::default(),
     });
-    mappings.collect()
+    let mut mappings: Vec<_> = mappings.filter(|mapping| !mapping.range.is_empty()).collect();
+    mappings.sort_by_key(|mapping| mapping.range.start);
+    mappings
 }
 
 fn memory<'a>(
