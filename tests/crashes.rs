@@ -12,6 +12,9 @@ use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 /// Step, signal, kind, part of the message, and frames from the innermost.
 type Death = (&'static str, i32, &'static str, &'static str, &'static [&'static str]);
 
+/// The signal for a page that is mapped without the right that was needed.
+const PROTECTED: i32 = if cfg!(target_os = "macos") { SIGBUS } else { SIGSEGV };
+
 const IN_RUST: &[Death] = &[
     (
         "null_write",
@@ -35,7 +38,7 @@ const IN_RUST: &[Death] = &[
         "jump to a bad address: execute at 0x0",
         &["call_at", "by_name"],
     ),
-    ("call_data", SIGSEGV, "segfault", "which is not code", &["call_at", "by_name"]),
+    ("call_data", PROTECTED, "segfault", "which is not code", &["call_at", "by_name"]),
     (
         "read_past_file",
         SIGBUS,

@@ -15,6 +15,7 @@ use super::machine::Context;
 use super::stage0::{self, Turn};
 use super::walk::Trace;
 use super::{last_words, os};
+use crate::process::Memory;
 
 /// How many calls of [`offer_to_host`] have not returned. While there are none, no `exit` is a death
 /// by signal. One that left by `longjmp` stays counted.
@@ -66,8 +67,13 @@ pub(super) fn is_inside_abort(signal: i32, context: &Context) -> bool {
     let (start, end) = plan.landmarks.abort;
     let mut inside = false;
     turn.run(|_| {
-        inside =
-            Trace::of(&context.registers()).frames().take(6).any(|(pc, _)| start < pc && pc <= end)
+        let (registers, returns_there) = (context.registers(), |pc| start < pc && pc <= end);
+        let trace = Trace::of(&registers);
+        // musl has no unwind tables. Its `raise` keeps little on the stack, so that is searched.
+        let mut words = (0..40u64).map(|index| registers.sp() + index.wrapping_mul(8));
+        inside = trace.frames().take(6).any(|(pc, _)| returns_there(pc))
+            || (trace.frames().nth(1).is_none_or(|(_, is_guess)| is_guess)
+                && words.any(|word| OwnMemory.read_address(word).is_some_and(returns_there)));
     });
     turn.give_back();
     inside

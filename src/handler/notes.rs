@@ -46,7 +46,9 @@ pub(crate) struct Header {
     panic_count: AtomicU64,
     /// Annotations that found no free slot.
     dropped: AtomicU64,
-    spare: [AtomicU64; 9],
+    /// In the first copy to be loaded, 1 while some copy is finding out who owns the handlers.
+    pub election: AtomicU64,
+    spare: [AtomicU64; 8],
 }
 
 /// One note, with two sides so that a crash in the middle of a write leaves the last one whole.

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::live::{self, Request};
 use crate::Error;
-use crate::handler::notes::NOTES;
+use crate::handler::notes::{NOTES, Notes};
 use crate::handler::text::copy;
 use crate::report::Kind;
 use crate::sys::loaded;
@@ -30,7 +30,7 @@ static SNAPSHOT: AtomicUsize = AtomicUsize::new(0);
 /// Returns whether this copy is the owner.
 pub(super) fn claim_or_join() -> bool {
     let own = take_snapshot as SnapshotFunction as usize;
-    let elected = loaded::with_copies(|copies| {
+    let elected = in_turn(|copies| {
         let Some(owner) = copies.iter().find(|copy| copy.header.snapshot.load(SeqCst) != 0) else {
             NOTES.header.snapshot.store(own, SeqCst);
             return own;
@@ -43,6 +43,20 @@ pub(super) fn claim_or_join() -> bool {
     });
     SNAPSHOT.store(elected.unwrap_or(own), SeqCst);
     SNAPSHOT.load(SeqCst) == own
+}
+
+/// Runs `elect` on the notes of every copy while no other copy does. Only glibc's loader would see to that.
+fn in_turn<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Option<T> {
+    loaded::with_copies(|copies| {
+        let lock = &copies.first()?.header.election;
+        while lock.swap(1, SeqCst) != 0 {
+            std::thread::yield_now();
+        }
+        // Another may have been loaded, and have won, meanwhile.
+        let elected = loaded::with_copies(elect);
+        lock.store(0, SeqCst);
+        elected
+    })?
 }
 
 pub(crate) fn snapshot(reason: &str) -> Result<PathBuf, Error> {

@@ -7,8 +7,6 @@ use super::{Arch, Registers};
 
 /// A `siginfo_t`, which lies just below its `ucontext_t` on both architectures.
 pub(crate) const INFO_SIZE: u64 = 104;
-#[cfg(backend = "macos")]
-pub(crate) const CONTEXT_SIZE: u64 = 56;
 /// In a `ucontext_t`: the stack pointer that the trampoline started with.
 pub(crate) const TRAMPOLINE_SP_AT: u64 = 8;
 /// In a `ucontext_t`: the pointer to its `mcontext_t`.

@@ -62,6 +62,7 @@ fn the_uuid_imports_and_functions_are_those_that_llvm_finds() {
     for library in Library::all() {
         let mut memory = Regions::default();
         let image = library.load(BASE, &mut memory);
+        assert!(!image.is_in_cache);
         let Some(uuid) = library.ask("llvm-dwarfdump", &["--uuid"]) else { return };
         let ours = crate::symbols::hex(image.build_id.as_bytes());
         assert!(ours.len() == 32 && uuid.replace('-', "").to_lowercase().contains(&ours), "{uuid}");

@@ -22,7 +22,6 @@ pub(crate) struct Machine {
 // The offsets that are used on any machine, against the system's own definitions.
 const _: () = {
     assert!(size_of::<libc::siginfo_t>() as u64 == darwin::INFO_SIZE);
-    assert!(size_of::<libc::ucontext_t>() as u64 == darwin::CONTEXT_SIZE);
     assert!(offset_of!(libc::siginfo_t, si_pid) == offset_of!(Info, sender));
     assert!(offset_of!(libc::siginfo_t, si_addr) == offset_of!(Info, address));
     assert!(offset_of!(libc::ucontext_t, uc_stack) as u64 == darwin::TRAMPOLINE_SP_AT);

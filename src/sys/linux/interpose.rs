@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use once_cell::sync::OnceCell;
 
-use super::{alt_stacks, imports, loaded};
+use super::{alt_stacks, assertions, imports, loaded};
 use crate::handler::modules::Image;
 use crate::handler::{dispositions, signal_stacks};
 use crate::hooks::exit;
@@ -33,7 +33,10 @@ pub(crate) fn install() {
     let c_library = imports::c_library();
     C_LIBRARY.get_or_init(|| std::array::from_fn(|index| c_library.get(index).copied()));
     let mut swaps = Vec::new();
-    for (name, stand_in, real) in stand_ins {
+    let assertion: (_, *const (), _) =
+        (c"__assert_fail", assertions::host_assert_fail as _, &assertions::REAL_ASSERT_FAIL);
+    let assertion = imports::in_c_library(c"__abort_msg").is_none().then_some(assertion);
+    for (name, stand_in, real) in stand_ins.into_iter().chain(assertion) {
         let definition =
             c_library.iter().find_map(|image| Some((image, imports::defined_in(image, name)?)));
         if let Some((image, (address, _))) = definition {

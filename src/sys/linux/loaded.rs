@@ -100,8 +100,7 @@ pub(crate) fn landmarks() -> Landmarks {
         environment: Address::of(&raw const environ),
         startup_strings: startup_strings(),
         abort_message: imports::in_c_library(c"__abort_msg")
-            .map(|(start, _)| start)
-            .unwrap_or_default(),
+            .map_or(Address::of(&super::assertions::ABORT_MESSAGE), |(start, _)| start),
         abort: range(imports::in_c_library(c"abort").unwrap_or(static_abort)),
         allocation_error: Address::of(std::alloc::handle_alloc_error as *const ()),
     }
@@ -121,7 +120,7 @@ fn auxiliary(key: libc::c_ulong) -> Address {
 /// The type of the ELF note, named `LGP`, that holds the distance from itself to [`NOTES`].
 const NOTE_TYPE: u32 = 1;
 
-/// Runs `elect` on the notes of every copy of lastgasp in the process, while no other copy does.
+/// Runs `elect` on the notes of every copy of lastgasp in the process, in load order.
 pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Option<T> {
     // SAFETY: it emits data and no instruction. It is here so that the linker keeps it with this code.
     unsafe {

@@ -1,6 +1,7 @@
 //! Linux.
 
 pub(crate) mod alt_stacks;
+mod assertions;
 mod busiest;
 mod imports;
 pub(crate) mod interpose;

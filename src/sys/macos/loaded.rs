@@ -1,7 +1,6 @@
 //! The modules of this process, while it is healthy.
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handler::darwin::image::Image;
@@ -97,39 +96,22 @@ fn startup_strings() -> Option<(Address, Address)> {
     Some((places.find(|&place| !Mapped.read_address(place).is_some_and(is_pointer))?, top))
 }
 
-/// How copies of lastgasp find each other. Like the notes, its layout is frozen.
-#[repr(C)]
-struct Anchor {
-    notes: &'static Notes,
-    /// The first copy's is held through an election.
-    lock: AtomicBool,
-}
-
+/// How copies of lastgasp find each other.
 #[used]
 #[unsafe(link_section = "__DATA,__lastgasp")]
-static ANCHOR: Anchor = Anchor { notes: &NOTES, lock: AtomicBool::new(false) };
+static ANCHOR: &Notes = &NOTES;
 
-/// Runs `elect` on the notes of every copy of lastgasp in the process, while no other copy does.
+/// Runs `elect` on the notes of every copy of lastgasp in the process, in load order.
 pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Option<T> {
     // Using it makes the linker keep it with this code.
     std::hint::black_box(&ANCHOR);
-    let anchors = || {
-        let sections = all().filter(|image| !image.is_in_cache);
-        let sections = sections.filter_map(|image| image.section(&Mapped, b"__lastgasp"));
-        // Two versions of the crate in one library share its section.
-        let starts = sections.flat_map(|section| {
-            (0..section.size).step_by(size_of::<Anchor>()).map(move |offset| section.start + offset)
-        });
-        // SAFETY: the section holds anchors and nothing else.
-        starts.map(|start| unsafe { &*(start.0 as *const Anchor) })
-    };
-    let lock = &anchors().next()?.lock;
-    while lock.swap(true, SeqCst) {
-        std::thread::yield_now();
-    }
-    let elected = elect(&anchors().map(|anchor| anchor.notes).collect::<Vec<_>>());
-    lock.store(false, SeqCst);
-    Some(elected)
+    let images = all().filter(|image| !image.is_in_cache);
+    let sections = images.filter_map(|image| image.section(&Mapped, b"__lastgasp"));
+    // SAFETY: the section holds the anchor of each version of the crate that the library has.
+    let anchors = sections.flat_map(|section| unsafe {
+        std::slice::from_raw_parts(section.start.0 as *const &Notes, section.size as usize / 8)
+    });
+    Some(elect(&anchors.copied().collect::<Vec<_>>()))
 }
 
 /// The address of a function that the host exports.
