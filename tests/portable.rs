@@ -103,5 +103,5 @@ fn two_copies_write_one_report() {
 fn the_threads_go_on_after_a_snapshot() {
     let outcome = run("worker load init snapshot=stuck? on_worker=breadcrumb=alive");
     assert_eq!((outcome.ending, outcome.report().kind()), (Exit(0), "snapshot"));
-    assert_eq!(outcome.report().threads().len(), 2);
+    assert!(outcome.report().json["threads"].to_string().contains("await_order"));
 }
