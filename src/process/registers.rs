@@ -24,6 +24,7 @@ impl Arch {
         }
     }
 
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn name(self) -> &'static str {
         match self {
             Self::X86_64 => "x86_64",

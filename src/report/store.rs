@@ -4,8 +4,8 @@
 //! gone is no error, so they need no lock.
 
 use std::fs::{self, DirEntry, File};
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::io::Read;
+use std::path::Path;
 use std::time::Duration;
 
 pub(crate) const DUMP: &str = "crash.dmp";
@@ -17,9 +17,9 @@ const STALE_AFTER: Duration = Duration::from_secs(2 * 3600);
 
 /// The directories of the reports in `dir`, oldest first.
 #[cfg(feature = "cli")]
-pub(crate) fn reports(dir: &Path) -> io::Result<Vec<PathBuf>> {
+pub(crate) fn reports(dir: &Path) -> std::io::Result<Vec<std::path::PathBuf>> {
     // A report that someone has renamed is still one, though pruning leaves it alone.
-    let is_report = |path: &PathBuf| {
+    let is_report = |path: &std::path::PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         !name.starts_with('.')
             && (is_id(&name) || path.join(JSON).exists() || path.join(DUMP).exists())

@@ -35,6 +35,7 @@ pub(crate) struct Image {
     pub build_id: Vec<u8>,
     pub is_mach_o: bool,
     /// An object file or a `.dwo`, whose addresses are not final.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub is_relocatable: bool,
     /// The address that the file gives its own header.
     pub base: u64,

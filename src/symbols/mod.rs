@@ -79,6 +79,7 @@ struct Known {
 
 impl Symbolizer {
     /// Looks in `search_dirs` as well as at each module's own path and in the system's debug directories.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn new(search_dirs: Vec<PathBuf>) -> Self {
         Self { search: Rc::new(Search::new(search_dirs)), ..Self::default() }
     }

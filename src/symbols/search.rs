@@ -36,6 +36,7 @@ pub(super) struct Search {
 }
 
 impl Search {
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn new(dirs: Vec<PathBuf>) -> Self {
         Self { dirs, ..Self::default() }
     }

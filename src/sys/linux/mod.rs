@@ -29,6 +29,7 @@ pub(crate) fn check_writable(dir: &std::ffi::CStr) -> std::io::Result<()> {
 }
 
 /// Tells a running process from any other that had or will have its id.
+#[cfg(feature = "cli")]
 pub(crate) fn process_instance(pid: u32) -> Option<String> {
     instance_at(Path::new(&format!("/proc/{pid}")))
 }

@@ -1,8 +1,6 @@
 //! A NIF whose memory comes from the BEAM's own allocator.
 // Rustler's macros name a target that this compiler may not know.
 #![allow(unexpected_cfgs)]
-// Rustler's macros name a target that this compiler does not know.
-#![allow(unexpected_cfgs)]
 
 mod hold;
 
