@@ -56,7 +56,8 @@ impl Membership {
         let below = self.name.as_bytes().strip_prefix(mounted.as_bytes())?;
         let inside = matches!(below, [] | [b'/', ..]) && !below.starts_with(b"/../");
         let top = root.with_unescaped(mount_point);
-        inside.then(|| (top.with(below), top.as_bytes().len()))
+        let directory = top.with(below);
+        (inside && directory.is_whole()).then(|| (directory, top.as_bytes().len()))
     }
 }
 

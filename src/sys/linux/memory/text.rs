@@ -56,8 +56,12 @@ impl FixedPath {
         self.0.as_bytes()
     }
 
+    pub fn is_whole(&self) -> bool {
+        self.0.room() > 0
+    }
+
     pub fn open(&self, flags: OFlag) -> Option<File> {
-        let path = Some(self.0.as_c_str()).filter(|_| self.0.room() > 0)?;
+        let path = Some(self.0.as_c_str()).filter(|_| self.is_whole())?;
         let opened = nix::fcntl::open(path, flags | OFlag::O_CLOEXEC, Mode::empty());
         opened.ok().map(File::from)
     }
