@@ -172,7 +172,7 @@ fn a_crash_outside_a_nif_call_says_where_it_was() {
 #[test]
 fn the_vm_its_node_and_its_nif_libraries_are_named() {
     for beam in Beam::oldest_and_newest() {
-        let versions = "[io:format(\"is ~s~n\", [Text]) || Text <- \
+        let versions = "[scenes:say(\"is ~s~n\", [Text]) || Text <- \
             [erlang:system_info(otp_release), erlang:system_info(version), atom_to_list(node())]]";
         let run = beam.eval(&format!("{versions}, crashy:die(null_write, normal)"));
         let offline = ["-start_epmd", "false", "-dist_listen", "false", "-setcookie", "none"];
@@ -194,7 +194,7 @@ fn arguments_are_shown_only_on_request() {
     );
     for beam in Beam::all() {
         let script =
-            format!("second:load({library:?}), io:format(\"~p\", [self()]), second:crash({term})");
+            format!("second:load({library:?}), scenes:say(\"~p\", [self()]), second:crash({term})");
         let outcome = beam.eval(&script).env("LASTGASP_KEEP_ARGUMENTS", "1").finish();
         let (pid, part) = (&outcome.stdout, "x".repeat(64));
         let expected = format!(

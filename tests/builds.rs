@@ -24,9 +24,7 @@ fn link(source: &str, library: &str, profile: &str, flags: &[&str], dir: &Path) 
 fn a_panic_that_aborts_has_its_message_even_when_stripped() {
     // Only lastgasp is built again: its dependencies link under either strategy.
     let mut cargo = Command::new(env!("CARGO"));
-    cargo
-        .args(["rustc", "--lib", "--profile=test"])
-        .args(cfg!(feature = "cli").then_some("--features=cli"));
+    cargo.args(["rustc", "--lib"]).args(cfg!(feature = "cli").then_some("--features=cli"));
     build::succeed(cargo.args(["--", "-Cpanic=abort", "-Cdebuginfo=0"]).current_dir(build::root()));
     let library = format!("lastgasp={}/debug/liblastgasp.rlib", build::target_dir().display());
 
