@@ -114,7 +114,12 @@ pub(super) fn answer(info: &libc::siginfo_t, context: &mut Context) -> bool {
     true
 }
 
-fn resume(seen: &BlockedCall, context: &mut Context) {
+pub(super) fn was_cut_short(context: &Context) -> bool {
+    context.syscall_result().wrapping_neg() == i64::from(libc::EINTR)
+}
+
+/// Carries on the system call, if any, that our signal interrupted.
+pub(super) fn resume(seen: &BlockedCall, context: &mut Context) {
     let instruction = (context.pc() - SYSCALL_INSTRUCTION.len() as u64).0
         as *const [u8; SYSCALL_INSTRUCTION.len()];
     let is_where_seen = (seen.pc, seen.sp) == (context.pc(), context.sp());
@@ -122,8 +127,7 @@ fn resume(seen: &BlockedCall, context: &mut Context) {
         // SAFETY: the bytes are on the page that the thread is running.
         context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION
     };
-    let was_cut_short = context.syscall_result().wrapping_neg() == i64::from(libc::EINTR);
-    if !was_cut_short || !(is_where_seen || is_after_call()) {
+    if !was_cut_short(context) || !(is_where_seen || is_after_call()) {
         return;
     }
     let call = match is_where_seen {

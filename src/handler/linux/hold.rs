@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::time::Duration;
 use std::{mem, ptr};
 
+use super::adopt::{self, BlockedCall};
 use super::machine::Context;
 use super::os::{self, syscall};
 use crate::handler::pressure::SEATS;
@@ -74,6 +75,20 @@ impl Hold {
         !is_awaited()
     }
 
+    /// Lets a thread go if it had moved on to a blocking call before the signal came, and says so.
+    pub fn let_go_if_in_a_call(&self, thread: u32) -> bool {
+        let Some(seat) = seat_of(thread) else { return false };
+        // SAFETY: the context is in the signal frame of a thread that has not left the handler.
+        let context = unsafe { seat.context.load(SeqCst).as_ref() };
+        let is_in_a_call = context.is_some_and(adopt::was_cut_short);
+        if is_in_a_call {
+            seat.context.store(ptr::null_mut(), SeqCst);
+            seat.thread.store(0, SeqCst);
+            wake(&seat.thread);
+        }
+        is_in_a_call
+    }
+
     /// Each thread that has arrived, and its signal context.
     pub fn contexts(&self) -> [(u32, Address); SEATS] {
         TABLE.each_ref().map(|seat| match seat.context.load(SeqCst) {
@@ -129,7 +144,10 @@ extern "C" fn wait_here(_signal: i32, _info: *mut libc::siginfo_t, context: *mut
     {
         wait_while(&seat.thread, thread, left);
     }
-    seat.context.store(ptr::null_mut(), SeqCst);
+    // The seat may be another thread's by now.
+    seat.context.compare_exchange(context, ptr::null_mut(), SeqCst, SeqCst).ok();
+    // SAFETY: the kernel passed a real context, which the watcher no longer reads.
+    adopt::resume(&BlockedCall::default(), unsafe { &mut *context });
 }
 
 fn wait_while(word: &AtomicU32, value: u32, timeout: Duration) {

@@ -11,6 +11,7 @@ use crate::sys::memory::{Census, Suspect};
 const PATIENCE: Duration = Duration::from_millis(250);
 /// Bytes a second. A thread that grows this fast does little else, and leaves no time to watch it.
 const HURRY: f64 = (256u64 << 20) as f64;
+const ONE_WATCH: Duration = Duration::from_millis(5);
 const BETWEEN_COUNTS: Duration = Duration::from_micros(50);
 
 /// Returns the growing thread. It is held if it was running, and so is every other that is growing.
@@ -29,11 +30,19 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
     let leader = loop {
         census.count(gauge.own);
         let Some(leader) = census.leader() else { return os::process_id() };
-        let is_in_the_act = rate > HURRY || (leader.has_advanced() && !is_first);
-        if is_in_the_act && stop(&leader) {
+        if rate > HURRY && stop(&leader) {
             break leader;
         }
-        std::thread::sleep(BETWEEN_COUNTS);
+        let is_caught = match is_first || rate > HURRY {
+            true => {
+                std::thread::sleep(BETWEEN_COUNTS);
+                false
+            }
+            false => catch_in_the_act(&leader, hold),
+        };
+        if is_caught {
+            break leader;
+        }
         if std::mem::take(&mut is_first) {
             census.fade();
         }
@@ -52,6 +61,23 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
         && patience.lasts(gauge)
     {}
     leader.id
+}
+
+/// Watches one thread for a few milliseconds, since a burst of growth can be shorter than a count of all.
+fn catch_in_the_act(thread: &Suspect, hold: Option<&Hold>) -> bool {
+    let (started, mut seen) = (Instant::now(), *thread);
+    while started.elapsed() < ONE_WATCH {
+        std::thread::sleep(BETWEEN_COUNTS);
+        let Some(now) = seen.again() else { return false };
+        if now.running && now.has_advanced() {
+            let Some(hold) = hold else { return true };
+            hold.add(now.id, now.blocked_signals);
+            hold.wait_for(now.id, ONE_WATCH);
+            return !hold.let_go_if_in_a_call(now.id);
+        }
+        seen = now;
+    }
+    false
 }
 
 /// Runs out with time, or once waiting has cost a quarter of the headroom.

@@ -32,6 +32,11 @@ impl Suspect {
         self.new_faults > 0
     }
 
+    /// The thread as it is now, with its faults since this sighting.
+    pub fn again(&self) -> Option<Self> {
+        observe(self.id).map(|now| Self { new_faults: now.faults.wrapping_sub(self.faults), ..now })
+    }
+
     /// Asks again, since a count of many threads takes long enough for one to fall asleep.
     pub fn is_still_running(&self) -> bool {
         self.running && observe(self.id).is_some_and(|now| now.running)
