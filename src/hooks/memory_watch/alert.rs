@@ -113,8 +113,10 @@ impl Alert<'_> {
         };
         incident.kind = kind;
         incident.marked_thread = thread.into();
-        let sizes = format_args!("{} of the {} MiB", used >> 20, limit >> 20);
-        incident.message.print(format_args!("{sizes} that {name} allows are in use, so {outlook}"));
+        let (used_mib, limit_mib) = (used >> 20, limit >> 20);
+        incident.message.print(format_args!(
+            "{used_mib} of the {limit_mib} MiB that {name} allows are in use, so {outlook}"
+        ));
 
         let mut facts = Text::EMPTY;
         self.facts(&mut facts, &Quoted(name.as_bytes()), limit, used).ok();
