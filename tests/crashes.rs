@@ -140,7 +140,8 @@ fn each_death_in_a_library_is_reported() {
 
 #[test]
 fn an_inlined_function_has_its_exact_line() {
-    let outcome = host("load init null_write").finish();
+    // The watcher's thread may be caught inside `clone`, which has no unwind table to walk it by.
+    let outcome = host("load init null_write").env("LASTGASP_WATCH_MEMORY", "off").finish();
     let source =
         fs::read_to_string(build::root().join("tests/victim/src/deaths.rs")).unwrap_or_default();
     let report = outcome.report();

@@ -35,7 +35,7 @@ pub(crate) fn offer_to_host(
     OPEN_OFFERS.fetch_add(1, SeqCst);
     // SAFETY: the host installed this handler. One that takes a single argument ignores the others.
     unsafe {
-        type Handler = unsafe extern "C-unwind" fn(i32, *mut siginfo_t, *mut Context);
+        type Handler = super::host_fn!((i32, *mut siginfo_t, *mut Context));
         std::mem::transmute::<usize, Handler>(host.handler())(signal, info, context);
     }
     OPEN_OFFERS.fetch_sub(1, SeqCst);

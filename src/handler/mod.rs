@@ -72,3 +72,16 @@ pub(crate) use failure::Failure;
 pub(crate) use linux::*;
 #[cfg(backend = "macos")]
 pub(crate) use macos::*;
+
+/// The type of a host's function that may unwind through us, as `pthread_exit` does. Under
+/// `panic = "abort"`, a call to a `C-unwind` function would turn that into an abort.
+#[cfg(all(backend, panic = "unwind"))]
+macro_rules! host_fn {
+    ($($signature:tt)*) => { unsafe extern "C-unwind" fn $($signature)* };
+}
+#[cfg(all(backend, not(panic = "unwind")))]
+macro_rules! host_fn {
+    ($($signature:tt)*) => { unsafe extern "C" fn $($signature)* };
+}
+#[cfg(backend)]
+pub(crate) use host_fn;

@@ -14,7 +14,7 @@ pub(super) fn install(chosen: Option<i32>) -> std::io::Result<()> {
     let Some(signal) = chosen.or_else(default_signal).filter(|&signal| signal != 0) else {
         return Ok(());
     };
-    spawn_watcher(serve)?;
+    spawn_watcher(c"lastgasp-signal", serve)?;
     doorbell::LISTENER.store(os::process_id(), SeqCst);
     // SAFETY: zeros are a valid action, and the handler is safe in any thread at any time.
     unsafe {

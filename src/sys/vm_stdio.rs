@@ -53,7 +53,7 @@ unsafe fn real<F>(index: usize) -> F {
 unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const c_void, count: usize) -> isize {
     // SAFETY: the caller's arguments, to the function that it meant.
     let written: isize =
-        unsafe { real::<unsafe extern "C-unwind" fn(_, _, _) -> _>(0)(fd, bytes, count) };
+        unsafe { real::<crate::handler::host_fn!((_, _, _) -> _)>(0)(fd, bytes, count) };
     if fd == libc::STDERR_FILENO && written > 0 {
         // SAFETY: the kernel has just read these bytes.
         heard(unsafe { std::slice::from_raw_parts(bytes.cast(), written as usize) });

@@ -11,7 +11,7 @@ use crate::sys::memory::{Census, Suspect};
 const PATIENCE: Duration = Duration::from_millis(250);
 /// Bytes a second. A thread that grows this fast does little else, and leaves no time to watch it.
 const HURRY: f64 = (256u64 << 20) as f64;
-const ONE_WATCH: Duration = Duration::from_millis(5);
+const ONE_WATCH: Duration = Duration::from_millis(3);
 const BETWEEN_COUNTS: Duration = Duration::from_micros(50);
 
 /// Returns the growing thread. It is held if it was running, and so is every other that is growing.
@@ -26,6 +26,7 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
         is_running
     };
     let (patience, mut is_first) = (Patience::new(gauge), true);
+    let mut spins = false;
     census.fade();
     let leader = loop {
         census.count(gauge.own);
@@ -33,14 +34,12 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
         if rate > HURRY && stop(&leader) {
             break leader;
         }
-        let is_caught = match is_first || rate > HURRY {
-            true => {
-                std::thread::sleep(BETWEEN_COUNTS);
-                false
-            }
-            false => catch_in_the_act(&leader, hold),
-        };
-        if is_caught {
+        let may_watch = !is_first && (rate <= HURRY || census.all().all(|thread| !thread.running));
+        // A sleeper misses bursts where timers are coarse, and a spinner where it shares a processor.
+        spins = !spins;
+        if !may_watch {
+            std::thread::sleep(BETWEEN_COUNTS);
+        } else if catch_in_the_act(&leader, hold, spins) {
             break leader;
         }
         if std::mem::take(&mut is_first) {
@@ -64,15 +63,17 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
 }
 
 /// Watches one thread for a few milliseconds, since a burst of growth can be shorter than a count of all.
-fn catch_in_the_act(thread: &Suspect, hold: Option<&Hold>) -> bool {
+fn catch_in_the_act(thread: &Suspect, hold: Option<&Hold>, spins: bool) -> bool {
     let (started, mut seen) = (Instant::now(), *thread);
     while started.elapsed() < ONE_WATCH {
-        std::thread::sleep(BETWEEN_COUNTS);
+        if !spins {
+            std::thread::sleep(BETWEEN_COUNTS);
+        }
         let Some(now) = seen.again() else { return false };
         if now.running && now.has_advanced() {
             let Some(hold) = hold else { return true };
             hold.add(now.id, now.blocked_signals);
-            hold.wait_for(now.id, ONE_WATCH);
+            hold.wait_for(now.id, PATIENCE / 10);
             return !hold.let_go_if_in_a_call(now.id);
         }
         seen = now;

@@ -36,7 +36,7 @@ pub(super) fn start() -> Result<(), Error> {
     if !plan.settings.watch_memory && !has_ceiling {
         return Ok(());
     }
-    match memory::spawn_watcher(watch) {
+    match memory::spawn_watcher(c"lastgasp-memory", watch) {
         // Crash reports are worth having without it, but a ceiling that was asked for must hold.
         Err(source) if has_ceiling => {
             WATCHED.store(0, SeqCst);

@@ -25,7 +25,7 @@ pub(crate) fn prepare() {
     thread_start::prepare(frame_size.max(libc::SIGSTKSZ));
 }
 
-type ThreadMain = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+type ThreadMain = crate::handler::host_fn!((*mut c_void) -> *mut c_void);
 
 /// Stands in for `pthread_create`.
 pub(super) unsafe extern "C" fn host_pthread_create(
@@ -34,7 +34,7 @@ pub(super) unsafe extern "C" fn host_pthread_create(
     main: ThreadMain,
     argument: *mut c_void,
 ) -> i32 {
-    type Create = unsafe extern "C" fn(*mut c_void, *const c_void, ThreadMain, *mut c_void) -> i32;
+    type Create = unsafe extern "C" fn(*mut c_void, *const c_void, *const (), *mut c_void) -> i32;
 
     /// `pthread_exit` unwinds through this, so it holds nothing to drop.
     unsafe extern "C-unwind" fn start_thread(start: *mut c_void) -> *mut c_void {
@@ -53,10 +53,10 @@ pub(super) unsafe extern "C" fn host_pthread_create(
         let create = std::mem::transmute::<usize, Create>(REAL_PTHREAD_CREATE.load(SeqCst));
         let start = libc::malloc(size_of::<(ThreadMain, *mut c_void)>());
         if start.is_null() {
-            return create(thread, attributes, main, argument);
+            return create(thread, attributes, main as _, argument);
         }
         start.cast::<(ThreadMain, *mut c_void)>().write((main, argument));
-        let error = create(thread, attributes, start_thread, start);
+        let error = create(thread, attributes, start_thread as _, start);
         if error != 0 {
             libc::free(start);
         }

@@ -29,7 +29,7 @@ const TIMER_SET: u64 = 1 << (TIMER_SIGNAL - 1);
 type Main = extern "C" fn(*mut c_void) -> *mut c_void;
 
 /// Starts a detached thread that gets none of the host's signals. `std::thread` would allocate on it.
-pub(crate) fn spawn_watcher(main: Main) -> io::Result<()> {
+pub(crate) fn spawn_watcher(name: &std::ffi::CStr, main: Main) -> io::Result<()> {
     type Create = unsafe extern "C" fn(
         *mut libc::pthread_t,
         *const libc::pthread_attr_t,
@@ -61,7 +61,12 @@ pub(crate) fn spawn_watcher(main: Main) -> io::Result<()> {
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
         libc::pthread_attr_destroy(&mut attributes);
-        if error == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(error)) }
+        if error != 0 {
+            return Err(io::Error::from_raw_os_error(error));
+        }
+        // From here, so that a crash before the thread first runs shows whose it is.
+        libc::pthread_setname_np(thread, name.as_ptr());
+        Ok(())
     }
 }
 
@@ -87,11 +92,10 @@ pub(crate) struct Waiter {
 }
 
 impl Waiter {
-    /// Names this thread, and asks that it run as soon as it wakes.
+    /// Asks that this thread run as soon as it wakes.
     pub fn new() -> Self {
         // SAFETY: every pointer is to a live, initialised value of the type that the call takes.
         unsafe {
-            libc::prctl(libc::PR_SET_NAME, c"lastgasp-memory".as_ptr());
             ask_for_short_slices();
             let mut event: libc::sigevent = mem::zeroed();
             event.sigev_notify = libc::SIGEV_THREAD_ID;
