@@ -39,7 +39,6 @@ fn default_signal() -> Option<i32> {
 }
 
 extern "C" fn serve(_: *mut c_void) -> *mut c_void {
-    nix::sys::prctl::set_name(c"lastgasp-signal").ok();
     let message = b"a signal asked for this; the marked thread is the busiest";
     loop {
         doorbell::wait();
