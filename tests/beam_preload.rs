@@ -29,6 +29,17 @@ fn through_erl() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn a_signal_that_the_vm_ignores_through_its_own_sigaction_is_reported() {
+    for beam in Beam::oldest_and_newest() {
+        let script = format!("foreign:load({:?}, fine), foreign:divide()", foreign_nif());
+        let outcome = preloaded(beam.eval(&script)).finish();
+        assert_eq!(outcome.ending, Ending::Signal(libc::SIGFPE));
+        assert_eq!(outcome.report().kind(), "arithmetic");
+    }
+}
+
+#[test]
 fn a_death_of_the_vm_before_any_nif_loads_is_reported() {
     for beam in Beam::oldest_and_newest() {
         let outcome = preloaded(beam.eval("scenes:hoard(at_once)")).finish();

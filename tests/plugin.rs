@@ -57,8 +57,9 @@ fn it_starts_by_itself_only_when_preloaded_and_a_bad_setting_is_named() {
 
 #[test]
 fn programs_that_inherit_the_variable_run_as_they_would_without_it() {
-    let script =
-        "ls /proc/$$/fd; grep -E 'Threads|SigBlk|SigIgn' /proc/$$/status /proc/self/status -h
+    // The shell reads its own status itself, since it blocks every signal while it starts a child.
+    let script = "ls /proc/$$/fd; grep -E 'Threads|SigBlk|SigIgn' /proc/self/status
+        while read -r l; do case $l in Threads*|SigBlk*|SigIgn*) echo $l; esac; done </proc/$$/status
         exec 3>kept; echo three >&3; cat kept; false; echo $?; kill -SEGV $$";
     let shell = || Run::new("sh").args(["-c", script]);
     let (plain, preloaded) = (shell().finish(), shell().env("LD_PRELOAD", plugin()).finish());

@@ -7,7 +7,8 @@
 -on_load(load/0).
 
 -type way() ::
-    null_write | null_call | overflow | past_end_of_file | double_free | abort | fatal_panic
+    null_write | null_call | overflow | past_end_of_file | illegal_instruction | breakpoint
+    | division_by_zero | forbidden_call | failed_assert | double_free | abort | fatal_panic
     | huge_allocation | leak | caught_panic | snapshot.
 -type place() :: normal | dirty_cpu | dirty_io | own_thread | destructor.
 

@@ -108,13 +108,15 @@ pub(super) fn spend(signal: i32) {
     }
 }
 
-/// Takes the signal back from a host's handler that restored the default action without our stand-in
-/// seeing it, as happens in a static executable.
-pub(super) fn reclaim(signal: i32) {
+/// Takes a signal back that the host defaulted or ignored without our stand-in seeing it: in a static
+/// executable, or through a `sigaction` of its own, as OTP 25 and 26 have.
+pub(crate) fn reclaim(signal: i32) {
     let mut current = action(SIG_DFL, 0, 0);
     // SAFETY: `current` outlives the call.
     let is_known = unsafe { real_sigaction(signal, std::ptr::null(), &mut current) } == 0;
-    if let Some(entry) = Entry::of(signal).filter(|_| is_known && current.sa_sigaction == SIG_DFL) {
+    let is_lost = is_known && [SIG_DFL, SIG_IGN].contains(&current.sa_sigaction);
+    if let Some(entry) = Entry::of(signal).filter(|_| is_lost && !super::stage0::is_anyone_dying())
+    {
         entry.set(signal, &current);
     }
 }

@@ -122,6 +122,10 @@ impl Turn {
     }
 }
 
+pub(super) fn is_anyone_dying() -> bool {
+    DYING.load(SeqCst) != 0
+}
+
 /// Whether this thread is reporting a death.
 pub(super) fn is_dying() -> bool {
     DYING.load(SeqCst) == ticket()

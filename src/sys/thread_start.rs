@@ -32,6 +32,8 @@ fn serve_this_thread() {
 /// [`serve_this_thread`], for one that has yet to run the host's code.
 pub(super) fn serve_new_thread() {
     serve_this_thread();
+    // Hosts set their signals up before they start their threads.
+    os::FATAL_SIGNALS.into_iter().for_each(dispositions::reclaim);
     // The kernel kills for a blocked fault without calling any handler. Where the host has none, letting
     // the signal in ends the process in the same way.
     let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE].into_iter();

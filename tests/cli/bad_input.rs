@@ -123,3 +123,14 @@ fn a_closed_pipe_is_no_error_and_a_full_disk_is() {
     run.command.stdout(Stdio::from(File::create("/dev/full").unwrap()));
     assert_fails(run, &["No space left"]);
 }
+
+#[test]
+fn show_refuses_to_write_over_the_report() {
+    let dir = harness::tempdir().unwrap();
+    let report = store(dir.path(), 1, minimal_report("abort", "f"));
+    let file = report.join("report.json");
+    for input in [&report, &file] {
+        assert_fails(show(input).args(["--html", "-o"]).arg(&file), &["would overwrite"]);
+    }
+    succeed(show(&report));
+}

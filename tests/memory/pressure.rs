@@ -167,8 +167,8 @@ fn list_tells_a_killed_process_from_a_living_one() {
 
 #[test]
 fn with_no_room_for_the_reporter_a_raw_record_is_left_and_finished_later() {
-    let Some(cgroup) = Cgroup::new(32) else { return };
-    let outcome = finish_in(&cgroup, glutton("take=20 leak=8"));
+    let Some(cgroup) = Cgroup::new(56) else { return };
+    let outcome = finish_in(&cgroup, glutton("take=40 leak=8"));
     assert_eq!(outcome.report().json["written_by"], "handler");
     let shown = pressure_report(&outcome);
     shown.frame("serve_requests");

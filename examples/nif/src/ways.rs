@@ -12,6 +12,11 @@ pub enum Way {
     NullCall,
     Overflow,
     PastEndOfFile,
+    IllegalInstruction,
+    Breakpoint,
+    DivisionByZero,
+    ForbiddenCall,
+    FailedAssert,
     DoubleFree,
     Abort,
     FatalPanic,
@@ -30,6 +35,11 @@ pub fn die(way: Way) {
         Way::NullCall => null_call(),
         Way::Overflow => _ = black_box(overflow(0)),
         Way::PastEndOfFile => past_end_of_file(),
+        Way::IllegalInstruction => illegal_instruction(),
+        Way::Breakpoint => raise(libc::SIGTRAP),
+        Way::DivisionByZero => division_by_zero(),
+        Way::ForbiddenCall => raise(libc::SIGSYS),
+        Way::FailedAssert => failed_assert(),
         Way::DoubleFree => double_free(),
         Way::Abort => std::process::abort(),
         Way::FatalPanic => black_box(fatal_panic as extern "C" fn())(),
@@ -110,4 +120,40 @@ fn leak() {
         std::mem::forget(black_box(vec![1_u8; 1 << 20]));
         thread::sleep(time::Duration::from_millis(2));
     }
+}
+
+#[inline(never)]
+fn illegal_instruction() {
+    // SAFETY: none; this is the crash. Both x86_64 and aarch64 leave these bytes undefined.
+    unsafe { std::arch::asm!(".byte 0x0f, 0x0b, 0, 0") };
+}
+
+/// Rust checks its own divisions, and aarch64's do not trap.
+#[inline(never)]
+fn division_by_zero() {
+    // SAFETY: none; this is the crash.
+    black_box(unsafe { black_box(div as unsafe extern "C" fn(_, _) -> _)(7, 0) });
+}
+
+/// As a C library that the NIF wraps would.
+#[inline(never)]
+fn failed_assert() {
+    // SAFETY: the arguments are C strings.
+    unsafe { __assert_fail(c"rows > 0".as_ptr(), c"table.c".as_ptr(), 42, c"resize".as_ptr()) }
+}
+
+#[inline(never)]
+fn raise(signal: i32) {
+    // SAFETY: it has no preconditions.
+    black_box(unsafe { libc::raise(signal) });
+}
+
+unsafe extern "C" {
+    fn div(dividend: i32, divisor: i32) -> u64;
+    fn __assert_fail(
+        test: *const libc::c_char,
+        file: *const libc::c_char,
+        line: u32,
+        function: *const libc::c_char,
+    ) -> !;
 }

@@ -88,7 +88,10 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
         Format::Pprof => pprof::write(&profile, out),
     };
     let Some(path) = output else { return Ok(write(out)?) };
-    if [Some(&file), args.base.as_ref()].into_iter().flatten().any(|read| is_same_file(read, &path))
+    if [Some(&file), args.base.as_ref()]
+        .into_iter()
+        .flatten()
+        .any(|read| super::input::is_same_file(read, &path))
     {
         return Err("the output would overwrite an input").about(&path);
     }
@@ -114,8 +117,4 @@ fn read(path: &Path, symbols: &[PathBuf], side: Side, profile: &mut Profile) -> 
     }
     report.missing.iter().filter(|gap| gap.contains("heap profile")).for_each(warn);
     profile.add_report(&report.memory.heap, side).about(path)
-}
-
-fn is_same_file(one: &Path, other: &Path) -> bool {
-    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
 }
