@@ -44,7 +44,6 @@ const ERLANG_LIBRARY: &str = "erlang erts_internal init code_server erl_eval esc
     maps timer proc_lib gen gen_server gen_statem gen_event supervisor application_master rpc erpc \
     elixir elixir_compiler Elixir.Enum Elixir.Stream Elixir.Code Elixir.Kernel.CLI Elixir.Task \
     Elixir.Task.Supervised Elixir.Agent.Server Elixir.Mix.Task Elixir.ExUnit.Runner";
-const LEAN_LIBRARY: &str = "Lean. Init. Std. Lake.";
 
 fn words(list: &'static str) -> impl Iterator<Item = &'static str> {
     list.split_ascii_whitespace()
@@ -73,7 +72,9 @@ fn mark(frames: &mut [Frame], system: &SystemModules) {
     let (mut within_ours, mut within_machinery) = (false, false);
     for frame in frames.iter_mut().rev() {
         if frame.language != Language::Native {
-            frame.own_code |= !frame.machinery && !is_host_library(frame);
+            // Only the Lean host can tell whose a Lean function is: its name does not say.
+            let is_erlang = frame.language == Language::Erlang;
+            frame.own_code |= is_erlang && !frame.machinery && !is_erlang_library(frame);
             continue;
         }
         let in_system = system.holds(frame);
@@ -192,17 +193,9 @@ fn has_library_name(name: &str) -> bool {
     }
 }
 
-fn is_host_library(frame: &Frame) -> bool {
+fn is_erlang_library(frame: &Frame) -> bool {
     let Some(name) = frame.function.as_deref() else { return true };
-    match frame.language {
-        Language::Erlang => {
-            is_among(name.split(':').next().unwrap_or_default().trim_matches('\''), ERLANG_LIBRARY)
-        }
-        _ => {
-            let compiled_in = frame.module.as_deref().unwrap_or_default();
-            starts_with_any(name, LEAN_LIBRARY) || starts_with_any(compiled_in, RUNTIME_MODULES)
-        }
-    }
+    is_among(name.split(':').next().unwrap_or_default().trim_matches('\''), ERLANG_LIBRARY)
 }
 
 /// The names of the operating system's own libraries in one process.

@@ -41,6 +41,25 @@ fn names_read_as_they_were_written() {
     assert!(!report.summary.contains("lean_apply_"), "{}", report.summary);
 }
 
+/// Whether Lean's library runs interpreted or compiled is the interpreter's choice.
+#[test]
+fn whose_a_function_is_does_not_depend_on_its_name_or_on_how_it_runs() {
+    for prefer_native in [false, true] {
+        let source = format!(
+            "set_option interpreter.prefer_native {prefer_native}
+@[noinline] def Lean.Elab.Tactic.mine (n : Nat) : Bool := ffi n == 1
+@[noinline, nospecialize] def Nat.mine (f : Nat → Bool) : Nat := (List.find? f [0]).getD 0 + 1
+#eval Nat.mine Lean.Elab.Tactic.mine"
+        );
+        let Some(report) = crash(&source) else { return };
+        report.assert_calls(&["Tactic.mine", "List.find?", "Nat.mine"]);
+        let mut calls = own_calls(&report);
+        calls.dedup();
+        let expected = ["ffi", "Lean.Elab.Tactic.mine", "Nat.mine", "_eval"];
+        assert_eq!(calls, expected, "{}", report.summary);
+    }
+}
+
 /// Each tactic is declared in another environment, so each runs in an interpreter of its own.
 #[test]
 fn nested_tactics_alternate_with_leans_compiled_code() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::mangling::demangle;
 use super::name::Origin;
-use super::runtime::LIBRARY;
+use super::runtime::may_hold_toolchain;
 use super::weave::{Step, Woven};
 use crate::process::Address;
 use crate::report::{Frame, Language};
@@ -38,20 +38,21 @@ pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address
         };
         let origin = name.origin();
         frame.machinery |= origin.boxed && callee.as_ref() == Some(&origin.declaration);
-        frame.own_code |= in_package && !frame.machinery;
+        let in_toolchain = !in_package && frame.module.as_deref().is_none_or(may_hold_toolchain);
         callee = Some(origin.declaration.clone());
         // A line of the generated C file would only mislead.
         (frame.file, frame.line) = (None, None);
-        name_after(frame, origin);
+        name_after(frame, origin, in_toolchain);
     }
 }
 
-fn name_after(frame: &mut Frame, origin: Origin) {
+fn name_after(frame: &mut Frame, origin: Origin, in_toolchain: bool) {
     let specialized = origin.specialized_in.map(|caller| format!("specialized in {caller}"));
     let notes = [frame.note.take(), origin.lambda.then(|| "closure".to_owned()), specialized];
     let notes: Vec<_> = notes.into_iter().flatten().collect();
     frame.note = (!notes.is_empty()).then(|| notes.join("; "));
     frame.machinery |= origin.extracted;
+    frame.own_code = !(in_toolchain || frame.machinery);
     frame.function = Some(origin.declaration);
     frame.language = Language::Lean;
 }
@@ -62,8 +63,8 @@ pub(super) fn fold_elaborator(frames: &mut [Frame]) {
     for frame in frames.iter_mut().filter(|frame| frame.language == Language::Lean) {
         is_outside |= frame.own_code;
         let Some(note) = &frame.note else { continue };
-        let in_lean = frame.module.as_ref().is_some_and(|module| module.starts_with(LIBRARY));
-        frame.machinery = (frame.machinery || is_outside && in_lean) && !note.contains("left out");
+        frame.machinery =
+            (frame.machinery || is_outside && !frame.own_code) && !note.contains("left out");
     }
 }
 
@@ -80,8 +81,8 @@ pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
                 let stack_pointer = (!copy).then_some(sp);
                 frames.extend(same.map(|frame| Frame { repeat, stack_pointer, ..frame.clone() }));
             }
-            &Step::Lean { ref name, compiled, repeat } => {
-                let origin = name.origin();
+            &Step::Lean { ref function, compiled, repeat } => {
+                let origin = function.name.origin();
                 let callee = frames.iter().rev().find(|frame| !frame.machinery);
                 let is_callee = callee
                     .is_some_and(|callee| callee.function.as_ref() == Some(&origin.declaration));
@@ -93,13 +94,12 @@ pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
                     guess: woven.guess || frames.last().is_some_and(|inner| inner.guess),
                     module: callee.filter(|_| compiled).and_then(|callee| callee.module.clone()),
                     machinery: origin.boxed && is_callee,
-                    own_code: !compiled,
                     note: left_out
                         .take()
                         .map(|calls| format!("{calls} Lean calls are left out above this one")),
                     ..Frame::default()
                 };
-                name_after(&mut frame, origin);
+                name_after(&mut frame, origin, function.in_toolchain);
                 frames.push(frame);
             }
             Step::LeftOut { calls } => left_out = Some(calls),

@@ -5,8 +5,12 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
+use super::name::Name;
 use super::objects::{Object, words};
-use crate::process::{Address, Memory};
+use super::runtime::is_toolchain_module;
+use crate::process::{Address, Memory, Process, mapping_at};
 
 /// Three `std::vector`s (variables, join points, calls), then references to the environment and options.
 const HEADER_WORDS: usize = 11;
@@ -17,6 +21,27 @@ const MOST_CALLS: u64 = 8 << 20;
 const CALLS_PER_READ: u64 = 1 << 15;
 /// How far from the thread pointer the thread-local variables of Lean's library may be.
 const THREAD_LOCAL_REACH: u64 = 4096;
+
+/// What an interpreter has called.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Function {
+    pub name: Name,
+    /// It is part of Lean's own library, and so not the user's.
+    #[serde(default)]
+    pub in_toolchain: bool,
+}
+
+impl Function {
+    /// The spelling of a name does not tell whose it is: Lean has `Nat.decEq`, and users add to
+    /// `Lean.Elab.Tactic`. But an imported name lies in the mapped file of the module that declares it.
+    pub fn read(process: &Process<'_>, name: u64) -> Option<Self> {
+        let file = mapping_at(process.mappings, Address(name)).map(|mapping| &mapping.name);
+        Some(Self {
+            name: Object::new(process.memory, name).name()?,
+            in_toolchain: file.is_some_and(|file| is_toolchain_module(file)),
+        })
+    }
+}
 
 /// An interpreter that is running something.
 #[derive(Clone, Debug, PartialEq)]

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use self::calls::Calls;
 use self::death::Death;
 use self::elaboration::Elaboration;
-use self::objects::Object;
+use self::interpreter::Function;
 use self::runtime::{KNOWN_RELEASE, Runtime};
 use self::weave::{Woven, weave};
 use super::Scene;
@@ -58,7 +58,7 @@ impl Inspector {
             let Some(code) = runtime.interpreter.as_ref().filter(|_| findings.readable) else {
                 continue;
             };
-            let read_name = |address| Object::new(process.memory, address).name();
+            let read_name = |address| Function::read(process, address);
             let woven = Calls::read(process, thread, stack, code)
                 .map(|calls| weave(&stack.frames, &calls, &read_name));
             let elaboration = match crashed || woven.is_some() {

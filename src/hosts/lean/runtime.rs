@@ -1,6 +1,7 @@
 //! Where Lean's runtime is in a process, and which version it is.
 
 use std::ops::Range;
+use std::path::Path;
 
 use super::objects::Object;
 use crate::process::{Address, Memory, Module};
@@ -8,8 +9,11 @@ use crate::symbols::Symbolizer;
 
 /// The release whose source was read and on which the tests run.
 pub(super) const KNOWN_RELEASE: &str = "4.33";
-/// How the name of the toolchain's shared library starts.
-pub(super) const LIBRARY: &str = "libleanshared";
+/// How the names of the toolchain's shared libraries start.
+const LIBRARIES: [&str; 3] = ["libleanshared", "libInit_shared", "libLake_shared"];
+/// Where the toolchain keeps its `.olean` and `.ir` files. No package may use these roots.
+const MODULE_DIRS: [&str; 4] =
+    ["/lib/lean/Init/", "/lib/lean/Std/", "/lib/lean/Lean/", "/lib/lean/Lake/"];
 /// The interpreter is one object file of about 60 KiB, which exports `lean_eval_const`.
 const INTERPRETER_REACH: u64 = 96 << 10;
 
@@ -20,6 +24,16 @@ const FIXED_PANICS: [(&str, &str); 4] = [
     ("lean_internal_panic_rc_overflow", "reference counter overflowed"),
     ("lean_internal_panic_overflow", "integer overflow in runtime computation"),
 ];
+
+/// Whether this is one of the toolchain's libraries, or an executable, which may link them statically.
+pub(super) fn may_hold_toolchain(binary: &str) -> bool {
+    LIBRARIES.iter().any(|library| binary.starts_with(library))
+        || !binary.contains(".so") && !binary.ends_with(".dylib")
+}
+
+pub(super) fn is_toolchain_module(file: &Path) -> bool {
+    MODULE_DIRS.iter().any(|dir| file.to_string_lossy().contains(dir))
+}
 
 pub(super) struct Runtime {
     /// `None` before Lean has initialized itself, or in a program that was linked without it.
@@ -39,13 +53,9 @@ pub(super) struct InterpreterCode {
 
 impl Runtime {
     pub fn find(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
-        let may_hold_lean = |module: &&Module| {
-            let name = module.name();
-            name.starts_with(LIBRARY) || !name.contains(".so") && !name.ends_with(".dylib")
-        };
         modules
             .iter()
-            .filter(may_hold_lean)
+            .filter(|module| may_hold_toolchain(&module.name()))
             .find_map(|module| Self::in_module(module, memory, symbols))
     }
 

@@ -9,7 +9,7 @@ use std::slice;
 use serde::{Deserialize, Serialize};
 
 use super::calls::{Calls, Entry, stretches};
-use super::name::Name;
+use super::interpreter::Function;
 use crate::process::Address;
 use crate::unwind::RawFrame;
 
@@ -32,7 +32,8 @@ pub(super) enum Step {
         copy: bool,
     },
     Lean {
-        name: Name,
+        #[serde(flatten)]
+        function: Function,
         compiled: bool,
         repeat: u64,
     },
@@ -54,7 +55,7 @@ pub(super) struct Woven {
 pub(super) fn weave(
     frames: &[RawFrame],
     calls: &Calls,
-    read_name: &dyn Fn(u64) -> Option<Name>,
+    read_name: &dyn Fn(u64) -> Option<Function>,
 ) -> Woven {
     let is_unplaced = calls.entries.iter().all(Option::is_none);
     let unnamed = if is_unplaced { calls.inner.len() as u64 } else { 0 };
@@ -86,8 +87,8 @@ pub(super) fn weave(
 struct Loom<'a> {
     frames: &'a [RawFrame],
     entries: &'a [Option<Entry>],
-    read_name: &'a dyn Fn(u64) -> Option<Name>,
-    names: BTreeMap<u64, Option<Name>>,
+    read_name: &'a dyn Fn(u64) -> Option<Function>,
+    names: BTreeMap<u64, Option<Function>>,
     woven: Woven,
     /// How many of `frames` have been written at least once.
     written: usize,
@@ -147,7 +148,9 @@ impl Loom<'_> {
                 let compiled = entry == Entry::Compiled;
                 match self.names.entry(address).or_insert_with(|| (self.read_name)(address)).clone()
                 {
-                    Some(name) => self.woven.steps.push(Step::Lean { name, compiled, repeat }),
+                    Some(function) => {
+                        self.woven.steps.push(Step::Lean { function, compiled, repeat })
+                    }
                     None => self.woven.unnamed += repeat,
                 }
             }
@@ -197,7 +200,7 @@ fn fold(mut names: &[u64], width: usize) -> Vec<Run<'_>> {
 mod tests {
     use harness::Random;
 
-    use super::super::name::Part;
+    use super::super::name::{Name, Part};
     use super::*;
     use crate::unwind::FoundBy;
 
@@ -235,9 +238,10 @@ mod tests {
             outer_from: 1,
             guess: false,
         };
-        let named = |number| Name(vec![Part::Number(number)]);
+        let named =
+            |number| Function { name: Name(vec![Part::Number(number)]), in_toolchain: false };
         let steps = weave(&[frame], &calls, &|number| Some(named(number))).steps;
-        let call = |number| Step::Lean { name: named(number), compiled: false, repeat: 1 };
+        let call = |number| Step::Lean { function: named(number), compiled: false, repeat: 1 };
         assert_eq!(steps[0], call(0));
         assert_eq!(steps[2 * KEPT_FRAMES], Step::LeftOut { calls: 9000 - 2 * KEPT_FRAMES as u64 });
         assert_eq!(steps[steps.len() - 2], call(8999));

@@ -83,6 +83,7 @@ fn a_mutual_recursion_in_lean() {
     let lean = |name: &str, repeat| Frame {
         language: Language::Lean,
         function: Some(name.into()),
+        own_code: name.starts_with("My."),
         repeat,
         ..Frame::default()
     };
