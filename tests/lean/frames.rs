@@ -2,7 +2,7 @@
 
 use harness::Report;
 
-use crate::{call_count, lean_with_ffi, own_calls};
+use crate::{call_count, fact, lean_with_ffi, own_calls};
 
 fn crash(source: &str) -> Option<Report> {
     let outcome = lean_with_ffi("ffi_write_null", source)?.finish();
@@ -48,8 +48,9 @@ fn whose_a_function_is_does_not_depend_on_its_name_or_on_how_it_runs() {
         let source = format!(
             "set_option interpreter.prefer_native {prefer_native}
 @[noinline] def Lean.Elab.Tactic.mine (n : Nat) : Bool := ffi n == 1
-@[noinline, nospecialize] def Nat.mine (f : Nat → Bool) : Nat := (List.find? f [0]).getD 0 + 1
-#eval Nat.mine Lean.Elab.Tactic.mine"
+@[noinline] def Nat.mine (find : List Nat → Option Nat) : Nat := (find [0]).getD 0 + 1
+@[noinline] def apply (f : α → β) (a : α) : β := f a
+#eval Nat.mine (apply List.find? Lean.Elab.Tactic.mine)"
         );
         let Some(report) = crash(&source) else { return };
         report.assert_calls(&["Tactic.mine", "List.find?", "Nat.mine"]);
@@ -79,6 +80,17 @@ fn nested_tactics_alternate_with_leans_compiled_code() {
     let expected =
         (0..6).flat_map(|level| [format!("eval{level}"), "Lean.Elab.Tactic.evalTactic".into()]);
     assert_eq!(calls, expected.collect::<Vec<_>>(), "{}", report.summary);
+}
+
+/// From outside, the one context of a task looks like one left over from earlier work.
+#[test]
+fn a_context_that_no_other_agrees_with_is_a_guess() {
+    let source = "import Lean.CoreM
+@[noinline] def inner : Lean.CoreM Nat := do return ffi (← Lean.getRef).getNumArgs + 1
+#eval show Lean.CoreM _ from fun context state => do
+  EIO.ofExcept (← IO.wait (← (inner context state).asTask .dedicated))";
+    let Some(report) = crash(source) else { return };
+    assert_eq!(fact(report.crashed(), "position"), "Test.lean:3:0 (a guess)");
 }
 
 #[test]

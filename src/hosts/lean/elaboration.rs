@@ -4,6 +4,7 @@
 //! and `SourceInfo` in Lean 4.33.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use super::objects::{Object, words};
 use crate::process::Memory;
@@ -22,58 +23,70 @@ const MOST_SYNTAX_NODES: u32 = 256;
 
 #[derive(Default)]
 pub(super) struct Elaboration {
-    pub position: Option<Position>,
-    declaration: Option<String>,
-}
-
-pub(super) struct Position {
-    pub file: String,
-    line: usize,
-    /// In characters and from zero, as in Lean's messages.
-    column: usize,
+    pub file: Option<String>,
+    pub facts: Vec<Fact>,
 }
 
 impl Elaboration {
-    /// The innermost contexts are the most precise.
     pub fn read(memory: &dyn Memory, frames: &[RawFrame]) -> Self {
-        let mut found = Self::default();
         let mut seen = BTreeSet::new();
         let slots = frames.windows(2).flat_map(|pair| {
             words(memory, pair[0].sp, (pair[1].sp - pair[0].sp).min(SEARCHED_PER_FRAME))
         });
+        let (mut spans, mut declarations) = (Vec::new(), Vec::new());
         for word in slots.filter(|&word| word % 8 == 0 && seen.insert(word)).take(MOST_POINTERS) {
             let object = Object::new(memory, word);
-            found.position = found.position.or_else(|| position(object));
-            found.declaration = found.declaration.or_else(|| declaration(object));
-            if found.position.is_some() && found.declaration.is_some() {
-                break;
-            }
+            spans.extend(span_of_ref(object).map(|span| (object, span)));
+            declarations.extend(declaration(object));
+        }
+
+        let mut found = Self::default();
+        let within = |(_, inner): &(_, Range<u64>), (_, outer): &(_, Range<u64>)| {
+            inner != outer && outer.start <= inner.start && inner.end <= outer.end
+        };
+        if let Some(((context, span), mark)) = innermost(&spans, within)
+            && let Some((file, line, column)) = position(*context, span.start)
+        {
+            found.facts.push(Fact::new("position", format!("{file}:{line}:{column}{mark}")));
+            found.file = Some(file);
+        }
+        if let Some((name, mark)) = innermost(&declarations, String::eq) {
+            found.facts.push(Fact::new("elaborating", format!("{name}{mark}")));
         }
         found
     }
-
-    pub fn facts(&self) -> Vec<Fact> {
-        let position = self.position.iter().map(|Position { file, line, column }| {
-            Fact::new("position", format!("{file}:{line}:{column}"))
-        });
-        position.chain(self.declaration.iter().map(|name| Fact::new("elaborating", name))).collect()
-    }
 }
 
-fn position(context: Object<'_>) -> Option<Position> {
-    let shape = context.shape()?;
-    let (_, syntax) =
-        [CORE_CONTEXT, COMMAND_CONTEXT].into_iter().find(|known| shape == (0, known.0))?;
+/// A slot may be left over from earlier work, so a context is believed if one further out agrees
+/// with it. Failing that, the innermost comes with a mark.
+fn innermost<T>(contexts: &[T], agree: impl Fn(&T, &T) -> bool) -> Option<(&T, &'static str)> {
+    let believed = contexts
+        .iter()
+        .enumerate()
+        .find(|&(index, inner)| contexts[index + 1..].iter().any(|outer| agree(inner, outer)));
+    believed.map(|(_, inner)| (inner, "")).or_else(|| Some((contexts.first()?, " (a guess)")))
+}
+
+/// File, line and column. As in Lean's messages, the column is in characters and from zero.
+fn position(context: Object<'_>, offset: u64) -> Option<(String, usize, usize)> {
     let file = context.field(0)?.string(4096)?;
-    let offset = start_of(context.field(syntax)?, &mut { MOST_SYNTAX_NODES })?;
     let source = context.field(1)?.constructor(0, 2)?.field(0)?.string(LARGEST_SOURCE)?;
     let before = source.get(..offset as usize)?;
     let column = before.chars().rev().take_while(|&c| c != '\n').count();
-    Some(Position { file, line: 1 + before.matches('\n').count(), column })
+    Some((file, 1 + before.matches('\n').count(), column))
 }
 
-/// The offset in bytes of the first part of `syntax` that has one.
-fn start_of(syntax: Object<'_>, budget: &mut u32) -> Option<u64> {
+/// The bytes of the file that a context's `ref` covers.
+fn span_of_ref(context: Object<'_>) -> Option<Range<u64>> {
+    let shape = context.shape()?;
+    let (_, index) =
+        [CORE_CONTEXT, COMMAND_CONTEXT].into_iter().find(|known| shape == (0, known.0))?;
+    let token = |last| outer_token(context.field(index)?, last, &mut { MOST_SYNTAX_NODES });
+    Some(token(false)?.start..token(true)?.end)
+}
+
+/// The span of the first, or the `last`, part of `syntax` that has one.
+fn outer_token(syntax: Object<'_>, last: bool, budget: &mut u32) -> Option<Range<u64>> {
     *budget = budget.checked_sub(1)?;
     let is_node = match syntax.shape()? {
         (1, 3) => true,
@@ -81,12 +94,17 @@ fn start_of(syntax: Object<'_>, budget: &mut u32) -> Option<u64> {
         _ => return None,
     };
     let info = syntax.field(0)?;
+    let span = |start, end| Some(info.field(start)?.number()?..info.field(end)?.number()?);
     match info.shape() {
-        Some((0, 4)) => info.field(1)?.number(),
-        Some((1, 2)) => info.field(0)?.number(),
+        Some((0, 4)) => span(1, 3),
+        Some((1, 2)) => span(0, 1),
         _ if is_node => {
-            let mut children = syntax.field(2)?.elements(MOST_SYNTAX_NODES.into())?;
-            children.find_map(|child| start_of(child, budget))
+            let children = syntax.field(2)?;
+            let count = children.length()?;
+            (0..count.min(MOST_SYNTAX_NODES.into())).find_map(|step| {
+                let child = children.element(if last { count - 1 - step } else { step })?;
+                outer_token(child, last, budget)
+            })
         }
         _ => None,
     }
@@ -95,6 +113,7 @@ fn start_of(syntax: Object<'_>, budget: &mut u32) -> Option<u64> {
 fn declaration(context: Object<'_>) -> Option<String> {
     let context = context.constructor(0, TERM_CONTEXT_FIELDS)?;
     let name = context.field(0)?.constructor(1, 1)?.field(0)?.name()?;
-    (context.field(3)?.is_closure() && context.field(7)?.elements(0).is_some())
+    (context.field(3)?.is_closure() && context.field(7)?.length().is_some())
         .then(|| name.origin().declaration)
+        .filter(|name| name != "_eval")
 }

@@ -61,14 +61,11 @@ impl Inspector {
             let read_name = |address| Function::read(process, address);
             let woven = Calls::read(process, thread, stack, code)
                 .map(|calls| weave(&stack.frames, &calls, &read_name));
-            let elaboration = match crashed || woven.is_some() {
+            let Elaboration { file, facts } = match crashed || woven.is_some() {
                 true => Elaboration::read(process.memory, &stack.frames),
                 false => Elaboration::default(),
             };
-            findings
-                .threads
-                .insert(thread.id, ThreadFindings { woven, facts: elaboration.facts() });
-            let file = elaboration.position.map(|position| position.file);
+            findings.threads.insert(thread.id, ThreadFindings { woven, facts });
             findings.file = findings.file.or(file);
         }
         findings
@@ -129,7 +126,7 @@ impl Findings {
             if woven.is_some_and(|woven| woven.guess || woven.unnamed > 0) {
                 report.missing.push(format!(
                     "some interpreted Lean frames of thread {}: the interpreter's call stack could \
-                     not be matched to all of the native one",
+                     not all be read, or matched to the native one",
                     thread.id
                 ));
             }

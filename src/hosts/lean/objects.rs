@@ -47,10 +47,13 @@ impl<'a> Object<'a> {
         self.shape().is_some_and(|(tag, _)| tag == CLOSURE_TAG)
     }
 
-    /// The first `limit` elements of an array.
-    pub fn elements(self, limit: u64) -> Option<impl Iterator<Item = Self>> {
-        (self.shape()?.0 == ARRAY_TAG).then_some(())?;
-        Some((0..self.raw(1)?.min(limit)).map_while(move |index| self.field(2 + index)))
+    /// `None` unless this is an array.
+    pub fn length(self) -> Option<u64> {
+        (self.shape()?.0 == ARRAY_TAG).then(|| self.raw(1))?.filter(|&length| length < 1 << 48)
+    }
+
+    pub fn element(self, index: u64) -> Option<Self> {
+        self.field(2 + index)
     }
 
     /// A string of at most `limit` bytes.
