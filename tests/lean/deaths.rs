@@ -2,7 +2,10 @@
 
 use harness::{Cgroup, Ending, Outcome, Report, Run, build, hosts};
 
-use crate::{PLUGIN, bare_lean, call_count, fact, lean, lean_with_ffi, own_calls, with_data_limit};
+use crate::{
+    PLUGIN, bare_lean, bare_lean_with_ffi, call_count, fact, lean, lean_with_ffi, own_calls,
+    with_data_limit,
+};
 
 const GROW: &str = "namespace My.Tactic
 partial def grow (n : Array Nat) : Nat := grow (n.append n)
@@ -38,6 +41,22 @@ fn a_growing_array() {
 fn a_growing_array_with_the_plugin_preloaded() {
     let Some(run) = bare_lean(GROW) else { return };
     grow_is_named(run.env("LD_PRELOAD", build::fixture(PLUGIN)), Ending::Exit(1));
+}
+
+/// This is late: Lean's threads are running, and its own handler for overflows is in place.
+#[test]
+fn a_c_library_starts_lastgasp_in_place_of_the_plugin() {
+    let started = |source| bare_lean_with_ffi("ffi_start_lastgasp", source);
+    let source = "partial def grow (n : Array Nat) : Nat := grow (n.append n)\n#eval grow #[ffi 1]";
+    let Some(run) = started(source) else { return };
+    let outcome = with_data_limit(run, 750).finish();
+    let report = died(&outcome, Ending::Exit(1), "INTERNAL PANIC", "out_of_memory");
+    assert_eq!(own_calls(&report)[0], "grow", "{}", report.summary);
+
+    let source = "partial def deep (n : Nat) : Nat := deep (n + 1) + 1\n#eval deep (ffi 1)";
+    let outcome = started(source).unwrap().finish();
+    let report = died(&outcome, Ending::Signal(libc::SIGABRT), "", "stack_overflow");
+    assert!(call_count(&report, "deep") > 1000, "{}", report.summary);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use harness::{Ending, Run, build, hosts};
+use harness::{Cgroup, Ending, Run, build, hosts};
 
 use crate::{PLUGIN, SMALL_STACKS_KIB, call_count, fact, own_calls, with_data_limit};
 
@@ -70,6 +70,17 @@ fn a_precompiled_tactic_runs_out_of_memory() {
     let report = outcome.report();
     assert_eq!(report.kind(), "out_of_memory");
     assert_eq!(own_calls(&report), ["Runaway.grow", "Runaway.evalRunaway"], "{}", report.summary);
+}
+
+#[test]
+fn a_precompiled_tactic_meets_the_oom_killer() {
+    let (Some(run), Some(cgroup)) = (lake(), Cgroup::new(800)) else { return };
+    let outcome = cgroup.confine(run).args(["build", "Demo.Hoard"]).finish();
+    cgroup.wait_until_empty();
+    assert!(outcome.stdout.contains("Lean exited with code 137\n"), "{}", outcome.stdout);
+    let report = outcome.report();
+    assert_eq!(report.kind(), "memory_pressure");
+    assert_eq!(own_calls(&report), ["Runaway.hoard", "Runaway.evalRunaway"], "{}", report.summary);
 }
 
 #[test]

@@ -26,21 +26,31 @@ fn bare_lean(source: &str) -> Option<Run> {
 }
 
 fn lean(source: &str) -> Option<Run> {
-    Some(bare_lean(source)?.arg(format!("--plugin={}", build::fixture(PLUGIN).display())))
+    bare_lean(source).map(with_plugin)
+}
+
+fn with_plugin(run: Run) -> Run {
+    run.arg(format!("--plugin={}", build::fixture(PLUGIN).display()))
 }
 
 /// Declares `ffi : Nat → Nat` as one of the functions of tests/fixtures/lean/ffi.c, ahead of `source`
-/// and on its first line.
-fn lean_with_ffi(function: &str, source: &str) -> Option<Run> {
+/// and on its first line. That library links lastgasp, which alone starts nothing.
+fn bare_lean_with_ffi(function: &str, source: &str) -> Option<Run> {
     let declaration = format!("@[extern \"{function}\", export {function}] opaque ffi : Nat → Nat");
     let (imports, rest) = source
         .split_once('\n')
         .filter(|(first, _)| first.starts_with("import"))
         .unwrap_or(("", source));
-    let run = lean(&format!("{imports} {declaration}\n{rest}"))?;
+    let run = bare_lean(&format!("{imports} {declaration}\n{rest}"))?;
     let library = run.scratch().join("libffi_test.so");
-    build::compile("tests/fixtures/lean/ffi.c", &library, &["-shared", "-fPIC"]);
+    let (headers, plugin) = (build::root().join("plugin/include"), build::fixture(PLUGIN));
+    let flags = ["-shared", "-fPIC", "-I", headers.to_str()?, plugin.to_str()?];
+    build::compile("tests/fixtures/lean/ffi.c", &library, &flags);
     Some(run.arg(format!("--load-dynlib={}", library.display())))
+}
+
+fn lean_with_ffi(function: &str, source: &str) -> Option<Run> {
+    bare_lean_with_ffi(function, source).map(with_plugin)
 }
 
 /// Makes allocations fail once the process has mapped this much writable memory, not counting the

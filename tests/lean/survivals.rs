@@ -31,6 +31,37 @@ fn a_program_that_chooses_to_exit_with_status_1_leaves_no_report() {
     assert_eq!((outcome.ending, outcome.reports().len()), (Ending::Exit(1), 0));
 }
 
+/// A signal seldom meets these moments: a call that is recorded but not made, or over but still on
+/// record, and a call stack that is moving to larger storage.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_snapshot_in_the_middle_of_a_call_has_the_right_frames() {
+    use std::collections::BTreeSet;
+
+    // The first round looks the functions up, which would be long to step through.
+    let source = "import Lean.CoreM
+@[noinline] def leaf (n : Nat) : Nat := n + 1
+partial def deep (n : Nat) : Nat := if n = 0 then leaf n + 1 else deep (n - 1) + 1
+@[noinline] def nested (n : Nat) : Nat := leaf n + 1
+@[noinline] def work (other : Nat → Nat) (n : Nat) : Nat := ffi (other (deep (ffi n * 7)))
+#eval show Lean.CoreM _ from do
+  let other ← unsafe Lean.evalConst (Nat → Nat) ``nested
+  return work other (min 1 (work other 0))";
+    let Some(run) = crate::lean_with_ffi("ffi_single_step", source) else { return };
+    let outcome = run.finish();
+    assert_eq!(outcome.ending, Ending::Exit(0), "{}", outcome.stdout);
+    let (mut stacks, mut places) = (BTreeSet::new(), BTreeSet::new());
+    for report in outcome.reports() {
+        assert!(!report.missing().contains("Lean frames"), "{}", report.summary);
+        let mut calls = own_calls(&report);
+        calls.dedup();
+        stacks.insert(calls.join(" ").replace("ffi ", "").replace("leaf ", ""));
+        places.insert(report.functions().iter().rev().position(|&name| name == "work"));
+    }
+    assert_eq!(Vec::from_iter(stacks), ["deep work _eval", "nested work _eval", "work _eval"]);
+    assert_eq!(places.len(), 1, "`work` moved among the native frames: {places:?}");
+}
+
 #[test]
 fn a_signal_takes_snapshots_of_a_spinning_tactic_and_lean_carries_on() {
     let source = "import Lean.Elab.Tactic.Basic
@@ -43,7 +74,8 @@ syntax (name := stall) \"stall\" : tactic
 @[tactic stall] def evalStall : Lean.Elab.Tactic.Tactic := fun _ => do spin 0; Lean.logInfo \"carried on\"
 theorem slow : True := by stall; trivial";
     let Some(run) = lean(source) else { return };
-    let running = run.start();
+    // Or else work on the earlier declarations might go on beside the tactic, and be the busiest.
+    let running = run.arg("-DElab.async=false").start();
     let pid = written_pid(&running, &running.scratch().join("pid"));
     // Several, so that some catch the interpreter in the middle of a call.
     for _ in 0..5 {

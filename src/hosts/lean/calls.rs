@@ -58,14 +58,19 @@ impl Calls {
         let current = thread.thread_pointer.and_then(|pointer| {
             Interpreter::current(memory, pointer, &(innermost.sp..Address(u64::MAX)))
         });
+        // The search passes over an interpreter that is in the middle of a change.
+        if let Some(current) = &current
+            && interpreters.first().is_none_or(|found| current.address < found.address)
+        {
+            interpreters.insert(0, current.clone());
+        }
         let callees: Vec<_> = frames
             .iter()
             .map(|frame| code.range.contains(&frame.pc).then(|| Code::of(process).callee(frame))?)
             .collect();
         let sites = Sites { frames, callees: &callees, code };
 
-        let known: Vec<_> =
-            interpreters.iter().chain(&current).map(|found| found.address).collect();
+        let known: Vec<_> = interpreters.iter().map(|found| found.address).collect();
         if known.is_empty() && sites.count(None) == 0 {
             return None;
         }

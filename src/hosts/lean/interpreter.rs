@@ -19,6 +19,9 @@ const CALL_SIZE: u64 = 24;
 /// Ten times what fits on Lean's default stack of 1 GiB.
 const MOST_CALLS: u64 = 8 << 20;
 const CALLS_PER_READ: u64 = 1 << 15;
+/// A vector that grows frees its elements, which may be both the first call and the last, and then
+/// has a new start before it has a new capacity.
+const FLAWS_IN_A_CHANGE: usize = 2;
 /// How far from the thread pointer the thread-local variables of Lean's library may be.
 const THREAD_LOCAL_REACH: u64 = 4096;
 
@@ -56,60 +59,65 @@ impl Interpreter {
         let words = words(memory, start, size);
         let headers = words.windows(HEADER_WORDS).zip(0..);
         headers
-            .filter_map(|(header, index)| Self::parse(memory, start + index * 8, header))
+            .filter_map(|(header, index)| Self::parse(memory, start + index * 8, header, 0))
             .collect()
     }
 
-    /// The innermost one, which the thread-local variable `g_interpreter` points to.
+    /// The innermost one, which the thread-local variable `g_interpreter` points to. It alone may
+    /// have been stopped while it changed one of its vectors.
     pub fn current(
         memory: &dyn Memory,
         thread_pointer: Address,
         stack: &Range<Address>,
     ) -> Option<Self> {
         let variables = words(memory, thread_pointer - THREAD_LOCAL_REACH, 2 * THREAD_LOCAL_REACH);
-        let mut pointers = variables.into_iter().map(Address).filter(|word| stack.contains(word));
-        pointers.find_map(|address| Self::all_in(memory, address, HEADER_WORDS as u64 * 8).pop())
+        let pointers = variables.into_iter().map(Address).filter(|word| stack.contains(word));
+        let headers: Vec<_> = pointers
+            .map(|address| (address, words(memory, address, HEADER_WORDS as u64 * 8)))
+            .filter(|(_, header)| header.len() == HEADER_WORDS)
+            .collect();
+        (0..=FLAWS_IN_A_CHANGE).find_map(|flaws| {
+            headers
+                .iter()
+                .find_map(|(address, header)| Self::parse(memory, *address, header, flaws))
+        })
     }
 
-    fn parse(memory: &dyn Memory, address: Address, header: &[u64]) -> Option<Self> {
-        let length = |vector: &[u64], element: u64| {
-            let (used, spare) =
-                (vector[1].checked_sub(vector[0])?, vector[2].checked_sub(vector[1])?);
-            (vector[0].is_multiple_of(8) && used % element == 0 && spare % element == 0)
-                .then_some(used / element)
+    fn parse(memory: &dyn Memory, address: Address, header: &[u64], flaws: usize) -> Option<Self> {
+        let length = |start: u64, end: u64, element: u64| {
+            let size = end.checked_sub(start)?;
+            (start.is_multiple_of(8) && size % element == 0).then_some(size / element)
         };
-        length(&header[6..], CALL_SIZE).filter(|calls| (1..=MOST_CALLS).contains(calls))?;
-        let (variables, join_points) = (length(header, 8)?, length(&header[3..], 8)?);
+        let misshapen = [(0, 8), (3, 8), (6, CALL_SIZE)].into_iter().filter(|&(at, element)| {
+            let (used, spare) = ((header[at], header[at + 1]), (header[at + 1], header[at + 2]));
+            length(used.0, used.1, element).and(length(spare.0, spare.1, element)).is_none()
+        });
+        length(header[6], header[7], CALL_SIZE).filter(|calls| (1..=MOST_CALLS).contains(calls))?;
+        let flaws = flaws.checked_sub(misshapen.count())?;
         (header[9] != 0 && header[10] != 0).then_some(())?;
-        let calls = Address(header[6])..Address(header[7]);
-        let [outermost, 0, 0] = words(memory, calls.start, CALL_SIZE)[..] else { return None };
-        let [innermost, variable, join_point] = words(memory, calls.end - CALL_SIZE, CALL_SIZE)[..]
-        else {
-            return None;
-        };
-        let named = |word| Object::new(memory, word).name().is_some();
-        (variable <= variables && join_point <= join_points && named(outermost) && named(innermost))
-            .then_some(Self { address, calls })
-    }
 
-    pub fn depth(&self) -> usize {
-        ((self.calls.end - self.calls.start) / CALL_SIZE) as usize
+        let calls = Address(header[6])..Address(header[7]);
+        let is_call = |at, variables: u64, join_points: u64| {
+            matches!(words(memory, at, CALL_SIZE)[..], [name, variable, join_point]
+                if variable <= variables
+                    && join_point <= join_points
+                    && Object::new(memory, name).name().is_some())
+        };
+        let count = |at: usize| length(header[at], header[at + 1], 8).unwrap_or(u64::MAX);
+        let ends = [is_call(calls.start, 0, 0), is_call(calls.end - CALL_SIZE, count(0), count(3))];
+        (ends.iter().filter(|&&is_sound| !is_sound).count() <= flaws)
+            .then_some(Self { address, calls })
     }
 
     /// The address of each running function's name, innermost first.
     pub fn functions(&self, memory: &dyn Memory) -> Option<Vec<u64>> {
-        let mut names = Vec::with_capacity(self.depth());
-        let mut before = (0, 0);
-        while names.len() < self.depth() {
-            let start = self.calls.start + names.len() as u64 * CALL_SIZE;
+        let (mut names, mut start) = (Vec::new(), self.calls.start);
+        while start < self.calls.end {
             let size = (self.calls.end - start).min(CALLS_PER_READ * CALL_SIZE);
             let calls =
                 Some(words(memory, start, size)).filter(|calls| calls.len() as u64 * 8 == size)?;
-            for &[name, variable, join_point] in calls.as_chunks().0 {
-                (variable >= before.0 && join_point >= before.1).then_some(())?;
-                before = (variable, join_point);
-                names.push(name);
-            }
+            names.extend(calls.as_chunks().0.iter().map(|&[name, _, _]| name));
+            start = start + size;
         }
         names.reverse();
         Some(names)
