@@ -1,14 +1,16 @@
 //! What the plugin costs a healthy Lean, and how long a report takes after a full stack overflow.
 //!
-//! `cargo bench --bench lean`
+//! `cargo bench --bench lean [empty] [theorems] [overflow]`
 
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use harness::{Ending, Run, build, hosts};
 
-const OVERFLOWS: usize = 3;
+const PAIRED_FOR: Duration = Duration::from_secs(100);
+const THEOREMS: usize = 10;
+const OVERFLOWS: usize = 7;
 
 const INTERPRETED_OVERFLOW: &str =
     "partial def descend (n : Nat) : Nat := descend (n + 1) + 1\n#eval descend 0";
@@ -18,16 +20,26 @@ fn main() {
     let dir = harness::tempdir().unwrap();
     let theorem =
         |n| format!("theorem t{n} (a b : Nat) (h : a + {n} < b) : a < b ∧ b ≠ 0 := by omega\n");
-    println!("Checking a healthy file: median and quartiles of paired runs");
-    healthy(&lean, dir.path(), "an empty file", "", 40);
-    healthy(&lean, dir.path(), "200 theorems", &(0..200).map(theorem).collect::<String>(), 12);
-
-    println!("From the fault to the last file of the report, on Lean's default 1 GiB stack");
-    let file = dir.path().join("Overflow.lean");
-    fs::write(&file, INTERPRETED_OVERFLOW).unwrap();
-    overflow("interpreted", || Run::new(&lean).arg(plugin_option()).arg(&file));
-    let program = compiled_example(lean.parent().unwrap(), dir.path());
-    overflow("compiled", || Run::new(&program).env("LD_PRELOAD", plugin()));
+    let names: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let begins = |name: &str| {
+        let is_chosen = names.is_empty() || names.iter().any(|chosen| chosen == name);
+        is_chosen
+            .then(|| println!("{name}: medians, with their 95% confidence intervals"))
+            .is_some()
+    };
+    if begins("empty") {
+        healthy(&lean, dir.path(), "");
+    }
+    if begins("theorems") {
+        healthy(&lean, dir.path(), &(0..THEOREMS).map(theorem).collect::<String>());
+    }
+    if begins("overflow") {
+        let file = dir.path().join("Overflow.lean");
+        fs::write(&file, INTERPRETED_OVERFLOW).unwrap();
+        overflow("interpreted", || Run::new(&lean).arg(plugin_option()).arg(&file));
+        let program = compiled_example(lean.parent().unwrap(), dir.path());
+        overflow("compiled", || Run::new(&program).env("LD_PRELOAD", plugin()));
+    }
 }
 
 fn plugin() -> std::path::PathBuf {
@@ -38,29 +50,46 @@ fn plugin_option() -> String {
     format!("--plugin={}", plugin().display())
 }
 
-fn healthy(lean: &Path, dir: &Path, name: &str, source: &str, pairs: usize) {
+/// Checks `source` on one thread, with and without the plugin in turns, for [`PAIRED_FOR`].
+fn healthy(lean: &Path, dir: &Path, source: &str) {
     let file = dir.join("Healthy.lean");
     fs::write(&file, source).unwrap();
+    let plugin = plugin_option();
     let check = |with_plugin: bool| {
-        let outcome = Run::new(lean).args(with_plugin.then(plugin_option)).arg(&file).finish();
+        let run = Run::new(lean).arg("--threads=1").args(with_plugin.then_some(&plugin)).arg(&file);
+        let before = children_cpu_time();
+        let outcome = run.finish();
         assert_eq!(outcome.ending, Ending::Exit(0), "{}", outcome.stdout);
-        outcome.elapsed.as_secs_f64() * 1000.0
+        [outcome.elapsed, children_cpu_time() - before].map(|time| time.as_secs_f64() * 1000.0)
     };
     check(true);
-    let (mut plain, mut added) = (Vec::new(), Vec::new());
-    for pair in 0..pairs {
+    let (mut pairs, started) = (Vec::new(), Instant::now());
+    while started.elapsed() < PAIRED_FOR {
         // Whichever runs second finds warmer caches, so they take turns.
-        let plugin_first = pair % 2 == 0;
-        let (first, second) = (check(plugin_first), check(!plugin_first));
-        let (with, without) = if plugin_first { (first, second) } else { (second, first) };
-        plain.push(without);
-        added.push(with - without);
+        let [without, with, with_again, without_again] = [false, true, true, false].map(check);
+        pairs.extend([(without, with), (without_again, with_again)]);
     }
-    let ([_, plain, _], [low, added, high]) = (quartiles(plain), quartiles(added));
-    let percent = added / plain * 100.0;
-    println!(
-        "  {name:14} {plain:6.0} ms, plugin {added:+.1} ms ({low:+.1} to {high:+.1}), {percent:+.2}%"
-    );
+    for (index, clock) in ["wall", "CPU"].into_iter().enumerate() {
+        let [_, plain, _] = median(pairs.iter().map(|(without, _)| without[index]));
+        let added = median(pairs.iter().map(|(without, with)| with[index] - without[index]));
+        let [low, percent, high] = added.map(|added| added / plain * 100.0);
+        let (added, count) = (added[1], pairs.len());
+        println!(
+            "  {clock:4} {plain:5.0} ms, plugin {added:+.1} ms, {percent:+.2}% \
+             ({low:+.2} to {high:+.2}) over {count} pairs"
+        );
+    }
+}
+
+fn children_cpu_time() -> Duration {
+    // SAFETY: zeros are a valid `rusage`, and it outlives the call.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    };
+    let times = [usage.ru_utime, usage.ru_stime];
+    times.iter().map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000)).sum()
 }
 
 fn compiled_example(bin: &Path, dir: &Path) -> std::path::PathBuf {
@@ -71,6 +100,7 @@ fn compiled_example(bin: &Path, dir: &Path) -> std::path::PathBuf {
     dir.join(".lake/build/bin/runaway")
 }
 
+/// Times from the fault to the last file of the report, on Lean's default stack of 1 GiB.
 fn overflow(name: &str, run: impl Fn() -> Run) {
     let mut calls = 0;
     let mut measure = || {
@@ -83,7 +113,7 @@ fn overflow(name: &str, run: impl Fn() -> Run) {
         let written = files.map(|file| file.unwrap().metadata().unwrap().modified().unwrap()).max();
         seconds_since(report.json["time"].as_str().unwrap(), written.unwrap()) * 1000.0
     };
-    let [low, median, high] = quartiles((0..OVERFLOWS).map(|_| measure()).collect());
+    let [low, median, high] = median((0..OVERFLOWS).map(|_| measure()));
     println!("  {name:14} {median:6.0} ms ({low:.0} to {high:.0}) for {calls} Lean calls");
 }
 
@@ -96,7 +126,11 @@ fn seconds_since(time: &str, moment: SystemTime) -> f64 {
     (end - start).rem_euclid(DAY.as_secs_f64())
 }
 
-fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+/// The median, between the ends of its 95% confidence interval. Ranks assume no shape of the noise.
+fn median(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
-    [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
+    let count = values.len();
+    let low = ((count as f64 - 1.96 * (count as f64).sqrt()) / 2.0 - 0.5) as usize;
+    [low, count / 2, count - 1 - low].map(|rank| values[rank])
 }
