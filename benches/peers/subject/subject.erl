@@ -3,6 +3,8 @@
 -export([die/0, live/0, install/0, nothing/0, snapshot/0, crash/0]).
 
 -define(CALLS, 2000000).
+%% Long enough for a handler's periodic work to have run.
+-define(SETTLED_MS, 2500).
 
 -spec die() -> no_return().
 die() ->
@@ -17,7 +19,7 @@ live() ->
     Before = resident(),
     ok = load(),
     Init = ?MODULE:install(),
-    timer:sleep(50),
+    timer:sleep(?SETTLED_MS),
     Grown = resident() - Before,
     {Microseconds, ok} = timer:tc(fun() -> call(?CALLS) end),
     Figures = [{init, Init}, {resident, Grown}, {call, Microseconds * 1000 / ?CALLS}, {pause, pause()}],

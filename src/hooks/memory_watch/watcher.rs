@@ -96,8 +96,12 @@ impl Watcher {
 
     fn refresh(&mut self) {
         let now = self.started.elapsed();
+        let is_first = self.next_refresh == FIRST_REFRESH;
         self.next_refresh = now + (now * 2).min(LAST_REFRESH);
         self.refresh_limits();
+        if is_first {
+            crate::sys::footprint::shrink();
+        }
         let nearest = self.gauge.all().skip(1).min_by_key(|(_, reading)| reading.headroom);
         if let Some((scope, reading)) = nearest
             && self.watch_kernel

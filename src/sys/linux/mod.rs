@@ -3,6 +3,7 @@
 pub(crate) mod alt_stacks;
 mod assertions;
 mod busiest;
+pub(crate) mod footprint;
 mod imports;
 pub(crate) mod interpose;
 pub(crate) mod loaded;
