@@ -11,8 +11,8 @@ pub(crate) static MAPPING_SIZE: AtomicUsize = AtomicUsize::new(0);
 pub(crate) const GUARD: usize = 64 << 10;
 /// The key whose destructor frees a thread's stack.
 pub(crate) static KEY: AtomicU32 = AtomicU32::new(u32::MAX);
-/// Stacks of threads that have ended, for the next ones.
-static SPARES: [AtomicUsize; 16] = [const { AtomicUsize::new(0) }; 16];
+/// Stacks that no thread has at present.
+static SPARES: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; 64];
 
 /// The usable size of our stacks. It is odd enough to tell ours from any other.
 pub(crate) fn stack_size() -> usize {
@@ -42,6 +42,19 @@ pub(crate) fn replacement_for(current: &libc::stack_t, own: bool) -> Option<libc
     })
 }
 
+/// Maps stacks for `count` threads that are about to ask, since they would queue for the memory map.
+pub(crate) fn stock(count: usize) {
+    (0..count.min(SPARES.len())).map_while(|_| map_stack()).for_each(keep_as_spare);
+}
+
+fn keep_as_spare(mapping: usize) {
+    let is_free = |spare: &&AtomicUsize| spare.load(SeqCst) == 0;
+    let mut free = SPARES.iter().filter(is_free);
+    if !free.any(|spare| spare.compare_exchange(0, mapping, SeqCst, SeqCst).is_ok()) {
+        os::unmap_pages(mapping, MAPPING_SIZE.load(SeqCst));
+    }
+}
+
 fn map_stack() -> Option<usize> {
     let mapping = os::map_pages(MAPPING_SIZE.load(SeqCst)).ok()?;
     os::guard_pages(mapping, GUARD);
@@ -57,9 +70,7 @@ pub(crate) extern "C" fn release(mapping: *mut c_void) {
         }
         os::restore_signal_stack(&os::NO_SIGNAL_STACK);
     }
-    if !SPARES.iter().any(|spare| spare.compare_exchange(0, mapping, SeqCst, SeqCst).is_ok()) {
-        os::unmap_pages(mapping, MAPPING_SIZE.load(SeqCst));
-    }
+    keep_as_spare(mapping);
 }
 
 /// Stands in for `sigaltstack`. Hosts size their stacks for one handler, not for theirs and ours, so a

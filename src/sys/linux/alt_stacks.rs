@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::{stat_field, status_field};
 use crate::handler::adopt::{self, BlockedCall, Request};
-use crate::handler::dispositions;
 use crate::handler::os::{self, syscall};
+use crate::handler::{dispositions, signal_stacks};
 use crate::process::Address;
 use crate::sys::thread_start;
 
@@ -86,6 +86,7 @@ pub(crate) fn serve_running_threads(threads: &[u64]) {
         return;
     }
     let is_renumbered = status_field(&status, "Pid") != Some(&os::thread_id().to_string());
+    signal_stacks::stock(threads.len());
     // A thread reads its record whenever it next runs, so they are never freed.
     let calls = vec![BlockedCall::default(); threads.len()].leak();
     for (&id, call) in threads.iter().zip(calls) {

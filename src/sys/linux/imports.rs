@@ -21,6 +21,7 @@ const DT_RELACOUNT: u64 = 0x6fff_fff9;
 /// `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`.
 const IMPORT_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
 
+#[inline(never)]
 fn value(image: &Image, wanted: u64) -> Option<u64> {
     image.dynamic(&Mapped).find(|[tag, _]| *tag == wanted).map(|[_, value]| value)
 }
@@ -116,9 +117,10 @@ pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
 
 /// Makes every later lookup of `name` in this module give `replacement`.
 pub(super) fn redefine(image: &Image, name: &CStr, replacement: usize) {
+    let mut patcher = Patcher::of(image);
     for symbol in definitions(image, name) {
         let field = Address::of(symbol) + std::mem::offset_of!(Elf64_Sym, st_value) as u64;
-        overwrite(image, field, (replacement as u64).wrapping_sub(image.bias));
+        patcher.store(field, (replacement as u64).wrapping_sub(image.bias));
     }
 }
 
@@ -128,6 +130,7 @@ pub(super) fn rebind(
     replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>,
 ) {
     let Some(symbols) = Symbols::of(image) else { return };
+    let mut patcher = Patcher::of(image);
     // Relative relocations come first, and a large library has hundreds of thousands.
     let relative = value(image, DT_RELACOUNT).unwrap_or(0);
     for (start, size, skip) in [(DT_RELA, DT_RELASZ, relative), (DT_JMPREL, DT_PLTRELSZ, 0)] {
@@ -146,37 +149,69 @@ pub(super) fn rebind(
                 ((slot.0 as *const usize).read_volatile(), || symbols.get((info >> 32) as usize).1)
             };
             if let Some(replacement) = replace(bound, &name) {
-                overwrite(image, slot, replacement as u64);
+                patcher.store(slot, replacement as u64);
             }
         }
     }
 }
 
-/// Stores a word in a module, and leaves the page's protection as it was. If the system refuses, the
-/// word stays as it is.
-fn overwrite(image: &Image, address: Address, word: u64) {
-    // SAFETY: it only reads the process's auxiliary vector.
-    let page_size = unsafe { libc::getauxval(libc::AT_PAGESZ) };
-    let page_of = |address: Address| address.0 & !(page_size - 1);
-    let mut loads = image.segments(&Mapped, libc::PT_LOAD);
-    let Some(load) = loads.find(|load| address - image.start_of(load) < load.p_memsz) else {
-        return;
-    };
-    let is_sealed = image.segments(&Mapped, libc::PT_GNU_RELRO).any(|relro| {
-        let start = image.start_of(&relro);
-        (page_of(start)..page_of(start + relro.p_memsz)).contains(&address.0)
-    });
-    let is_writable = load.p_flags & libc::PF_W != 0 && !is_sealed;
-    let usual = if load.p_flags & libc::PF_X != 0 { PROT_READ | PROT_EXEC } else { PROT_READ };
-    // SAFETY: the page is this module's, stays readable throughout, and gets one aligned store.
-    unsafe {
-        let protect = |flags| {
-            is_writable
-                || libc::mprotect(page_of(address) as *mut _, page_size as usize, flags) == 0
-        };
-        if protect(usual | PROT_WRITE) {
-            AtomicU64::from_ptr(address.0 as *mut u64).store(word, Ordering::SeqCst);
-            protect(usual);
+/// Stores words in a module, and leaves each page's protection as it was.
+struct Patcher<'a> {
+    image: &'a Image,
+    /// The page that is writable for the moment, and its usual protection. Imports lie close together.
+    opened: Option<(u64, i32)>,
+}
+
+impl<'a> Patcher<'a> {
+    fn of(image: &'a Image) -> Self {
+        Self { image, opened: None }
+    }
+
+    /// If the system refuses, the word stays as it is.
+    fn store(&mut self, address: Address, word: u64) {
+        let Some(usual) = self.protection(address) else { return };
+        let page = page_of(address);
+        if usual & PROT_WRITE == 0 && self.opened != Some((page, usual)) {
+            self.close();
+            if !protect(page, usual | PROT_WRITE) {
+                return;
+            }
+            self.opened = Some((page, usual));
+        }
+        // SAFETY: the word is this module's, aligned, and on a page that can be written.
+        unsafe { AtomicU64::from_ptr(address.0 as *mut u64).store(word, Ordering::SeqCst) };
+    }
+
+    fn protection(&self, address: Address) -> Option<i32> {
+        let image = self.image;
+        let mut loads = image.segments(&Mapped, libc::PT_LOAD);
+        let load = loads.find(|load| address - image.start_of(load) < load.p_memsz)?;
+        let is_sealed = image.segments(&Mapped, libc::PT_GNU_RELRO).any(|relro| {
+            let start = image.start_of(&relro);
+            (page_of(start)..page_of(start + relro.p_memsz)).contains(&address.0)
+        });
+        let write = if load.p_flags & libc::PF_W != 0 && !is_sealed { PROT_WRITE } else { 0 };
+        Some(PROT_READ | write | if load.p_flags & libc::PF_X != 0 { PROT_EXEC } else { 0 })
+    }
+
+    fn close(&mut self) {
+        if let Some((page, usual)) = self.opened.take() {
+            protect(page, usual);
         }
     }
+}
+
+impl Drop for Patcher<'_> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn page_of(address: Address) -> u64 {
+    address.0 & !(loaded::page_size() - 1)
+}
+
+fn protect(page: u64, protection: i32) -> bool {
+    // SAFETY: the page is a module's, and keeps every right that it usually has.
+    unsafe { libc::mprotect(page as *mut _, loaded::page_size() as usize, protection) == 0 }
 }
