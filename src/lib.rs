@@ -34,6 +34,7 @@ mod hooks;
 mod hosts;
 mod process;
 mod report;
+mod sorted;
 mod symbols;
 #[cfg(backend)]
 mod sys;

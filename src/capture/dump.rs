@@ -3,8 +3,6 @@
 //! Its one-call writer is not used: it stops the process with SIGSTOP, which the parent sees, and it
 //! copies the whole environment and stacks of any size.
 
-use std::collections::BTreeMap;
-
 use minidump_writer::mem_writer::{
     Buffer, MemoryArrayWriter, MemoryWriter, MemoryWriterError, write_string_to_location,
 };
@@ -18,6 +16,7 @@ use crate::handler::incident::{Incident, Plan};
 use crate::handler::privacy::{self, Secrets};
 use crate::handler::{context, os};
 use crate::process::{self, Address, Module, Process, Thread};
+use crate::sorted::SortedMap;
 use crate::sys::Target;
 use crate::sys::reporter::isolate;
 use crate::unwind::Stack;
@@ -37,7 +36,8 @@ pub(super) struct Dump {
     incident: Incident,
     /// The marked thread first, each with the start of its innermost piece of stack.
     threads: Vec<(Thread, Option<Address>)>,
-    stacks: BTreeMap<Address, Vec<u8>>,
+    /// By address.
+    stacks: Vec<(Address, Vec<u8>)>,
     code: Option<(Address, Vec<u8>)>,
     modules: Vec<Module>,
     os_version: String,
@@ -67,7 +67,7 @@ impl Dump {
         let mut dump = Self {
             incident: *incident,
             threads: Vec::new(),
-            stacks: BTreeMap::new(),
+            stacks: Vec::new(),
             code: None,
             modules: process.modules.to_vec(),
             os_version: target.os_version().unwrap_or_default(),
@@ -112,20 +112,21 @@ impl Dump {
 
     /// Readers drop regions that overlap, so the lower one gives way.
     fn add_stack(&mut self, start: Address, mut bytes: Vec<u8>) {
-        if let Some((&next, _)) = self.stacks.range(start..).next() {
+        let place = self.stacks.partition_point(|&(other, _)| other < start);
+        if let Some(&(next, _)) = self.stacks.get(place) {
             bytes.truncate((next - start) as usize);
         }
         if bytes.is_empty() {
             return;
         }
-        if let Some((&before, earlier)) = self.stacks.range_mut(..start).next_back() {
-            earlier.truncate((start - before) as usize);
+        if let Some((before, earlier)) = self.stacks[..place].last_mut() {
+            earlier.truncate((start - *before) as usize);
         }
-        self.stacks.insert(start, bytes);
+        self.stacks.insert(place, (start, bytes));
     }
 
     pub fn redact(&mut self, secrets: &Secrets, target: &Target, settings: &Settings) {
-        for (&start, bytes) in &mut self.stacks {
+        for &mut (start, ref mut bytes) in &mut self.stacks {
             secrets.blank(bytes);
             if settings.scrub_stacks {
                 let stack = process::mapping_at(&target.mappings, start)
@@ -220,13 +221,9 @@ impl Dump {
     }
 
     fn write_threads(&self, file: &mut Writer) -> Result<()> {
-        let code = self
-            .code
-            .iter()
-            .map(|(start, bytes)| (start, bytes))
-            .filter(|(_, bytes)| !bytes.is_empty());
-        let regions: BTreeMap<_, _> = (self.stacks.iter().chain(code))
-            .map(|(&start, bytes)| {
+        let code = self.code.iter().filter(|(_, bytes)| !bytes.is_empty());
+        let regions: SortedMap<_, _> = (self.stacks.iter().chain(code))
+            .map(|&(start, ref bytes)| {
                 (
                     start,
                     MDMemoryDescriptor {

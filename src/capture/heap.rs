@@ -1,12 +1,12 @@
 //! Reads the tables of [`Allocator`](crate::Allocator) out of a process that may have overwritten them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::mem::offset_of;
 
 use crate::hooks::allocator::table::{DEPTH, FAILURES, Failure, Profile, SAMPLES, Sample, VERSION};
 use crate::process::{Address, Memory};
 use crate::report::{Frame, HeapStack, Report};
+use crate::sorted::{SortedMap, sort_by_key};
 
 /// A report keeps this many of the largest stacks whole...
 const WHOLE_STACKS: usize = 64;
@@ -23,7 +23,7 @@ pub(super) fn read(
     facts: &mut Report,
 ) {
     let crashed = facts.crashed_thread().map(|thread| thread.id);
-    let mut stacks = Stacks::new();
+    let mut stacks = Stacks::default();
     for profile in profiles {
         let field = |offset: usize| memory.read_u64(profile + offset as u64);
         if field(offset_of!(Profile, version)) != Some(VERSION) {
@@ -77,7 +77,7 @@ impl Estimate {
     }
 }
 
-type Stacks = BTreeMap<Vec<Address>, Estimate>;
+type Stacks = SortedMap<Vec<Address>, Estimate>;
 
 /// `None` if the sample cannot be one that the allocator wrote.
 fn read_sample(memory: &dyn Memory, address: Address, stacks: &mut Stacks) -> Option<()> {
@@ -95,7 +95,7 @@ fn read_sample(memory: &dyn Memory, address: Address, stacks: &mut Stacks) -> Op
     }
     let frames =
         (0..depth as usize).map(|index| Address(word(offset_of!(Sample, frames) + 8 * index)));
-    stacks.entry(frames.collect()).or_default().add(Estimate {
+    stacks.get_or_insert_with(frames.collect(), Default::default).add(Estimate {
         bytes: weight,
         allocations: weight as f64 / size as f64,
         // As if samples were independent, which overstates it.
@@ -109,7 +109,7 @@ fn condense(stacks: Stacks) -> Vec<HeapStack> {
     let mut kept = Vec::new();
     let rest = keep_largest(stacks, WHOLE_STACKS, DEPTH, SHORT_DEPTH, &mut kept);
     let rest = keep_largest(rest, SHORT_STACKS, SHORT_DEPTH, 0, &mut kept);
-    kept.sort_by_key(|stack| Reverse(stack.bytes));
+    sort_by_key(&mut kept, |stack| Reverse(stack.bytes));
     kept.extend(rest.into_values().map(|rest| heap_stack(&[], Some("smaller stacks"), rest)));
     kept
 }
@@ -123,8 +123,8 @@ fn keep_largest(
     kept: &mut Vec<HeapStack>,
 ) -> Stacks {
     let mut stacks: Vec<_> = stacks.into_iter().collect();
-    stacks.sort_by_key(|(_, estimate)| Reverse(estimate.bytes));
-    let mut rest = Stacks::new();
+    sort_by_key(&mut stacks, |(_, estimate)| Reverse(estimate.bytes));
+    let mut rest = Stacks::default();
     for (rank, (mut addresses, estimate)) in stacks.into_iter().enumerate() {
         if rank < count {
             let note = match addresses.len() {
@@ -134,7 +134,7 @@ fn keep_largest(
             kept.push(heap_stack(&addresses, note, estimate));
         } else {
             addresses.truncate(next_depth);
-            rest.entry(addresses).or_default().add(estimate);
+            rest.get_or_insert_with(addresses, Default::default).add(estimate);
         }
     }
     rest

@@ -54,8 +54,12 @@ pub(crate) fn path(value: OsString) -> Option<PathBuf> {
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {
     let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let number = text.strip_suffix(unit)?.parse().ok()?;
-    Some((number, unit.trim_start()))
+    let number = text.strip_suffix(unit)?;
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    // `f64`'s own parser would add 20 KB to the library.
+    let digits: u64 = [whole, fraction].concat().parse().ok()?;
+    let scale = 10u64.checked_pow(fraction.len().try_into().ok()?)?;
+    Some((digits as f64 / scale as f64, unit.trim_start()))
 }
 
 #[cfg(test)]
@@ -68,7 +72,8 @@ mod tests {
             assert_eq!(size(text), Ok(4 << 30), "{text}");
         }
         assert_eq!(size("1.5k"), Ok(1536));
-        for text in ["g", "-1g", "4 gigs", "1e9", "1.2.3m", "4g4", "99999999999t", "nan"] {
+        assert_eq!((size(".5k"), size("2.k")), (Ok(512), Ok(2048)));
+        for text in ["g", ".", "-1g", "4 gigs", "1e9", "1.2.3m", "4g4", "99999999999t", "nan"] {
             assert!(size(text).is_err(), "{text}");
         }
     }

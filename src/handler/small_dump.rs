@@ -187,7 +187,7 @@ impl SmallDump {
 
     fn place(&mut self, write: impl FnOnce(&mut Self)) -> Location {
         let padding = self.bytes.len().wrapping_neg() % 8;
-        (0..padding).for_each(|_| self.bytes.push(&[0]));
+        self.bytes.push([0; 8].get(..padding).unwrap_or_default());
         let offset = self.bytes.len();
         write(self);
         [self.bytes.len().wrapping_sub(offset) as u32, offset as u32]

@@ -30,6 +30,8 @@ impl<const N: usize> Text<N> {
         self.write_fmt(arguments).ok();
     }
 
+    // Inlined at its 150 calls, it would add 30 KB to the library.
+    #[inline(never)]
     pub fn push(&mut self, bytes: &[u8]) {
         self.fill(bytes.len(), |room| copy(room, bytes));
     }

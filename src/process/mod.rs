@@ -18,6 +18,13 @@ pub(crate) use memory::Memory;
 pub(crate) use regions::Regions;
 pub(crate) use registers::{Arch, Registers};
 
+/// Whether this build reads other machines' dumps and files. A library alone reads only its own process,
+/// and is smaller for it.
+const READS_FOREIGN: bool = cfg!(any(feature = "cli", test));
+pub(crate) const READS_MACH_O: bool = READS_FOREIGN || cfg!(backend = "macos");
+pub(crate) const READS_X86_64: bool = READS_FOREIGN || cfg!(target_arch = "x86_64");
+pub(crate) const READS_AARCH64: bool = READS_FOREIGN || cfg!(target_arch = "aarch64");
+
 /// Threads, modules and memory at one instant.
 pub(crate) struct Process<'a> {
     pub arch: Arch,

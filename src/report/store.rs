@@ -8,6 +8,8 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
+use crate::sorted::sort_by;
+
 pub(crate) const DUMP: &str = "crash.dmp";
 pub(crate) const SUMMARY: &str = "summary.txt";
 pub(crate) const JSON: &str = "report.json";
@@ -52,7 +54,7 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
         return;
     }
 
-    reports.sort_unstable();
+    sort_by(&mut reports, Ord::cmp);
     // The latest stays too, or two processes that crash together could delete each other's.
     reports.pop();
     let (mut seen, mut repeats, mut firsts) = (Vec::new(), Vec::new(), Vec::new());

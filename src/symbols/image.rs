@@ -13,6 +13,7 @@ use object::{
 
 use super::compression;
 use super::table::SymbolTable;
+use crate::process::READS_MACH_O;
 
 pub(super) type Elf<'a> = ElfFile64<'a, LittleEndian>;
 pub(super) type MachO<'a> = MachOFile64<'a, LittleEndian>;
@@ -76,7 +77,7 @@ impl Image {
                     ..Self::describe(path, bytes, &file)
                 })
             }
-            Ok(FileKind::MachO64) => {
+            Ok(FileKind::MachO64) if READS_MACH_O => {
                 let file = MachO::parse(bytes).map_err(damaged)?;
                 let text = file.segments().find(|segment| segment.name() == Ok(Some("__TEXT")));
                 let base = text.map_or(0, |segment| segment.address());
@@ -200,6 +201,7 @@ fn architectures(bytes: &[u8]) -> Vec<&[u8]> {
         arches.iter().filter_map(|arch| arch.data(bytes).ok()).collect()
     }
     let universal = match FileKind::parse(bytes) {
+        _ if !READS_MACH_O => Ok(Vec::new()),
         Ok(FileKind::MachOFat32) => MachOFatFile32::parse(bytes).map(|f| slices(f.arches(), bytes)),
         Ok(FileKind::MachOFat64) => MachOFatFile64::parse(bytes).map(|f| slices(f.arches(), bytes)),
         _ => Ok(Vec::new()),
@@ -209,8 +211,8 @@ fn architectures(bytes: &[u8]) -> Vec<&[u8]> {
 
 fn identity(bytes: &[u8]) -> Option<(&'static str, Vec<u8>)> {
     let elf = Elf::parse(bytes).map(|file| (file.architecture(), build_id(&file)));
-    let mach_o = |_| MachO::parse(bytes).map(|file| (file.architecture(), build_id(&file)));
-    let (architecture, id) = elf.or_else(mach_o).ok()?;
+    let mach_o = || MachO::parse(bytes).map(|file| (file.architecture(), build_id(&file))).ok();
+    let (architecture, id) = elf.ok().or_else(|| if READS_MACH_O { mach_o() } else { None })?;
     let name = match architecture {
         Architecture::Aarch64 => "arm64",
         Architecture::X86_64 => "x86_64",

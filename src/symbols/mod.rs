@@ -17,7 +17,7 @@ mod standalone;
 mod table;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -37,6 +37,7 @@ pub(crate) use {
 };
 
 use crate::process::{Address, Module};
+use crate::sorted::SortedMap;
 
 /// One function at an address. Inlining makes several.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,7 +49,7 @@ pub(crate) struct Symbol {
 }
 
 /// How much work a lookup may do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Detail {
     /// The symbol table only: quick at any size.
     Names,
@@ -68,13 +69,13 @@ pub(crate) struct Symbolizer {
     search: Rc<Search>,
     deadline: Option<Instant>,
     without_file: Option<NameOf>,
-    modules: RefCell<BTreeMap<(Address, PathBuf), Rc<Known>>>,
+    modules: RefCell<SortedMap<(Address, PathBuf), Rc<Known>>>,
 }
 
 /// A module that has been asked about. Threads share most of their frames, so answers are kept.
 struct Known {
     lookup: Lookup,
-    answers: RefCell<BTreeMap<(Address, Detail), Vec<Symbol>>>,
+    answers: RefCell<HashMap<(Address, Detail), Vec<Symbol>>>,
 }
 
 impl Symbolizer {
@@ -150,7 +151,7 @@ impl Symbolizer {
             })
         };
         let key = (module.base, module.path.clone());
-        self.modules.borrow_mut().entry(key).or_insert_with(new).clone()
+        self.modules.borrow_mut().get_or_insert_with(key, new).clone()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the process has at a code address. Answers are kept, since threads share most of them.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::RawFrame;
@@ -34,7 +34,7 @@ pub(super) struct Code<'a> {
     /// One for each module.
     tables: Vec<OnceCell<Option<Box<Tables<'a>>>>>,
     /// By pc, and whether the frame was interrupted there.
-    rules: RefCell<BTreeMap<(Address, bool), Rc<Rule>>>,
+    rules: RefCell<HashMap<(Address, bool), Rc<Rule>>>,
     scratch: RefCell<Scratch>,
     pub framehop_caches: RefCell<Caches>,
 }

@@ -16,23 +16,26 @@ use super::hop::Core;
 use super::row::Row;
 use super::tables::Slice;
 use super::window::Window;
-use crate::process::{Address, Arch, Module};
+use crate::process::{Address, Arch, Module, READS_AARCH64, READS_X86_64};
 
 /// framehop's stack of remembered states has four places, two of which may be taken already.
 pub(crate) const MOST_REMEMBERED: i32 = 2;
 
+/// Stage 0's, so that the two share one copy of framehop's code.
+type Policy = framehop::MustNotAllocateDuringUnwind;
+
 /// One module's tables, in framehop's hands.
 #[derive(Clone)]
 pub(super) enum Framehop {
-    X86_64(Rc<UnwinderX86_64<Bytes>>),
-    Aarch64(Rc<UnwinderAarch64<Bytes>>),
+    X86_64(Rc<UnwinderX86_64<Bytes, Policy>>),
+    Aarch64(Rc<UnwinderAarch64<Bytes, Policy>>),
 }
 
 /// framehop's rules for the addresses it has seen, shared by all modules and threads.
 #[derive(Default)]
 pub(super) struct Caches {
-    x86_64: Option<CacheX86_64>,
-    aarch64: Option<CacheAarch64>,
+    x86_64: Option<CacheX86_64<Policy>>,
+    aarch64: Option<CacheAarch64<Policy>>,
 }
 
 /// framehop's rule for one address. Offsets are from the caller's sp, which is `size` above sp or fp.
@@ -149,18 +152,19 @@ impl Framehop {
         };
         let read = &mut |address| read(address).ok_or(());
         let (pc, sp, fp) = match self {
-            Self::X86_64(unwinder) => {
+            Self::X86_64(unwinder) if READS_X86_64 => {
                 let mut registers = UnwindRegsX86_64::new(frame.pc.0, frame.sp.0, frame.fp.0);
                 let cache = caches.x86_64.get_or_insert_default();
                 let pc = unwinder.unwind_frame(address, &mut registers, cache, read).ok()??;
                 (pc, registers.sp(), registers.bp())
             }
-            Self::Aarch64(unwinder) => {
+            Self::Aarch64(unwinder) if READS_AARCH64 => {
                 let mut registers = UnwindRegsAarch64::new(link, frame.sp.0, frame.fp.0);
                 let cache = caches.aarch64.get_or_insert_default();
                 let pc = unwinder.unwind_frame(address, &mut registers, cache, read).ok()??;
                 (pc, registers.sp(), registers.fp())
             }
+            _ => return None,
         };
         Some(Core { pc: Address(pc), sp: Address(sp), fp: Address(fp) })
     }

@@ -11,7 +11,8 @@ use super::elf::{self, Image, Section};
 use super::mach_o::{Compact, Found};
 use super::ordinary::Framehop;
 use super::row::{Row, Scratch};
-use crate::process::{Address, Arch, Memory, Module};
+use crate::process::{Address, Arch, Memory, Module, READS_MACH_O};
+use crate::sorted::sort_by;
 use crate::symbols::Symbolizer;
 
 pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
@@ -51,6 +52,7 @@ impl<'a> Tables<'a> {
     ) -> Option<Self> {
         let (image, compact) = match Image::open(module, files.binary(module), memory) {
             Some(image) => (image, None),
+            None if !READS_MACH_O => return None,
             None => Compact::open(arch, module, files.binary(module), memory)
                 .map(|(image, compact)| (image, Some(compact)))?,
         };
@@ -66,7 +68,7 @@ impl<'a> Tables<'a> {
 
     pub fn row(&self, address: Address, interrupted: bool, scratch: &mut Scratch) -> Option<Row> {
         let linked = self.image.linked(address)?;
-        if let Some(compact) = &self.compact {
+        if READS_MACH_O && let Some(compact) = &self.compact {
             return match compact.find(&self.image, linked, interrupted)? {
                 Found::Row(row) => Some(row),
                 Found::Dwarf(offset) => {
@@ -188,6 +190,6 @@ fn starts<'s, T: UnwindSection<Slice<'s>>>(table: &T, bases: &BaseAddresses) -> 
             starts.push((entry.initial_address(), entry.offset()));
         }
     }
-    starts.sort_unstable();
+    sort_by(&mut starts, Ord::cmp);
     starts
 }

@@ -32,10 +32,11 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
             ..ProcessFacts::default()
         },
         threads: threads(dump, crashed.unwrap_or(0)),
-        annotations: annotations(dump),
+        annotations: annotations(dump).into_iter().collect(),
         versions: [("os", os.trim()), ("cpu", dump.arch.name())]
+            .into_iter()
             .map(|(k, v)| (k.into(), v.into()))
-            .into(),
+            .collect(),
         ..Report::default()
     };
     if crashed.is_none() {

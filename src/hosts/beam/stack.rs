@@ -1,6 +1,6 @@
 //! The calls on an Erlang stack, found as `process_info(Pid, current_stacktrace)` finds them.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::ops::Range;
 
 use super::code::Code;
@@ -37,7 +37,7 @@ pub(super) fn walk(
 
 /// No term has two clear low bits, so such a word in loaded code is a return address.
 fn frames(code: &mut Code<'_>, stack: &[u64]) -> Vec<Frame> {
-    let mut known = BTreeMap::new();
+    let mut known = HashMap::new();
     let mut calls = Vec::new();
     for &word in stack.iter().filter(|&word| word & 3 == 0) {
         let resolve = || code.caller(Address(word));

@@ -3,7 +3,7 @@
 //! The layouts are those of `Core.Context`, `Command.Context`, `Term.Context`, `FileMap`, `Syntax`
 //! and `SourceInfo` in Lean 4.33.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::objects::{Object, words};
@@ -29,7 +29,7 @@ pub(super) struct Elaboration {
 
 impl Elaboration {
     pub fn read(memory: &dyn Memory, frames: &[RawFrame]) -> Self {
-        let mut seen = BTreeSet::new();
+        let mut seen = HashSet::new();
         let slots = frames.windows(2).flat_map(|pair| {
             words(memory, pair[0].sp, (pair[1].sp - pair[0].sp).min(SEARCHED_PER_FRAME))
         });

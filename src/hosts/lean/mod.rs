@@ -13,7 +13,6 @@ mod objects;
 mod runtime;
 mod weave;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -27,6 +26,7 @@ use self::weave::{Woven, weave};
 use super::Scene;
 use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
+use crate::sorted::SortedMap;
 use crate::symbols::Symbolizer;
 
 /// The function that prints `INTERNAL PANIC` and calls `exit(1)`.
@@ -88,7 +88,7 @@ pub(super) struct Findings {
     interpreter: Option<Range<Address>>,
     file: Option<String>,
     death: Option<Death>,
-    threads: BTreeMap<u64, ThreadFindings>,
+    threads: SortedMap<u64, ThreadFindings>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 //!
 //! The unwinder folds by address, and to it every interpreted call looks the same.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::slice;
 
@@ -64,7 +64,7 @@ pub(super) fn weave(
         frames,
         entries: &calls.entries,
         read_name,
-        names: BTreeMap::new(),
+        names: HashMap::new(),
         woven,
         written: 0,
     };
@@ -88,7 +88,7 @@ struct Loom<'a> {
     frames: &'a [RawFrame],
     entries: &'a [Option<Entry>],
     read_name: &'a dyn Fn(u64) -> Option<Function>,
-    names: BTreeMap<u64, Option<Function>>,
+    names: HashMap<u64, Option<Function>>,
     woven: Woven,
     /// How many of `frames` have been written at least once.
     written: usize,

@@ -42,6 +42,7 @@ impl Page {
     }
 
     /// Starts a line.
+    #[inline(never)]
     pub fn line(&mut self, style: Style, text: &str) -> &mut Self {
         if let Some(section) = self.sections.last_mut() {
             section.lines.push(Vec::new());

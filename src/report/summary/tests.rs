@@ -54,7 +54,8 @@ fn null_write() -> Report {
     report
         .hosts
         .push(HostFacts { name: "beam".into(), facts: vec![Fact::new("otp_release", "29")] });
-    report.memory.resident = [("anonymous".into(), 40 << 20), ("file".into(), 9 << 20)].into();
+    report.memory.resident =
+        [("anonymous".into(), 40 << 20), ("file".into(), 9 << 20)].into_iter().collect();
     report.modules.push(Module {
         name: NIF.into(),
         path: format!("/app/priv/{NIF}"),

@@ -11,7 +11,7 @@ mod split;
 mod units;
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -75,7 +75,7 @@ pub(super) struct DebugInfo {
     pub lost_split_file: OnceCell<PathBuf>,
     /// The first reason why a unit could not be read.
     pub damage: OnceCell<gimli::Error>,
-    cache: RefCell<BTreeMap<usize, Rc<CodeUnit>>>,
+    cache: RefCell<HashMap<usize, Rc<CodeUnit>>>,
     cache_size: Cell<usize>,
 }
 

@@ -1,7 +1,7 @@
 //! The units of one file, each parsed when it is first needed.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use gimli::{DebugInfoOffset, SectionId, UnitOffset};
@@ -34,7 +34,7 @@ pub(super) struct Units {
     pub shared: Option<Box<Units>>,
     /// Where each unit ends, for as many as have been stepped over.
     ends: RefCell<Vec<usize>>,
-    parsed: RefCell<BTreeMap<usize, Rc<Unit>>>,
+    parsed: RefCell<HashMap<usize, Rc<Unit>>>,
 }
 
 impl Units {

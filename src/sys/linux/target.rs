@@ -16,6 +16,7 @@ use crate::handler::notes::read_value;
 use crate::handler::{modules, os, signals};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
 use crate::report::Rung;
+use crate::sorted::sort_by_key;
 
 pub(crate) struct Target {
     memory: Cached,
@@ -74,7 +75,7 @@ impl Target {
                     .collect()
             }
         };
-        target.modules.sort_by_key(|module| module.base);
+        sort_by_key(&mut target.modules, |module| module.base);
         Some(target)
     }
 

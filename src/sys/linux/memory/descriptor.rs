@@ -37,6 +37,7 @@ impl Kept {
     }
 
     /// `None` once the host has closed it.
+    #[inline(never)]
     pub fn get(&self) -> Option<ManuallyDrop<File>> {
         let (fd, identity) = self.0?;
         // SAFETY: the command takes no argument and changes nothing.
