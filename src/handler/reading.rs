@@ -10,6 +10,7 @@ use crate::unwind::{MOST_REMEMBERED, Numbers};
 #[derive(PartialEq, Eq)]
 pub(super) enum Reading {
     Exact,
+    /// It follows the frame pointer, without saying so.
     Guess,
     /// An expression jumps backwards, and framehop puts no limit on a loop.
     Endless,

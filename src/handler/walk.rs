@@ -7,6 +7,7 @@ use once_cell::sync::OnceCell;
 
 use super::cpu;
 use super::guard::{self, OwnMemory};
+use super::reading::Reading;
 use super::tables::Tables;
 use crate::process::{Address, Memory, Registers};
 
@@ -54,27 +55,29 @@ impl Trace {
 
     fn extend(&mut self, walker: &Walker, registers: &Registers) {
         let read = |address| OwnMemory.read_u64(address);
-        let tables = |address| walker.tables.iter().find(|tables| tables.code.contains(&address));
-        let is_covered = |address| tables(address).and_then(|it| it.covers(address)).is_some();
-        let is_endless = |address| tables(address).is_some_and(|it| it.is_endless(address));
+        let reading = |address| {
+            walker.tables.iter().find(|tables| tables.code.contains(&address))?.reading(address)
+        };
         let mut state = cpu::unwind_registers(registers);
         let mut frame = Some(FrameAddress::from_instruction_pointer(registers.pc().0));
         if OwnMemory.read_u32(registers.pc()).is_none()
             && let Some((caller, restored)) = cpu::undo_call(registers, read)
         {
             (state, frame) = (restored, FrameAddress::from_return_address(caller));
-            self.push(caller, is_covered(caller.wrapping_sub(1)));
+            self.push(caller, reading(caller.wrapping_sub(1)) == Some(Reading::Exact));
         }
         // SAFETY: it is this thread's turn to report, so no other has the cache.
         let cache = unsafe { &mut *walker.cache.get() };
-        while let Some(callee) = frame.filter(|_| self.len < MOST_FRAMES)
-            && !is_endless(callee.address_for_lookup())
-        {
+        while let Some(callee) = frame.filter(|_| self.len < MOST_FRAMES) {
+            let reading = reading(callee.address_for_lookup());
+            if reading == Some(Reading::Endless) {
+                break;
+            }
             let mut read_stack = |address| read(Address(address)).ok_or(());
             let caller = walker.unwinder.unwind_frame(callee, &mut state, cache, &mut read_stack);
             frame = caller.ok().flatten().and_then(FrameAddress::from_return_address);
             if let Some(caller) = frame {
-                self.push(caller.address(), is_covered(callee.address_for_lookup()));
+                self.push(caller.address(), reading == Some(Reading::Exact));
             }
         }
     }

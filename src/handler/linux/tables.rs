@@ -27,17 +27,8 @@ impl Tables {
         }
     }
 
-    /// Whether framehop unwinds exactly here. Elsewhere it follows the frame pointer without saying so.
-    pub fn covers(&self, address: u64) -> Option<()> {
-        (self.reading(address)? == Reading::Exact).then_some(())
-    }
-
-    /// Whether framehop might never return from unwinding here.
-    pub fn is_endless(&self, address: u64) -> bool {
-        self.reading(address) == Some(Reading::Endless)
-    }
-
-    fn reading(&self, address: u64) -> Option<Reading> {
+    /// `None` where no table covers `address`.
+    pub(in crate::handler) fn reading(&self, address: u64) -> Option<Reading> {
         let bases = BaseAddresses::default()
             .set_eh_frame_hdr(self.eh_frame_hdr.as_ptr() as u64)
             .set_eh_frame(self.eh_frame.as_ptr() as u64);

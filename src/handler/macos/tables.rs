@@ -31,17 +31,8 @@ impl Tables {
         }
     }
 
-    /// Whether framehop unwinds exactly here. Elsewhere it guesses without saying so.
-    pub fn covers(&self, address: u64) -> Option<()> {
-        (self.reading(address)? == Reading::Exact).then_some(())
-    }
-
-    /// Whether framehop might never return from unwinding here.
-    pub fn is_endless(&self, address: u64) -> bool {
-        self.reading(address) == Some(Reading::Endless)
-    }
-
-    fn reading(&self, address: u64) -> Option<Reading> {
+    /// `None` where no table covers `address`.
+    pub(in crate::handler) fn reading(&self, address: u64) -> Option<Reading> {
         let entry = compact::entry(self.unwind_info, address.wrapping_sub(self.code.start) as u32)?;
         match entry.in_eh_frame(ARCH) {
             Some(offset) => Reading::of(self.eh_frame?, offset, address),
