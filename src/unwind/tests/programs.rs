@@ -42,14 +42,13 @@ fn ten_thousand_random_stacks_agree_with_libgcc() {
         return;
     };
     let sampler = tools.compile("sampler.so", &["-shared", "-fPIC", "-Wl,-z,now", "sampler.c"]);
-    let (mut same, mut longer, mut different) = (0, 0, 0);
-    for (program, arguments) in programs {
-        let mut wanted = SAMPLES_EACH;
-        while wanted > 0 {
+    let (mut same, mut different, mut set_aside) = (0, 0, 0);
+    for (index, (program, arguments)) in programs.into_iter().enumerate() {
+        while let wanted @ 1.. = (index + 1) * SAMPLES_EACH - same - different {
             let run = Run::new(&program).args(&arguments).env("LD_PRELOAD", &sampler);
             let recording = Recording::of(tools.arch, run.env("SAMPLE_COUNT", wanted.to_string()));
             assert!(!recording.samples.is_empty(), "{} was never sampled", program.display());
-            wanted -= recording.samples.len();
+            let executable = recording.modules[0].range();
             recording.unwinding(|walker| {
                 for sample in &recording.samples {
                     let stack = walker.walk(sample);
@@ -58,18 +57,18 @@ fn ten_thousand_random_stacks_agree_with_libgcc() {
                         same += 1;
                         continue;
                     }
-                    // libgcc stops at code that has no table.
+                    // libgcc stops at code that has no table, so it cannot judge what lies beyond.
+                    let gave_up = !executable.contains(sample.truth.last().unwrap());
                     let went_on = ours.starts_with(&sample.truth) && has_guess(&stack);
-                    *if went_on { &mut longer } else { &mut different } += 1;
+                    *if gave_up && went_on { &mut set_aside } else { &mut different } += 1;
                     let (ours, theirs) =
                         (recording.describe(&ours), recording.describe(&sample.truth));
                     println!("  ours: {ours:?}\nlibgcc: {theirs:?}");
                 }
             });
+            assert!(set_aside < SAMPLES_EACH, "libgcc cannot unwind {}", program.display());
         }
     }
-    println!(
-        "{same} the same, {longer} go on by a guess where libgcc stops, {different} different"
-    );
-    assert!(different <= 10 && same >= 9900);
+    println!("{same} the same, {different} different; libgcc gave up on {set_aside} more");
+    assert!(1000 * same >= 999 * (same + different), "fewer than 99.9% agree");
 }
