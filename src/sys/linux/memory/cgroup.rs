@@ -202,9 +202,10 @@ impl Cgroup {
                 (held, sum(stat, &["total_swap"]), field(stat, "total_rss")?, level.swap_limit)
             }
         };
-        let limit = (limit + swapped + swap_room).min(swap_limit.unwrap_or(u64::MAX));
-        let headroom = limit.saturating_sub(held + swapped);
-        Some(Reading { limit, headroom, anonymous: anonymous + swapped, charged })
+        let limit = limit.saturating_add(swapped).saturating_add(swap_room);
+        let limit = limit.min(swap_limit.unwrap_or(u64::MAX));
+        let headroom = limit.saturating_sub(held).saturating_sub(swapped);
+        Some(Reading { limit, headroom, anonymous: anonymous.saturating_add(swapped), charged })
     }
 
     /// A level's name as `/proc/<pid>/cgroup` would give it.

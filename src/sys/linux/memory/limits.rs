@@ -70,9 +70,10 @@ impl Limits {
         self.has_swap = swap > 0;
         let mut readings = [None; SCOPES];
         readings[0] = field(meminfo, "MemAvailable").map(|available| Reading {
-            limit: sum(meminfo, &["MemTotal"]) + swap,
-            headroom: available + free_swap,
-            anonymous: sum(meminfo, &["AnonPages"]) + swap.saturating_sub(free_swap),
+            limit: sum(meminfo, &["MemTotal", "SwapTotal"]),
+            headroom: available.saturating_add(free_swap),
+            anonymous: sum(meminfo, &["AnonPages", "SwapTotal"])
+                .saturating_sub(free_swap.min(swap)),
             charged: 0,
         });
         if let Some(cgroup) = &mut self.cgroup {
