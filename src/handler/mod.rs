@@ -1,6 +1,6 @@
 //! Everything that runs inside a signal handler: no heap, no lock, no panic.
 //!
-//! The lints below refuse the ways to panic, and `tests/signal_safety.rs` watches a real crash for
+//! The lints below refuse the ways to panic, and `tests/no_harm.rs` watches a real crash for
 //! allocations and system calls. Healthy code may call in here; nothing in here calls out, except
 //! for the plain data types of `process`, `config` and `report`.
 #![cfg_attr(

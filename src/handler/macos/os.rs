@@ -1,6 +1,6 @@
 //! System calls, through libSystem: macOS has no stable way to make them directly.
 //!
-//! Where we stand in for a function, its private twin is called, which no module's import names.
+//! Where we stand in for a function, its private twin is called, whose import is left alone.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;

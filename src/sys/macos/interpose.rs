@@ -3,7 +3,7 @@
 //! dyld only interposes for libraries that were there at launch. So each import that is bound to one
 //! of them is changed, in the modules that are loaded now and in each later one before it starts.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -16,32 +16,34 @@ use crate::handler::{dispositions, mach, signal_stacks};
 use crate::hooks::exit;
 use crate::process::Address;
 
-/// Each real function, and the one that stands in for it.
-static SWAPS: OnceCell<[(usize, usize); 5]> = OnceCell::new();
+/// Each function's name and address, and the one that stands in for it.
+static SWAPS: OnceCell<[(&CStr, usize, usize); 5]> = OnceCell::new();
 
 pub(crate) fn install() {
     unsafe extern "C" {
         fn _Exit(status: i32) -> !;
         fn _dyld_register_func_for_add_image(callback: extern "C" fn(Address, isize));
     }
-    let pairs: [(*const (), *const ()); 5] = [
-        (libc::sigaction as _, dispositions::host_sigaction as _),
-        (libc::signal as _, dispositions::host_signal as _),
-        (libc::sigaltstack as _, signal_stacks::host_sigaltstack as _),
-        (libc::_exit as _, exit::host_exit_now as _),
-        (_Exit as _, exit::host_exit_now as _),
+    let swaps: [(_, *const (), *const ()); 5] = [
+        (c"sigaction", libc::sigaction as _, dispositions::host_sigaction as _),
+        (c"signal", libc::signal as _, dispositions::host_signal as _),
+        (c"sigaltstack", libc::sigaltstack as _, signal_stacks::host_sigaltstack as _),
+        (c"_exit", libc::_exit as _, exit::host_exit_now as _),
+        (c"_Exit", _Exit as _, exit::host_exit_now as _),
     ];
-    let swaps = SWAPS.get_or_init(|| pairs.map(|(real, ours)| (real as usize, ours as usize)));
-    dispositions::REAL_SIGACTION.store(swaps[0].0, SeqCst);
-    dispositions::REAL_SIGNAL.store(swaps[1].0, SeqCst);
+    let swaps = SWAPS.get_or_init(|| swaps.map(|(name, real, ours)| (name, real as _, ours as _)));
+    dispositions::REAL_SIGACTION.store(swaps[0].1, SeqCst);
+    dispositions::REAL_SIGNAL.store(swaps[1].1, SeqCst);
     // SAFETY: our library is never unloaded. dyld calls this for the images that it has already, too.
     unsafe { _dyld_register_func_for_add_image(on_image) };
 }
 
 extern "C" fn on_image(header: Address, _slide: isize) {
     if let Some(image) = Image::at(&Mapped, header).filter(|image| !image.is_in_cache) {
-        rebind(&image, |bound, _| {
-            SWAPS.get()?.iter().find(|swap| swap.0 == bound).map(|swap| swap.1)
+        // The address alone will not do. A private twin, which our stand-in calls, can be another
+        // name for the same code (XNU, libsyscall/xcodescripts/create-syscalls.pl).
+        rebind(&image, |name, bound| {
+            SWAPS.get()?.iter().find(|swap| (swap.0, swap.1) == (name, bound)).map(|swap| swap.2)
         });
     }
 }
@@ -61,20 +63,20 @@ pub(crate) fn module_defining(name: &CStr) -> Option<Image> {
 
 /// Stores what `replace` gives for the name of each of a module's imports. It allocates nothing.
 pub(crate) fn rebind_by_name(image: &Image, replace: impl Fn(&CStr) -> Option<usize>) {
-    rebind(image, |_, name| {
-        // SAFETY: it is in the image's own table of strings.
-        let name = unsafe { CStr::from_ptr(name.0 as *const _) };
-        replace(CStr::from_bytes_with_nul(name.to_bytes_with_nul().strip_prefix(b"_")?).ok()?)
-    });
+    rebind(image, |name, _| replace(name));
 }
 
-/// Offers each import's address, and that of its name, to `replace`.
-fn rebind(image: &Image, replace: impl Fn(usize, Address) -> Option<usize>) {
-    for (address, name) in Symbols::of(&Mapped, image).into_iter().flat_map(Symbols::imports) {
-        // SAFETY: it is an aligned pointer in a loaded segment.
-        let bound = unsafe { (address.0 as *const usize).read_volatile() };
-        if let Some(replacement) = replace(bound, name) {
-            overwrite(address, replacement);
+/// Offers the name of each import, and the address that it is bound to, to `replace`.
+fn rebind(image: &Image, replace: impl Fn(&CStr, usize) -> Option<usize>) {
+    for (slot, name) in Symbols::of(&Mapped, image).into_iter().flat_map(Symbols::imports) {
+        // SAFETY: the slot is an aligned pointer in a loaded segment, and the name is a C string in
+        // the image's own table, so one that starts with an underscore has more.
+        let replacement = unsafe {
+            let (name, bound) = (name.0 as *const c_char, (slot.0 as *const usize).read_volatile());
+            (*name as u8 == b'_').then(|| replace(CStr::from_ptr(name.add(1)), bound))
+        };
+        if let Some(replacement) = replacement.flatten() {
+            overwrite(slot, replacement);
         }
     }
 }

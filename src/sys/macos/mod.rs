@@ -1,4 +1,4 @@
-//! macOS 12 and later. It has been compiled, and never run: see docs/platforms.md.
+//! macOS 12 and later. It has been compiled and linked, and never run: see docs/platforms.md.
 
 pub(crate) mod alt_stacks;
 pub(crate) mod interpose;
