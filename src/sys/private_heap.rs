@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::interpose;
 use crate::handler::guard::OwnMemory;
+use crate::handler::notes::read_value;
 use crate::handler::os;
 use crate::process::{Address, Memory};
 
@@ -83,9 +84,18 @@ fn small_block(size: usize) -> Option<usize> {
 
 /// `None` for memory that is not ours.
 unsafe fn header(allocation: *mut c_void) -> Option<Header> {
-    // SAFETY: the heaps that we replace keep a header below each allocation too.
-    let header =
-        (!allocation.is_null()).then(|| unsafe { allocation.cast::<Header>().sub(1).read() })?;
+    /// No page is smaller.
+    const PAGE: usize = 4096;
+    let below = allocation.cast::<Header>().wrapping_sub(1);
+    // SAFETY: a header is integers only. A heap that keeps none, as that of macOS, may have no page
+    // below an allocation; anywhere else these bytes share its page.
+    let header = unsafe {
+        match allocation as usize % PAGE {
+            _ if allocation.is_null() => return None,
+            ..16 => read_value(&OwnMemory, Address::of(below))?,
+            _ => below.read(),
+        }
+    };
     (header.seal == seal(allocation as usize)).then_some(header)
 }
 
