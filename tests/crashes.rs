@@ -105,13 +105,18 @@ const IN_C: &[Death] = &[
     ),
 ];
 
+/// Its `free` faults, and has no message.
+const DOUBLE_FREE_IN_MUSL: &Death =
+    &("double_free", SIGSEGV, "segfault", "", &["step_double_free", "main"]);
+
 fn check(run: harness::Run, &(step, signal, kind, message, calls): &Death) {
     let outcome = run.finish();
     let report = outcome.report();
     assert_eq!((outcome.ending, report.kind()), (Signal(signal), kind), "{step}");
     assert!(report.message().contains(message), "{step}: {}", report.message());
     report.assert_calls(calls);
-    assert_eq!(report.frame(calls[0])["guess"], false, "{step}");
+    let is_above_musl = hosts::is_musl() && report.frames()[0]["module"] == "libc.so";
+    assert_eq!(report.frame(calls[0])["guess"], is_above_musl, "{step}");
     let first_lines: String = report.summary.lines().take(10).collect();
     assert!(
         first_lines.contains(message) && first_lines.contains(calls[0]),
@@ -132,9 +137,13 @@ fn each_death_in_an_executable_is_reported() {
 
 #[test]
 fn each_death_in_a_library_is_reported() {
+    let in_this_library = |death: &'static Death| match death.0 {
+        "double_free" if hosts::is_musl() => DOUBLE_FREE_IN_MUSL,
+        _ => death,
+    };
     IN_RUST
         .iter()
-        .chain(IN_C)
+        .chain(IN_C.iter().map(in_this_library))
         .for_each(|death| check(host(&format!("load init {}", death.0)), death));
 }
 
@@ -153,7 +162,10 @@ fn an_inlined_function_has_its_exact_line() {
         .position(|line| line.contains("The faulting line"));
     assert_eq!(top["line"], line.unwrap() + 1);
     assert_eq!(report.summary.contains("// The faulting line."), !source.is_empty());
-    assert_eq!((report.missing().as_str(), &report.json["written_by"]), ("", &"exec".into()));
+    assert_eq!(report.json["written_by"], "exec");
+    let is_stripped =
+        |entry: &str| hosts::is_musl() && entry.starts_with("names and lines in libc.so");
+    assert!(report.missing().lines().all(is_stripped), "{}", report.missing());
 }
 
 #[test]
@@ -169,9 +181,10 @@ fn overflow_is_caught_on_every_kind_of_thread() {
         [("overflow", ["descend"].as_slice()), ("mutual_overflow", &["ping", "pong"])]
     {
         let runs = in_library.iter().map(|steps| (host(&steps.replace('X', recursion)), SIGSEGV));
-        // Rust's own handler gets its say, and aborts.
-        let in_executable = ["init X", "init on_thread=X"]
-            .map(|steps| (executable(&steps.replace('X', recursion)), SIGABRT));
+        // Rust's own handler gets its say, and aborts. With musl it knows no guard of the first thread.
+        let on_first_thread = if hosts::is_musl() { SIGSEGV } else { SIGABRT };
+        let in_executable = [("init X", on_first_thread), ("init on_thread=X", SIGABRT)]
+            .map(|(steps, signal)| (executable(&steps.replace('X', recursion)), signal));
         for (run, signal) in runs.chain(in_executable) {
             let outcome = run.finish();
             let report = outcome.report();
@@ -213,6 +226,7 @@ fn every_thread_has_frames() {
     let idle =
         report.threads().iter().filter(|thread| thread["frames"].to_string().contains("\"idle\""));
     assert_eq!((idle.count(), report.host_threads()), (5, 6));
+    assert!(!(hosts::is_musl() && report.missing().contains("outer frames")), "{}", report.summary);
 }
 
 #[test]

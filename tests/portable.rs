@@ -9,14 +9,14 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use harness::Ending::{Exit, Signal};
-use harness::{Outcome, Run, build};
+use harness::{Outcome, Run, build, hosts};
 use libc::{SIGABRT, SIGBUS, SIGSEGV};
 
 const SECRET: &str = "hunter2-is-the-password";
 
 static HOST: LazyLock<PathBuf> = LazyLock::new(|| {
     let host = build::fixture("victim").with_file_name("portable_host");
-    if std::env::var_os("LASTGASP_TEST_MUSL").is_none() {
+    if !hosts::is_musl() {
         build::compile("tests/fixtures/portable_host.c", &host, &["-ldl"]);
     }
     host
@@ -74,6 +74,14 @@ fn a_failed_assertion_has_its_text() {
     assert_eq!((outcome.ending, report.kind()), (Signal(SIGABRT), "abort"));
     assert!(report.message().contains("strlen(text) == 42"), "{}", report.summary);
     report.assert_calls(&["check_length", "main"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_corrupt_heap_is_called_so() {
+    let report = run("load init overrun").report();
+    assert!(report.message().contains("corrupt"), "{}", report.summary);
+    report.assert_calls(&["overrun", "main"]);
 }
 
 #[test]

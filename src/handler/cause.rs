@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::process::{Address, Memory, Registers};
+use crate::process::{Address, Arch, Memory, Registers};
 use crate::report::Kind;
 
 /// A signal as the kernel described it. Numbers and codes are Linux's.
@@ -98,6 +98,8 @@ pub(crate) struct Cause {
     pc: Address,
     sp: Address,
     stack: StackState,
+    /// Whether the instruction is x86's `hlt`.
+    halts: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,7 +114,11 @@ impl Cause {
         let touches_memory = fault.is_synchronous() && matches!(fault.signal, SIGSEGV | SIGBUS);
         let stack =
             if touches_memory { stack_state(fault, registers, memory) } else { StackState::Sound };
-        Self { fault: *fault, pc: registers.pc(), sp: registers.sp(), stack }
+        let (pc, sp) = (registers.pc(), registers.sp());
+        let halts = fault.code == SI_KERNEL
+            && registers.arch == Arch::X86_64
+            && memory.read_u32(pc).is_some_and(|bytes| bytes as u8 == 0xf4);
+        Self { fault: *fault, pc, sp, stack, halts }
     }
 
     pub fn kind(&self) -> Kind {
@@ -170,6 +176,9 @@ impl fmt::Display for Cause {
             }
             _ if self.stack == StackState::Overflowed => {
                 write!(f, "stack overflow: the thread ran out of stack at {}", fault.address)
+            }
+            SIGSEGV if self.halts => {
+                write!(f, "halt instruction at {pc}; musl runs one when the heap is corrupt")
             }
             SIGSEGV | SIGBUS => {
                 self.describe_access(f)?;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::RawFrame;
 use super::cursor::Masks;
-use super::instructions::{self, Call, LONGEST_CALL};
+use super::instructions::{self, Call, LONGEST_CALL, MUSL_THREAD_START};
 use super::ordinary::Caches;
 use super::row::{Row, Scratch};
 use super::tables::Tables;
@@ -83,6 +83,21 @@ impl<'a> Code<'a> {
             )
     }
 
+    /// Whether `frame` is in the first call of a program or a thread. musl has no table to say so.
+    pub fn is_in_first_call(&self, frame: &RawFrame) -> bool {
+        const NEAR_ENTRY: u64 = 32;
+        let image = self.tables(frame.pc).map(|tables| &tables.image);
+        let offset = image.and_then(|image| image.linked(frame.pc)?.checked_sub(image.entry));
+        let start = frame.pc - MUSL_THREAD_START.len() as u64;
+        !frame.is_interrupted()
+            && (offset.is_some_and(|it| it <= NEAR_ENTRY) || self.holds(start, MUSL_THREAD_START))
+    }
+
+    fn holds(&self, address: Address, expected: &[u8]) -> bool {
+        let found = &mut [0; LONGEST_CALL][..expected.len()];
+        self.instructions(address, found).is_some() && found == expected
+    }
+
     fn rule_at(&self, pc: Address, interrupted: bool) -> Rc<Rule> {
         let mut rules = self.rules.borrow_mut();
         let rule = rules.entry((pc, interrupted));
@@ -91,11 +106,8 @@ impl<'a> Code<'a> {
 
     fn find_rule(&self, pc: Address, interrupted: bool) -> Rule {
         let [load, call] = instructions::sigreturn(self.arch);
-        let holds = |address, expected: &[u8]| {
-            let found = &mut [0; LONGEST_CALL][..expected.len()];
-            self.read(address, found).is_some() && found == expected
-        };
-        let starts_at = |start| holds(start, load) && holds(start + load.len() as u64, call);
+        let starts_at =
+            |start| self.holds(start, load) && self.holds(start + load.len() as u64, call);
         let linux = self.os == Os::Linux;
         if linux && (starts_at(pc) || (interrupted && starts_at(pc - load.len() as u64))) {
             return Rule::SignalReturn;
@@ -119,8 +131,8 @@ impl<'a> Code<'a> {
         self.tables[index].get_or_init(open).as_deref()
     }
 
-    /// Instructions, from the module's file where there is one: a dump holds few of them.
-    fn read(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
+    /// From the module's file where there is one: a dump holds few of them.
+    fn instructions(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
         let image = self.tables(address).map(|tables| &tables.image);
         let section =
             image.and_then(|image| image.read(image.linked(address)?, buffer.len() as u64));
@@ -147,7 +159,7 @@ impl<'a> Code<'a> {
             return None;
         }
         let mut before = [0; LONGEST_CALL];
-        if self.read(address - LONGEST_CALL as u64, &mut before).is_none() {
+        if self.instructions(address - LONGEST_CALL as u64, &mut before).is_none() {
             return Some(Call::Indirect);
         }
         instructions::call_before(self.arch, &before, address).filter(|call| match *call {
@@ -160,5 +172,14 @@ impl<'a> Code<'a> {
         self.call_returning_to(address).is_some()
             || (self.is_executable(address)
                 && matches!(*self.rule_on_return(address), Rule::SignalReturn))
+    }
+}
+
+/// The process's memory and, where a dump lacks that, the modules' files.
+impl Memory for Code<'_> {
+    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
+        let found =
+            self.memory.read(address, buffer).or_else(|| self.instructions(address, buffer));
+        found.map_or(0, |()| buffer.len())
     }
 }

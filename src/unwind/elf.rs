@@ -70,6 +70,8 @@ pub(super) struct Image<'a> {
     base: Address,
     /// The address that the linker gave to the module's base.
     pub linked_base: u64,
+    /// Where a program starts, as linked; otherwise zero.
+    pub entry: u64,
     loaded: Vec<Segment>,
     eh_frame_hdr: Option<Segment>,
 }
@@ -91,7 +93,8 @@ impl<'a> Image<'a> {
         let loaded: Vec<_> = of_type(elf::PT_LOAD).collect();
         let linked_base = loaded.first().map(|first| first.linked_at.wrapping_sub(first.offset))?;
         let eh_frame_hdr = of_type(elf::PT_GNU_EH_FRAME).next();
-        Some(Self { file, memory, base: module.base, linked_base, loaded, eh_frame_hdr })
+        let entry = header.e_entry(LE);
+        Some(Self { file, memory, base: module.base, linked_base, entry, loaded, eh_frame_hdr })
     }
 
     /// An image of another format, of which only the segment that starts with its header is read.
@@ -103,7 +106,7 @@ impl<'a> Image<'a> {
         size: u64,
     ) -> Self {
         let loaded = vec![Segment { linked_at: linked_base, offset: 0, size }];
-        Self { file, memory, base: module.base, linked_base, loaded, eh_frame_hdr: None }
+        Self { file, memory, base: module.base, linked_base, entry: 0, loaded, eh_frame_hdr: None }
     }
 
     /// The address that the linker gave to what is now at `address`.

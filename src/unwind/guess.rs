@@ -6,7 +6,7 @@ use super::cursor::Cursor;
 use super::hop::Hop;
 use super::instructions::Call;
 use super::step::{Stepper, Stop};
-use super::{FoundBy, RawFrame};
+use super::{FoundBy, MachineCode, RawFrame};
 use crate::process::{self, Address, Arch, Os};
 
 /// How far above sp a scan looks.
@@ -15,6 +15,9 @@ const SCAN_BYTES: u64 = 64 << 10;
 const PROOF_DEPTH: usize = 8;
 /// How far into a function with no table a program counter is taken to be, at most.
 const LONGEST_FUNCTION: u64 = 64 << 10;
+/// How large a frame is searched for the call that made it, and how near that call must land.
+const OWN_FRAME_BYTES: u64 = 8 << 10;
+const OWN_CALL_REACH: u64 = 2 << 10;
 /// The smallest piece of a stack that is looked for beyond a gap, and the widest gap.
 const PROBE_BYTES: u64 = 4096;
 const WIDEST_GAP: u64 = 16 << 30;
@@ -28,14 +31,19 @@ impl Stepper<'_, '_> {
         if self.code.os == Os::MacOs && !frame.is_interrupted() && self.ends_records(frame.fp) {
             return Err(Stop::Outermost);
         }
-        let by_registers = match stop {
-            Stop::NoTable | Stop::NotCode => {
-                self.as_leaf(callee).or_else(|| self.by_frame_pointer(frame))
-            }
+        if stop == Stop::NoTable && self.code.is_in_first_call(frame) {
+            return Err(Stop::Outermost);
+        }
+        let nearby = match stop {
+            Stop::NoTable | Stop::NotCode => self.as_leaf(callee).or_else(|| {
+                let by_record = self.by_frame_pointer(frame);
+                let size = if by_record.is_some() { frame.fp - frame.sp } else { u64::MAX };
+                self.by_own_call(frame, size.min(OWN_FRAME_BYTES)).or(by_record)
+            }),
             _ => self.by_frame_pointer(frame),
         };
-        by_registers
-            .or_else(|| self.by_scan(frame.sp, frame.fp, FoundBy::Scan))
+        nearby
+            .or_else(|| self.by_scan(frame.sp, SCAN_BYTES, frame.fp, &|_| true))
             .or_else(|| self.past_gap(frame))
             .ok_or(match stop {
                 // The ABIs mark a thread's first frame so, and musl's have no table.
@@ -83,9 +91,32 @@ impl Stepper<'_, '_> {
         self.candidate(core.pc, core.sp, core.fp, FoundBy::FramePointer)
     }
 
-    fn by_scan(&mut self, from: Address, fp: Address, found_by: FoundBy) -> Option<Cursor> {
+    /// The return from a call that went to where `frame` is running. A function that keeps no frame
+    /// record, as musl's keep none, leaves fp pointing past its caller.
+    fn by_own_call(&mut self, frame: &RawFrame, size: u64) -> Option<Cursor> {
+        let code = self.code;
+        process::module_at(code.modules, frame.pc)?;
+        let calls = MachineCode { arch: code.arch, memory: code };
+        self.by_scan(frame.sp, size, frame.fp, &|pc| {
+            calls.callee(&RawFrame { pc, found_by: FoundBy::Scan, ..*frame }).is_some_and(
+                |target| {
+                    target.0.abs_diff(frame.pc.0) < OWN_CALL_REACH
+                        && matches!(*code.rule_on_return(target + 1), Rule::Unknown)
+                },
+            )
+        })
+    }
+
+    /// The first believable return address that `is_wanted`, in `size` bytes of stack.
+    fn by_scan(
+        &mut self,
+        from: Address,
+        size: u64,
+        fp: Address,
+        is_wanted: &dyn Fn(Address) -> bool,
+    ) -> Option<Cursor> {
         let from = Address(from.0 & !7);
-        let slots = (0..SCAN_BYTES).step_by(8).map(|offset| from + offset);
+        let slots = (0..size).step_by(8).map(|offset| from + offset);
         // After an overflow, sp is in the guard page below the stack.
         let end = self.stack_end(from).unwrap_or(Address(u64::MAX));
         let mut below = None;
@@ -99,13 +130,13 @@ impl Stepper<'_, '_> {
             // The callee either pushed the caller's fp next to the return address, or left it alone.
             let pushed = below.replace(word).map(|word| self.code.masks.data(word));
             let pc = self.code.masks.code(word);
-            if !self.code.is_executable(pc) {
+            if !self.code.is_executable(pc) || !is_wanted(pc) {
                 continue;
             }
             let pushed = pushed.filter(|&pushed| pushed > slot).unwrap_or(fp);
             let kept_first = self.code.arch == Arch::X86_64 && fp > slot;
             for fp in if kept_first { [fp, pushed] } else { [pushed, fp] } {
-                if let Some(caller) = self.candidate(pc, slot + 8, fp, found_by) {
+                if let Some(caller) = self.candidate(pc, slot + 8, fp, FoundBy::Scan) {
                     return Some(caller);
                 }
             }
@@ -135,7 +166,7 @@ impl Stepper<'_, '_> {
     }
 
     fn resume_at(&mut self, start: Address, frame: &RawFrame) -> Option<Cursor> {
-        let mut caller = self.by_scan(start, Address(0), FoundBy::Scan)?;
+        let mut caller = self.by_scan(start, SCAN_BYTES, Address(0), &|_| true)?;
         caller.frame.found_by = FoundBy::PastGap { bytes: caller.frame.sp - frame.sp };
         Some(caller)
     }

@@ -5,6 +5,9 @@ use crate::process::{Address, Arch};
 /// No call instruction is longer, prefixes aside.
 pub(super) const LONGEST_CALL: usize = 8;
 
+/// `xor %ebp, %ebp; pop %rdi; call *%r9`, from musl 1.2.3, src/thread/x86_64/clone.s.
+pub(super) const MUSL_THREAD_START: &[u8] = &[0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Call {
     To(Address),

@@ -11,6 +11,7 @@ mod guess;
 mod hop;
 mod instructions;
 mod mach_o;
+mod machine_code;
 mod ordinary;
 mod row;
 mod signal;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 
 use self::code::Code;
 pub(crate) use self::cursor::Numbers;
+pub(crate) use self::machine_code::MachineCode;
 pub(crate) use self::ordinary::MOST_REMEMBERED;
 use self::walk::Walk;
 use crate::process::{Address, Arch, Mapping, Memory, Module, Os, Registers};

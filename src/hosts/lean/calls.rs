@@ -7,12 +7,11 @@
 
 use std::ops::Range;
 
-use super::code::Code;
 use super::interpreter::Interpreter;
 use super::objects::words;
 use super::runtime::InterpreterCode;
 use crate::process::{Address, Memory, Process, Thread};
-use crate::unwind::{RawFrame, Stack};
+use crate::unwind::{MachineCode, RawFrame, Stack};
 
 /// No frame of the interpreter is larger than this.
 const LARGEST_FRAME: u64 = 4096;
@@ -66,7 +65,9 @@ impl Calls {
         }
         let callees: Vec<_> = frames
             .iter()
-            .map(|frame| code.range.contains(&frame.pc).then(|| Code::of(process).callee(frame))?)
+            .map(|frame| {
+                code.range.contains(&frame.pc).then(|| MachineCode::of(process).callee(frame))?
+            })
             .collect();
         let sites = Sites { frames, callees: &callees, code };
 

@@ -2,12 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::code::Code;
 use super::objects::words;
 use super::runtime::Runtime;
 use crate::process::{Address, Process};
 use crate::report::Kind;
-use crate::unwind::RawFrame;
+use crate::unwind::{MachineCode, RawFrame};
 
 /// The frames between `exit` or `abort` and the code that gave up are fewer than this.
 const NEAR_TOP: usize = 24;
@@ -35,7 +34,7 @@ impl Death {
 
 /// The text is gone from the registers by now, but the caller's code shows which one it passed.
 fn internal_panic(process: &Process<'_>, frames: &[RawFrame], runtime: &Runtime) -> Option<Death> {
-    let code = Code::of(process);
+    let code = MachineCode::of(process);
     let text = frames.iter().find_map(|frame| {
         let callee = code.callee(frame)?;
         if callee == runtime.internal_panic.start {

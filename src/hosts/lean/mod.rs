@@ -2,7 +2,6 @@
 //! Lean gave up.
 
 mod calls;
-mod code;
 mod death;
 mod elaboration;
 mod frames;

@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use super::{stat_field, status_field};
 use crate::handler::adopt::{self, BlockedCall, Request};
@@ -125,6 +126,9 @@ fn carrier(dir: &Path) -> Option<i32> {
     /// Only the C library blocks its own first signal, and only for a moment, as while a thread starts.
     const PASSING: u64 = os::bit(32);
     let mut buffer = [0; 1024];
+    if cfg!(target_env = "musl") {
+        await_start(dir, &mut buffer);
+    }
     let mut blocked: u64 =
         stat_field(read_once(&dir.join("stat"), &mut buffer)?, 32)?.parse().ok()?;
     if blocked & os::bit(libc::SIGSYS) != 0 {
@@ -136,6 +140,21 @@ fn carrier(dir: &Path) -> Option<i32> {
         [libc::SIGSYS, libc::SIGFPE, libc::SIGILL, libc::SIGBUS, libc::SIGSEGV].into_iter();
     signals
         .find(|&signal| blocked & os::bit(signal) == 0 && !dispositions::of(signal).is_function())
+}
+
+/// musl starts a thread with the mask of one that blocks every signal, so its own must be waited for.
+fn await_start(dir: &Path, buffer: &mut [u8]) {
+    const MOST_MILLISECONDS: usize = 500;
+    /// All but `SIGKILL` and `SIGSTOP`, as `stat` gives it.
+    const EVERY_SIGNAL: &str = "2147221247";
+    for _ in 0..MOST_MILLISECONDS {
+        let stat = read_once(&dir.join("stat"), buffer).unwrap_or_default();
+        // Its state, the processor time that it has had, and its mask.
+        match [3, 14, 15, 32].map(|number| stat_field(stat, number).unwrap_or_default()) {
+            ["R" | "D", "0", "0", EVERY_SIGNAL] => std::thread::sleep(Duration::from_millis(1)),
+            _ => return,
+        }
+    }
 }
 
 /// The system call that the thread is blocked in, if it is.

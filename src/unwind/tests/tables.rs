@@ -17,10 +17,11 @@ const WITH_TABLES: [&str; 9] = [
     "base_by_expression",
     "return_address_in_register",
 ];
-const WITHOUT_TABLES: [(&str, FoundBy); 4] = [
+const WITHOUT_TABLES: [(&str, FoundBy); 5] = [
     ("endless_expression", FoundBy::FramePointer),
     ("no_table_frame_pointer", FoundBy::FramePointer),
     ("no_table_scan", FoundBy::Scan),
+    ("no_table_no_record", FoundBy::Scan),
     ("no_table_leaf", FoundBy::Scan),
 ];
 

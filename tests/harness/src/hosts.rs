@@ -48,3 +48,8 @@ pub fn is_root() -> bool {
     let is_root = unsafe { libc::geteuid() } == 0;
     is_root || skip::<()>("part of it needs root").is_some()
 }
+
+/// Whether the programs under test were linked with musl, by `scripts/test-musl`.
+pub fn is_musl() -> bool {
+    env::var_os("LASTGASP_TEST_MUSL").is_some()
+}

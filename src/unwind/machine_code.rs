@@ -1,17 +1,15 @@
 //! The little that is read from machine code: where a call went, and a constant passed to it.
-//!
-//! Lean's library may be stripped, so its C++ functions are told apart by address alone.
 
+use super::RawFrame;
 use crate::process::{Address, Arch, Memory, Process};
-use crate::unwind::RawFrame;
 
 #[derive(Clone, Copy)]
-pub(super) struct Code<'a> {
-    arch: Arch,
-    memory: &'a dyn Memory,
+pub(crate) struct MachineCode<'a> {
+    pub arch: Arch,
+    pub memory: &'a dyn Memory,
 }
 
-impl<'a> Code<'a> {
+impl<'a> MachineCode<'a> {
     pub fn of(process: &Process<'a>) -> Self {
         Self { arch: process.arch, memory: process.memory }
     }
@@ -106,7 +104,7 @@ mod tests {
         let mut memory = Regions::default();
         memory.insert(Address(0x5000), words.into_iter().flat_map(u32::to_le_bytes).collect());
         memory.insert(Address(0x7018), 0xabc0_u64.to_le_bytes().to_vec());
-        let code = Code { arch: Arch::Aarch64, memory: &memory };
+        let code = MachineCode { arch: Arch::Aarch64, memory: &memory };
         let (pc, sp) = (Address(0x5018), Address(0));
         let frame =
             RawFrame { pc, sp, fp: sp, found_by: FoundBy::UnwindTable, repeat: 1, skipped: 0 };
