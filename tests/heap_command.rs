@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use harness::{Ending, Outcome, Random, Run, TempDir, build, hosts};
+use harness::{Ending, Outcome, Run, TempDir, build, fuzz, hosts};
 
 const LASTGASP: &str = env!("CARGO_BIN_EXE_lastgasp");
 
@@ -203,19 +203,12 @@ fn bad_input_is_refused_with_its_cause() {
 
 #[test]
 fn no_damage_to_a_dump_makes_it_panic() {
-    let mut random = Random(8);
-    for round in 0..60 {
-        let mut bytes = SMALL_DUMP.as_bytes().to_vec();
-        for _ in 0..3 {
-            let pieces: [&[u8]; 7] =
-                [b"ffffffffffff", b"9999999999999999", b"\n", b"@", b"\xff", b"", b"-"];
-            let at = 8 + random.below(bytes.len() - 8);
-            bytes.splice(at..=at, pieces[random.below(pieces.len())].iter().copied());
-        }
-        let (dir, _) = file_with(bytes);
-        let outcome = heap(dir.path(), &["input", "--format", ["top", "svg", "pprof"][round % 3]]);
-        assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "round {round}: {}", outcome.stderr);
-    }
+    fuzz(60, |random| {
+        let (dir, _) = file_with(random.garble(SMALL_DUMP.as_bytes()));
+        let format = random.pick(&["top", "svg", "pprof"]);
+        let outcome = heap(dir.path(), &["input", "--format", format]);
+        assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "{}", outcome.stderr);
+    });
 }
 
 /// A report in which each function holds 1000 bytes.

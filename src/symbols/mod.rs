@@ -4,6 +4,8 @@ mod advice;
 #[cfg(feature = "cli")]
 mod audit;
 mod compression;
+#[cfg(all(test, feature = "cli", backend = "linux"))]
+mod damage;
 mod dwarf;
 mod files;
 mod image;

@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::process::{Command, Stdio};
 
-use harness::Random;
+use harness::{Random, fuzz};
+use serde_json::Value;
 
 use super::sketch::{LINUX, Sketch, WINDOWS, X86, X86_64};
 use super::*;
@@ -94,8 +95,8 @@ fn a_real_dump_cut_or_damaged_anywhere_never_crashes_the_reader() {
         assert_fails(show(&path), &["cut off"]);
     }
     let small = Sketch::segfault(LINUX, X86_64).bytes();
-    for round in 0..200 {
-        let mut bytes = if round % 20 == 0 { whole.clone() } else { small.clone() };
+    fuzz(200, |random| {
+        let mut bytes = if random.below(20) == 0 { whole.clone() } else { small.clone() };
         for _ in 0..1 + bytes.len() / 200 {
             let at = random.below(bytes.len() / 4) * 4;
             let word = [u32::MAX, 0, random.word() as u32, random.below(bytes.len()) as u32];
@@ -103,8 +104,58 @@ fn a_real_dump_cut_or_damaged_anywhere_never_crashes_the_reader() {
         }
         fs::write(&path, bytes).unwrap();
         let outcome = show(&path).finish();
-        assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "round {round}: {}", outcome.stderr);
+        assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "{}", outcome.stderr);
+    });
+}
+
+/// Gives some values another of the same type, so that most of the results still parse.
+fn damage_values(random: &mut Random, value: &mut Value, rarity: usize) {
+    let is_chosen = random.below(rarity) == 0;
+    match value {
+        Value::Object(fields) => {
+            fields.values_mut().for_each(|field| damage_values(random, field, rarity));
+        }
+        Value::Array(items) if is_chosen => items.truncate(random.below(2)),
+        Value::Array(items) => {
+            items.iter_mut().for_each(|item| damage_values(random, item, rarity))
+        }
+        _ if !is_chosen => {}
+        Value::Bool(flag) => *flag = !*flag,
+        Value::Number(_) => *value = (*random.pick(&[0, 1, 2, u32::MAX.into(), u64::MAX])).into(),
+        Value::String(text) if text.starts_with("0x") => {
+            *text = format!("{:#x}", random.pick(&[0, 1, u64::MAX]));
+        }
+        Value::String(text) => {
+            *text = String::from_utf8_lossy(&random.garble(text.as_bytes())).into()
+        }
+        Value::Null => {}
     }
+}
+
+#[test]
+fn damage_to_the_streams_of_our_own_never_crashes_the_reader() {
+    let stored = include_bytes!("format-1/crash.dmp");
+    let word = |at: usize| u32::from_le_bytes(stored[at..at + 4].try_into().unwrap()) as usize;
+    let entries = (0..word(8)).map(|index| word(12) + 12 * index);
+    let ours = entries.filter(|&entry| word(entry) >> 16 == 0x4c47).map(|entry| {
+        let json = &stored[word(entry + 8)..][..word(entry + 4)];
+        (word(entry) as u32, serde_json::from_slice(json).unwrap())
+    });
+    let (ours, dir) = (ours.collect::<Vec<(u32, Value)>>(), harness::tempdir().unwrap());
+    let (path, mut shown) = (dir.path().join("damaged.dmp"), 0);
+    fuzz(30, |random| {
+        let (mut sketch, rarity) = (Sketch::segfault(LINUX, X86_64), 16 << random.below(5));
+        for (kind, mut value) in ours.iter().take(1 + random.below(2)).cloned() {
+            damage_values(random, &mut value, rarity);
+            sketch.streams.push((kind, value.to_string().into()));
+        }
+        fs::write(&path, sketch.bytes()).unwrap();
+        let outcome =
+            show(&path).arg(random.pick(&["--all-frames", "--markdown", "--html"])).finish();
+        assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "{}", outcome.stderr);
+        shown += usize::from(outcome.ending == Ending::Exit(0));
+    });
+    assert!(ours.len() == 2 && shown > 0, "the damage never got past the parser");
 }
 
 #[test]

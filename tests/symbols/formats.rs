@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use harness::{Ending, Random, hosts};
+use harness::{Ending, hosts};
 
 use super::{SOURCE, Workshop, assert_complete, assert_only, functions};
 
@@ -187,24 +187,4 @@ fn mach_o_with_a_dsym_without_one_stripped_and_universal() {
     let unsure = shop.command("both", &[]).finish();
     assert_eq!(unsure.ending, Ending::Exit(1));
     assert!(unsure.stderr.contains("x86_64 and arm64; choose with --arch"), "{}", unsure.stderr);
-}
-
-#[test]
-fn no_damage_to_a_file_makes_it_panic_or_hang() {
-    let mut random = Random(5);
-    for flags in ["-gdwarf-5", "-gdwarf-2", "-gz"] {
-        // Without padding or start-up code, most bytes are headers, symbols and debug info.
-        let shop =
-            Workshop::new("gcc", &format!("{flags} -nostdlib -Wl,-z,noseparate-code,-z,norelro"));
-        let whole = fs::read(shop.path("lib.so")).unwrap();
-        for round in 0..60 {
-            let mut bytes = whole.clone();
-            for _ in 0..=random.below(30) {
-                bytes[random.below(whole.len())] = [0, 0xff, random.word() as u8][random.below(3)];
-            }
-            fs::write(shop.path("damaged.so"), bytes).unwrap();
-            let outcome = shop.command("damaged.so", &[]).finish();
-            assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "{flags} {round}: {outcome:?}");
-        }
-    }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use harness::{Random, TempDir, build, hosts};
+use harness::{TempDir, build, fuzz, hosts};
 use object::read::macho::MachOFile64;
 use object::{LittleEndian, Object, ObjectSegment};
 
@@ -142,17 +142,14 @@ fn the_abort_message_is_that_of_the_library_that_gave_up() {
 }
 
 #[test]
-fn wrecked_memory_gives_less_and_never_a_panic() {
-    let mut random = Random(3);
+fn damaged_images_give_less_and_never_a_panic() {
     for library in Library::all() {
         let whole = process(&library, &[("/libsystem_c.dylib", "why"), ("/usr/lib/dyld", "")]);
-        for _ in 0..300 {
+        fuzz(300, |random| {
             let mut memory = whole.clone();
             for (_, bytes) in memory.iter_mut() {
-                for _ in 0..random.below(8) {
-                    bytes[random.below(bytes.len().min(1200))] =
-                        [0, 0xff, random.word() as u8][random.below(3)];
-                }
+                let headers = bytes.len().min(1200);
+                (0..random.below(8)).for_each(|_| random.damage(&mut bytes[..headers]));
             }
             dyld::abort_text(&memory, LIST);
             for module in dyld::loaded(&memory, LIST) {
@@ -160,7 +157,7 @@ fn wrecked_memory_gives_less_and_never_a_panic() {
                 assert!(symbols.imports().count() < 1 << 16);
                 symbols.function_at(module.image.base + 0x500);
             }
-        }
+        });
     }
 }
 

@@ -157,3 +157,26 @@ pub(crate) fn abort_text(memory: &dyn Memory, landmarks: &Landmarks) -> Option<A
     let record = memory.read_address(landmarks.abort_message)?;
     (record.0 != 0).then(|| record + 4)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process::Regions;
+
+    #[test]
+    fn a_damaged_image_gives_less_and_never_a_panic() {
+        let (base, mut start) = (Address(1 << 32), vec![0; 1024]);
+        let mut program = std::fs::File::open("/proc/self/exe").unwrap();
+        std::io::Read::read_exact(&mut program, &mut start).unwrap();
+        let mut with_ids = 0;
+        harness::fuzz(1000, |random| {
+            let (mut bytes, mut memory) = (start.clone(), Regions::default());
+            (0..=random.below(16)).for_each(|_| random.damage(&mut bytes));
+            memory.insert(base, bytes);
+            let Some(image) = Image::at(&memory, base) else { return };
+            assert!(image.dynamic(&memory).count() <= MOST_ENTRIES);
+            with_ids += usize::from(!image.build_id.is_empty());
+        });
+        assert!(with_ids > 0, "no note was ever read");
+    }
+}

@@ -1,6 +1,6 @@
 //! A small VM made by hand is read rightly, and any damage to it is read without a panic or a hang.
 
-use harness::Random;
+use harness::fuzz;
 
 use super::arguments;
 use super::code::Code;
@@ -89,9 +89,9 @@ fn a_whole_vm_is_read_and_a_pointer_to_a_function_header_is_no_frame() {
 
 #[test]
 fn damage_anywhere_is_survived() {
-    let (mut random, whole) = (Random(5), small_vm());
+    let whole = small_vm();
     let mut changed = 0;
-    for _ in 0..2000 {
+    fuzz(2000, |random| {
         let mut vm = whole.clone();
         for _ in 0..=random.below(24) {
             let pointer = at(random.below(vm.len())) + random.below(3) as u64;
@@ -99,6 +99,6 @@ fn damage_anywhere_is_survived() {
             vm[random.below(whole.len())] = choices[random.below(choices.len())];
         }
         changed += usize::from(read(&vm) != read(&whole));
-    }
+    });
     assert!(changed > 1000, "the damage reached too little: {changed}");
 }

@@ -2,6 +2,8 @@
 //! Lean gave up.
 
 mod calls;
+#[cfg(test)]
+mod damage;
 mod death;
 mod elaboration;
 mod frames;

@@ -1,11 +1,9 @@
 //! Seeded random damage to registers, stacks and tables. A panic or a hang is the failure.
-//!
-//! `LASTGASP_TEST_ROUNDS` and `LASTGASP_TEST_SEED` make these a fuzzer.
 
 use std::fs;
 use std::ops::Range;
 
-use harness::Random;
+use harness::{Random, fuzz};
 use object::{Object, ObjectSection};
 
 use super::recording::{Recording, Sample};
@@ -13,16 +11,6 @@ use super::stacks;
 use super::tables::STEPPED;
 use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, Stack};
-
-fn rounds(default: u64) -> impl Iterator<Item = Random> {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    let first = number("LASTGASP_TEST_SEED").unwrap_or(0);
-    (first..first + number("LASTGASP_TEST_ROUNDS").unwrap_or(default)).map(Random)
-}
-
-fn pick<'a, T>(random: &mut Random, items: &'a [T]) -> &'a T {
-    &items[random.below(items.len())]
-}
 
 fn assert_well_formed(stack: &Stack, sample: &Sample) {
     assert!(stack.frames.len() <= 800);
@@ -33,13 +21,13 @@ fn assert_well_formed(stack: &Stack, sample: &Sample) {
 
 /// Pure noise stops a walk at once, so most values are ones that lead it on.
 fn tempting_word(random: &mut Random, recording: &Recording, sample: &Sample) -> u64 {
-    let (other, module) = (pick(random, &recording.samples), pick(random, &recording.modules));
+    let (other, module) = (random.pick(&recording.samples), random.pick(&recording.modules));
     match random.below(8) {
         0 => random.word(),
         1 => (random.below(64) as u64).wrapping_sub(32),
         2 => module.base.0 + random.word() % module.size,
         3 | 4 => sample.stack_start.0 + 8 * random.below(sample.stack.len() / 8) as u64,
-        _ => pick(random, &other.truth).0,
+        _ => random.pick(&other.truth).0,
     }
 }
 
@@ -53,25 +41,25 @@ fn random_registers_and_stacks() {
     for recording in recordings {
         let mut guesses = 0;
         recording.unwinding(|walker| {
-            for mut random in rounds(300) {
-                let original = pick(&mut random, &recording.samples);
+            fuzz(300, |random| {
+                let original = random.pick(&recording.samples);
                 let mut sample = original.clone();
                 let rarity = 1 << random.below(6);
                 for value in &mut sample.registers.values {
                     if random.below(2 * rarity) == 0 {
-                        *value = tempting_word(&mut random, &recording, original);
+                        *value = tempting_word(random, &recording, original);
                     }
                 }
                 for word in sample.stack.chunks_exact_mut(8).take(2048) {
                     if random.below(rarity) == 0 {
-                        let value = tempting_word(&mut random, &recording, original);
+                        let value = tempting_word(random, &recording, original);
                         word.copy_from_slice(&value.to_le_bytes());
                     }
                 }
                 let stack = walker.walk(&sample);
                 assert_well_formed(&stack, &sample);
                 guesses += stack.frames.iter().filter(|frame| frame.found_by.is_guess()).count();
-            }
+            });
         });
         assert!(guesses > 0, "the damage never reached the guessing code");
     }
@@ -89,7 +77,7 @@ fn targets(file: &[u8]) -> Vec<Range<usize>> {
 
 fn mutate(random: &mut Random, bytes: &mut [u8]) {
     /// Restores, remembered states, expressions that loop or read, and extreme numbers.
-    const SNIPPETS: [&[u8]; 12] = [
+    const SNIPPETS: [&[u8]; 10] = [
         &[0x06, 34],
         &[0x06, 0xff, 0x7f],
         &[0x0a; 40],
@@ -100,17 +88,12 @@ fn mutate(random: &mut Random, bytes: &mut [u8]) {
         &[0x16, 16, 2, 0x80, 0],
         &[0x09, 30, 19],
         &[0x13, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x7f],
-        &[0xff; 8],
-        &[0; 4],
     ];
-    let (at, byte) = (random.below(bytes.len()), random.word() as u8);
-    match random.below(3) {
-        0 => bytes[at] = byte,
-        1 => bytes[at] ^= 1 << (byte % 8),
-        _ => {
-            bytes[at..].iter_mut().zip(*pick(random, &SNIPPETS)).for_each(|(old, new)| *old = *new)
-        }
+    if random.below(3) > 0 {
+        return random.damage(bytes);
     }
+    let at = random.below(bytes.len());
+    bytes[at..].iter_mut().zip(*random.pick(&SNIPPETS)).for_each(|(old, new)| *old = *new);
 }
 
 #[test]
@@ -129,24 +112,24 @@ fn mutated_tables() {
         let inside = |sample: &&Sample| range.contains(&sample.registers.pc());
         let samples: Vec<_> = original.samples.iter().filter(inside).collect();
         let (files, mut changed) = (Symbolizer::new(Vec::new()), 0);
-        for mut random in rounds(100) {
+        fuzz(100, |random| {
             let mut mutated = file.clone();
             for _ in 0..1 << random.below(6) {
-                let target = pick(&mut random, &targets).clone();
-                mutate(&mut random, &mut mutated[target]);
+                let target = random.pick(&targets).clone();
+                mutate(random, &mut mutated[target]);
             }
             fs::write(&path, mutated).unwrap();
             // The other modules' files stay open; a new name makes this one be read again.
             recording.modules[index].path = random.word().to_string().into();
             recording.unwinding_with(&files, |walker| {
                 for _ in 0..8 {
-                    let sample = *pick(&mut random, &samples);
+                    let sample = *random.pick(&samples);
                     let stack = walker.walk(sample);
                     assert_well_formed(&stack, sample);
                     changed += usize::from(stack.frames.len() != sample.truth.len());
                 }
             });
-        }
+        });
         assert!(changed > 0, "no mutation had any effect");
     }
 }

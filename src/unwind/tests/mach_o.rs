@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use harness::{Random, build, hosts};
+use harness::{build, fuzz, hosts};
 
 use super::recording::{ARCHES, Recording, Sample, Toolchain, addresses, has_guess};
 use crate::process::{Address, Arch, Module, Os, Regions, compact};
@@ -123,25 +123,23 @@ fn entries_are_those_that_llvm_objdump_lists() {
 
 #[test]
 fn a_damaged_table_header_or_function_costs_only_frames() {
-    let mut random = Random(7);
     for Stepped { recording, module, bytes, .. } in &*STEPPED {
         let (start, table) = section(bytes, "__unwind_info");
-        for _ in 0..300 {
+        fuzz(300, |random| {
             let (mut damaged, mut bytes) = (recording.clone(), bytes.clone());
             for _ in 0..=random.below(12) {
                 // The entries follow the index, and the rest of the page is padding.
-                let at = [start + random.below(table.len().min(160)), random.below(start)]
-                    [random.below(2)];
-                bytes[at] = [0, 0xff, random.word() as u8][random.below(3)];
+                let part = random.pick(&[0..start, start..start + table.len().min(160)]).clone();
+                random.damage(&mut bytes[part]);
             }
             damaged.code.insert(module.base, bytes);
             damaged.unwinding(|walker| {
                 for _ in 0..8 {
-                    let sample = &recording.samples[random.below(recording.samples.len())];
+                    let sample = random.pick(&recording.samples);
                     assert_eq!(walker.walk(sample).frames[0].pc, sample.truth[0]);
                 }
             });
-        }
+        });
     }
 }
 

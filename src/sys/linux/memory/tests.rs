@@ -7,6 +7,8 @@ use super::descriptor::Kept;
 use super::facts::Subject;
 use super::text::FixedPath;
 use super::*;
+use crate::process::Mapping;
+use crate::sys::stat_field;
 
 const MIB: u64 = 1 << 20;
 const V2_MOUNT: &str = "30 1 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
@@ -177,4 +179,47 @@ fn a_descriptor_that_the_host_reused_is_neither_read_nor_closed() {
     assert_eq!(kept.read(path, &mut [0; 9]).unwrap(), b"ours");
     drop(kept);
     assert_eq!(fs::read(format!("/proc/self/fd/{number}")).unwrap(), b"theirs");
+}
+
+#[test]
+fn damaged_text_gives_less_and_never_a_panic() {
+    let mapping = "1000-2000 rw-p 00000000 fe:00 1    /a b\n";
+    let smaps = format!("{mapping}Rss: 4 kB\n");
+    let files = [
+        ("proc/1/cgroup", "0::/a\n4:cpu,memory:/a\n"),
+        ("proc/1/mountinfo", &format!("{V2_MOUNT}4 1 0:3 /a /c\\040g ro - cgroup cgroup memory\n")),
+        ("proc/1/status", "VmSize:\t 9 kB\nVmRSS:\t 8 kB\nRssAnon:\t 7 kB\n"),
+        ("proc/1/limits", "Max address space  1000000000  1\n"),
+        ("proc/1/smaps", &smaps),
+        (
+            "proc/meminfo",
+            "MemTotal: 9 kB\nMemAvailable: 8 kB\nSwapTotal: 7 kB\nSwapFree: 6 kB\nAnonPages: 1 kB\n",
+        ),
+        ("sys/fs/cgroup/a/memory.max", "900\n"),
+        ("sys/fs/cgroup/a/memory.current", "800\n"),
+        ("sys/fs/cgroup/a/memory.swap.current", "70\n"),
+        ("sys/fs/cgroup/a/memory.stat", "anon 600\ninactive_file 50\n"),
+        ("c g/memory.usage_in_bytes", "800\n"),
+        ("c g/memory.stat", "hierarchical_memory_limit 900\ntotal_rss 600\ntotal_swap 70\n"),
+        ("proc/1/cgroup", "0::/a\n"),
+    ];
+    let (tree, mut cgroups) = (Tree::new("", ""), 0);
+    harness::fuzz(200, |random| {
+        // The later of the two `cgroup` files is written over the earlier, or left out.
+        for (path, text) in files.iter().take(files.len() - random.below(2)) {
+            tree.write(path, text);
+            if random.below(4) == 0 {
+                fs::write(tree.0.path().join(path), random.garble(text.as_bytes())).unwrap();
+            }
+        }
+        cgroups += survey(&mut tree.limits()).len() / 2;
+        let mappings = Vec::from_iter(Mapping::parse(&random.garble(mapping.as_bytes())));
+        let subject = tree.subject();
+        subject.describe(&mappings, true, &mut Default::default());
+        subject.refusing_limit(1);
+        subject.nearest_killing_limit();
+        let stat = random.garble(b"7 (a) b) S 1 7");
+        assert!(stat_field(&stat, 3).is_none_or(|state| !state.contains([' ', ')'])));
+    });
+    assert!(cgroups > 0, "no cgroup was ever found");
 }
