@@ -29,6 +29,7 @@ mod capture;
 pub mod cli;
 mod config;
 mod error;
+#[cfg_attr(not(backend), path = "handler/no_backend.rs")]
 mod handler;
 mod hooks;
 mod hosts;

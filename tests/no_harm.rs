@@ -3,7 +3,7 @@
 use std::fs;
 
 use harness::Ending::{Exit, Signal};
-use harness::victim::{c_fixture, host, host_under};
+use harness::victim::{c_fixture, executable, host, host_under};
 use harness::{Outcome, Run, build, hosts};
 
 /// Runs with and without lastgasp, checks that the host could not tell, and returns the run with it.
@@ -83,10 +83,13 @@ fn a_signal_that_the_host_survives_is_no_crash() {
 
 #[test]
 fn blocked_calls_are_not_interrupted() {
-    for steps in
-        ["start_waits load init finish_waits", "load init start_waits snapshot finish_waits"]
-    {
-        let outcome = host(steps).finish();
+    let runs = [
+        "start_waits load init finish_waits",
+        "start_waits limit_signals load init finish_waits",
+        "load init start_waits snapshot finish_waits",
+    ];
+    for (steps, running) in runs.map(|steps| (steps, host(steps).start())) {
+        let outcome = running.finish();
         assert!(
             outcome.stdout.contains("all waits ended") && !outcome.stdout.contains("disturbed"),
             "{steps}: {}",
@@ -118,6 +121,26 @@ fn alternate_stacks_end_with_their_threads() {
         outcome.stdout.split_whitespace().filter_map(|word| word.parse().ok()).collect();
     let [size, resident, later_size, later_resident] = pages[..] else { panic!("{outcome:?}") };
     assert!(later_size - size < 256 && later_resident - resident < 256, "{pages:?}");
+}
+
+#[test]
+fn alternate_stacks_hold_this_cpus_signal_frames() {
+    let steps = "old_thread load init X new_thread=X on_old_thread=X small_signal_stack X";
+    let outcome = host(&steps.replace('X', "count_signal_frames")).finish();
+    // A fault, the host's handler, its abort, and the handler of that.
+    let is_enough = |frames: &&str| frames.parse::<u32>().unwrap() >= 4;
+    assert_eq!(outcome.stdout.lines().filter(is_enough).count(), 4, "{}", outcome.stdout);
+}
+
+#[test]
+fn rusts_overflow_handler_has_its_say_when_we_come_first() {
+    let plugin = build::fixture("liblastgasp_plugin.so");
+    for steps in ["overflow", "on_thread=overflow"] {
+        let outcome = executable(steps).env("LD_PRELOAD", &plugin).finish();
+        assert!(outcome.stderr.contains("has overflowed its stack"), "{}", outcome.stderr);
+        let ending = (outcome.ending, outcome.report().json["kind"].clone());
+        assert_eq!(ending, (Signal(libc::SIGABRT), "stack_overflow".into()));
+    }
 }
 
 #[test]

@@ -86,17 +86,16 @@ fn a_crash_loop_is_bounded_and_keeps_the_first_of_each_bug() {
         fs::create_dir(dir.path().join(".not ours")).unwrap();
         fs::write(dir.path().join("notes.txt"), "mine").unwrap();
         let crash = |death: &str| {
-            let run = host(&format!("load init {before} {death}")).env("LASTGASP_MAX_REPORTS", "3");
+            let run = host(&format!("load init {before} {death}")).env("LASTGASP_MAX_REPORTS", "4");
             run.env("LASTGASP_DIR", dir.path()).finish().pid
         };
-        let pids =
-            ["wild_read", "null_write", "null_write", "null_write", "null_write", "null_write"]
-                .map(crash);
+        let (one, other, late) = ("wild_read", "null_write", "call_null");
+        let pids = [one, other, other, other, other, late, other, other].map(crash);
         let kept: Vec<_> = Report::all_in(dir.path())
             .iter()
             .map(|report| report.json["process"]["id"].clone())
             .collect();
-        assert_eq!(kept, [pids[0], pids[1], pids[5]], "{before}");
+        assert_eq!(kept, [0, 1, 5, 7].map(|index| pids[index]), "{before}");
         assert!(dir.path().join("notes.txt").exists() && dir.path().join(".not ours").exists());
     }
 }

@@ -10,12 +10,12 @@ use libc::{SIG_DFL, SIGABRT, siginfo_t};
 use super::cause::{Cause, Fault};
 use super::dispositions::{self, Disposition};
 use super::guard::{self, OwnMemory};
-use super::incident::{Incident, PLAN, Trigger};
+use super::incident::{Incident, PLAN, Plan, Trigger};
 use super::machine::Context;
 use super::stage0::{self, Turn};
 use super::walk::Trace;
 use super::{last_words, os};
-use crate::process::Memory;
+use crate::process::{Memory, Registers};
 
 /// How many calls of [`offer_to_host`] have not returned. While there are none, no `exit` is a death
 /// by signal. One that left by `longjmp` stays counted.
@@ -64,27 +64,34 @@ pub(super) fn is_inside_abort(signal: i32, context: &Context) -> bool {
     else {
         return false;
     };
-    let (start, end) = plan.landmarks.abort;
     let mut inside = false;
-    turn.run(|_| {
-        let (registers, returns_there) = (context.registers(), |pc| start < pc && pc <= end);
-        let trace = Trace::of(&registers);
-        // musl has no unwind tables. Its `raise` keeps little on the stack, so that is searched.
-        let mut words = (0..40u64).map(|index| registers.sp() + index.wrapping_mul(8));
-        inside = trace.frames().take(6).any(|(pc, _)| returns_there(pc))
-            || (trace.frames().nth(1).is_none_or(|(_, is_guess)| is_guess)
-                && words.any(|word| OwnMemory.read_address(word).is_some_and(returns_there)));
-    });
+    turn.run(|_| inside = returns_to_abort(&context.registers(), plan));
     turn.give_back();
     inside
+}
+
+fn returns_to_abort(registers: &Registers, plan: &Plan) -> bool {
+    let (start, end) = plan.landmarks.abort;
+    let (trace, returns_there) = (Trace::of(registers), |pc| start < pc && pc <= end);
+    // musl has no unwind tables. Its `raise` keeps little on the stack, so that is searched.
+    let mut words = (0..40u64).map(|index| registers.sp() + index.wrapping_mul(8));
+    trace.frames().take(6).any(|(pc, _)| returns_there(pc))
+        || (trace.frames().nth(1).is_none_or(|(_, is_guess)| is_guess)
+            && words.any(|word| OwnMemory.read_address(word).is_some_and(returns_there)))
 }
 
 /// The handler inside our own child processes: a step that faults or runs out of time is
 /// abandoned, and outside a step they end quietly, with no core dump.
 pub(crate) fn exit_on_faults() {
     extern "C" fn on_fault(_signal: i32, _info: *mut siginfo_t, context: *mut Context) {
-        // SAFETY: the kernel passes a real context.
-        if !guard::recover(unsafe { &mut *context }) {
+        // SAFETY: the kernel passes a real frame.
+        let context = unsafe { &mut *context };
+        #[cfg(backend = "linux")]
+        // SAFETY: as above.
+        if super::signals::fail_trapped_call(unsafe { &*_info }, context) {
+            return;
+        }
+        if !guard::recover(context) {
             os::exit(super::launch::EXIT_CRASHED);
         }
     }
@@ -102,6 +109,10 @@ pub(super) fn report(context: &Context, fault: impl Fn(u32) -> Fault) {
     if let Some(turn) = Turn::take() {
         let describe = |incident: &mut Incident, plan: &_| {
             incident.fault = fault(incident.pid);
+            // The kernel drops a signal's sender when it has no room to queue it.
+            if (incident.fault.signal, incident.fault.detail) == (SIGABRT, 0) {
+                incident.fault.raised |= returns_to_abort(&incident.registers, plan);
+            }
             let cause = Cause::of(&incident.fault, &incident.registers, &OwnMemory);
             incident.kind = cause.kind();
             incident.message.print(format_args!("{cause}"));

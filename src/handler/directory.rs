@@ -8,7 +8,7 @@ use super::incident::{PathText, Plan};
 use super::names;
 use super::os::{self, File, Outcome};
 use super::text::Text;
-use crate::report::store::{DUMP, JSON, SUMMARY};
+use crate::report::store::{DUMP, JSON, SUMMARY, is_id};
 
 type Id = Text<48>;
 type Name = Text<64>;
@@ -32,7 +32,7 @@ pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathT
                 others
                     .filter_map(|(_, other)| open(AT_FDCWD, other.as_c_str()).ok())
                     .for_each(|root| remove(&root, id.as_c_str()));
-                return Ok((join(path, id), first_error));
+                return Ok((join(path, id.as_bytes()), first_error));
             }
             Err(error) => first_error = first_error.or(Some(error)),
         }
@@ -42,7 +42,11 @@ pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathT
 
 /// The directory of the report, wherever it went.
 pub(crate) fn find(plan: &Plan, id: &Id) -> Option<PathText> {
-    roots(plan).map(|root| join(root, id)).find(|dir| os::status(AT_FDCWD, dir.as_c_str()).is_ok())
+    root_of(plan, id).map(|root| join(root, id.as_bytes()))
+}
+
+fn root_of(plan: &Plan, id: &Id) -> Option<PathText> {
+    roots(plan).find(|&root| os::status(AT_FDCWD, join(root, id.as_bytes()).as_c_str()).is_ok())
 }
 
 /// Deletes a report. It is hidden first, so that no reader finds half of it.
@@ -58,36 +62,56 @@ pub(crate) fn withdraw(plan: &Plan, id: &Id) {
 
 /// A value that changes when the report's dump is replaced.
 pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
-    let dump =
-        os::status(AT_FDCWD, join(find(plan, id)?, &Id::of(DUMP.as_bytes())).as_c_str()).ok()?;
+    let dump = os::status(AT_FDCWD, join(find(plan, id)?, DUMP.as_bytes()).as_c_str()).ok()?;
     Some((dump.st_ino, dump.st_size))
 }
 
-/// Bounds a crash loop in which no reporter ever runs to prune: past the count, the newest earlier
-/// report makes way for `id`, so that the first ones stay.
+/// Bounds a crash loop in which no reporter ever runs to prune. Past a bound, one report makes way
+/// for `id`: the oldest repeat of a signature, or else the oldest of all.
 pub(crate) fn prune_sketches(plan: &Plan, id: &Id) {
-    for root in roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok()) {
-        let (mut count, mut bytes, mut newest) = (0usize, 0u64, Id::EMPTY);
-        names::each_entry(&root, |name| {
-            let dump = join(PathText::of(name), &Id::of(DUMP.as_bytes()));
-            // Ids start with a date and a time, as in 20261225T051446.123456Z-.
-            let is_id = name.get(8) == Some(&b'T') && name.get(22..24) == Some(b"Z-");
-            if let Some(dump) = os::status(root.0, dump.as_c_str())
-                .ok()
-                .filter(|dump| is_id && dump.st_uid == os::user_id())
+    /// The choice is among this many.
+    const MOST: usize = 256;
+    let Some(Ok(root)) = root_of(plan, id).map(|root| open(AT_FDCWD, root.as_c_str())) else {
+        return;
+    };
+    let (mut count, mut bytes, mut others) = (0usize, 0u64, [(Id::EMPTY, None); MOST]);
+    let mut slots = others.iter_mut();
+    names::each_entry(&root, |name| {
+        let path = |file: &str| join(PathText::of(name), file.as_bytes());
+        let status = |file| os::status(root.0, path(file).as_c_str()).ok();
+        let is_ours = || status(DUMP).is_some_and(|dump| dump.st_uid == os::user_id());
+        if str::from_utf8(name).is_ok_and(is_id) && is_ours() {
+            let files = [DUMP, SUMMARY, JSON].into_iter().filter_map(status);
+            bytes = files.fold(bytes, |sum, file| sum.saturating_add(file.st_size as u64));
+            count = count.saturating_add(1);
+            if name != id.as_bytes()
+                && let Some(slot) = slots.next()
             {
-                (count, bytes) =
-                    (count.saturating_add(1), bytes.saturating_add(dump.st_size as u64));
-                if name != id.as_bytes() && name > newest.as_bytes() {
-                    newest = Id::of(name);
-                }
+                *slot = (Id::of(name), signature(&root, path(JSON).as_c_str()));
             }
-        });
-        let is_over = count > plan.settings.max_reports || bytes > plan.settings.max_total_size;
-        if is_over && !newest.is_empty() && os::status(root.0, id.as_c_str()).is_ok() {
-            remove(&root, newest.as_c_str());
         }
+    });
+    let others = others.iter().filter(|(id, _)| !id.is_empty());
+    let is_first = |(id, signature): &(Id, _)| {
+        !others.clone().any(|(other, same)| same == signature && other.as_bytes() < id.as_bytes())
+    };
+    if (count > plan.settings.max_reports || bytes > plan.settings.max_total_size)
+        && let Some((victim, _)) = others.clone().min_by_key(|it| (is_first(it), it.0.as_bytes()))
+    {
+        remove(&root, victim.as_c_str());
     }
+}
+
+/// The text that follows the signature's key, which only the message precedes.
+fn signature(root: &File, json: &CStr) -> Option<[u8; 18]> {
+    const KEY: &[u8] = b"\"signature\":";
+    let mut start = [0; 16 << 10];
+    File::open(root.0, json, O_RDONLY | O_NOFOLLOW | libc::O_NONBLOCK)
+        .ok()?
+        .read(&mut start)
+        .ok()?;
+    let at = start.windows(KEY.len()).position(|window| window == KEY)?;
+    start.get(at..)?.strip_prefix(KEY)?.first_chunk().copied()
 }
 
 /// Creates `path` and its parents where they are missing, and opens it.
@@ -113,9 +137,9 @@ fn roots(plan: &Plan) -> impl Iterator<Item = PathText> {
     plan.roots.iter().filter(|root| !root.path.is_empty()).map(|root| root.resolve())
 }
 
-fn join(mut dir: PathText, name: &Id) -> PathText {
+fn join(mut dir: PathText, name: &[u8]) -> PathText {
     dir.push(b"/");
-    dir.push(name.as_bytes());
+    dir.push(name);
     dir
 }
 

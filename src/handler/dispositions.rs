@@ -11,8 +11,8 @@ use libc::{
     SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction,
 };
 
-use super::machine;
 use super::os::{self, FATAL_SIGNALS};
+use super::{machine, stage0};
 
 /// The process whose handlers these are. A child of `vfork` shares the table but not the handlers.
 pub(crate) static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -115,8 +115,7 @@ pub(crate) fn reclaim(signal: i32) {
     // SAFETY: `current` outlives the call.
     let is_known = unsafe { real_sigaction(signal, std::ptr::null(), &mut current) } == 0;
     let is_lost = is_known && [SIG_DFL, SIG_IGN].contains(&current.sa_sigaction);
-    if let Some(entry) = Entry::of(signal).filter(|_| is_lost && !super::stage0::is_anyone_dying())
-    {
+    if let Some(entry) = Entry::of(signal).filter(|_| is_lost && !stage0::is_process_dying()) {
         entry.set(signal, &current);
     }
 }
@@ -130,6 +129,27 @@ pub(crate) fn take_over() -> Result<(), i32> {
         let failed = unsafe { real_sigaction(signal, std::ptr::null(), &mut current) } != 0;
         if failed || entry.set(signal, &current) != 0 { Err(os::errno()) } else { Ok(()) }
     })
+}
+
+/// Without us the process would be dead by now. So a timer, a supervisor or a broken pipe must not
+/// end it through another thread, with a different status and half a report.
+pub(super) fn outlast_other_signals() {
+    use libc::{SIGALRM, SIGHUP, SIGINT, SIGPIPE, SIGPROF, SIGQUIT, SIGTERM};
+    use libc::{SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ};
+    /// Not `SIG_IGN`, which a child that another thread starts meanwhile would inherit for good.
+    extern "C" fn on_signal(signal: i32) {
+        if !stage0::is_process_dying() {
+            set_default(signal);
+            // SAFETY: it is safe in a signal handler.
+            unsafe { libc::raise(signal) };
+        }
+    }
+    let ours = action(on_signal as *const () as usize, SA_RESTART | SA_ONSTACK, 0);
+    let sent = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+    for signal in sent.into_iter().chain([SIGALRM, SIGVTALRM, SIGPROF, SIGPIPE, SIGXCPU, SIGXFSZ]) {
+        // SAFETY: `ours` is a whole action.
+        unsafe { real_sigaction(signal, &ours, std::ptr::null_mut()) };
+    }
 }
 
 /// Really restores the default action.

@@ -12,12 +12,12 @@ use super::sketch::Sketch;
 use super::small_dump::SmallDump;
 use super::text::Text;
 use super::walk::Trace;
-use super::{Failure, directory, launch, os};
+use super::{Failure, directory, dispositions, launch, os};
 use crate::process::Registers;
 use crate::report::Kind;
 use crate::report::store::{DUMP, JSON, SUMMARY};
 
-pub(crate) use super::small_dump::{RED_ZONE, start_of_stack};
+pub(crate) use super::small_dump::start_of_stack;
 
 /// All the memory that a report needs in this process. It is reserved at `init`, as zero pages that
 /// cost nothing until they are touched.
@@ -73,20 +73,22 @@ impl Turn {
     /// Runs `step` on the reserved stack, with signals held back and faults survived.
     pub fn run(&self, mut step: impl FnMut(&mut Workspace)) {
         let workspace = self.plan.workspace as *mut Workspace;
-        let errno = os::errno();
+        let mut errno = None;
         let held = os::hold_signals();
         // SAFETY: the turn makes this thread the workspace's only user, and zeros are a valid one.
         unsafe {
             guard::attempt_on(Stack::top(&raw mut (*workspace).stack), || {
                 let earlier = os::swap_signal_stack(&mut (*workspace).signal_stack.0);
                 os::admit_faults();
+                // An overrun of the stack may have reached the thread's locals.
+                guard::attempt(|| errno = Some(os::errno()));
                 guard::attempt(|| step(&mut *workspace));
                 os::hold_signals();
                 os::restore_signal_stack(&earlier);
             });
         }
         os::release_signals(held);
-        os::set_errno(errno);
+        errno.into_iter().for_each(os::set_errno);
     }
 
     /// Writes a report of the incident that `describe` completes, and returns its directory.
@@ -101,6 +103,9 @@ impl Turn {
             self.keep_until_death();
         }
         self.run(|workspace| {
+            if trigger == Trigger::Signal {
+                dispositions::outlast_other_signals();
+            }
             workspace.incident.begin(self.plan, trigger, registers);
             guard::attempt(|| describe(&mut workspace.incident, self.plan));
             let dir = match trigger {
@@ -122,8 +127,10 @@ impl Turn {
     }
 }
 
-pub(super) fn is_anyone_dying() -> bool {
-    DYING.load(SeqCst) != 0
+/// Whether any thread is reporting a death. A child's does not count, nor does a parent's.
+pub(super) fn is_process_dying() -> bool {
+    let dying = DYING.load(SeqCst);
+    dying != 0 && same_process(dying, ticket())
 }
 
 /// Whether this thread is reporting a death.
@@ -134,8 +141,7 @@ pub(super) fn is_dying() -> bool {
 /// Holds a thread that would end the process while another is dying, since that would change the
 /// exit status and cut the report short.
 pub(crate) fn wait_if_dying() {
-    let (dying, ticket) = (DYING.load(SeqCst), ticket());
-    if let Some(plan) = PLAN.get().filter(|_| same_process(dying, ticket) && dying != ticket) {
+    if let Some(plan) = PLAN.get().filter(|_| is_process_dying() && !is_dying()) {
         wait_for(plan, || DYING.load(SeqCst) == 0);
     }
 }

@@ -1,5 +1,6 @@
 //! What a healthy thread does for itself, so that its faults reach our handler.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handler::{dispositions, os, signal_stacks};
@@ -32,8 +33,12 @@ fn serve_this_thread() {
 /// [`serve_this_thread`], for one that has yet to run the host's code.
 pub(super) fn serve_new_thread() {
     serve_this_thread();
-    // Hosts set their signals up before they start their threads.
-    os::FATAL_SIGNALS.into_iter().for_each(dispositions::reclaim);
+    // Hosts set their signals up before they start their threads. Looking costs a system call for each
+    // signal, a twentieth of a thread's start, so a host that starts many is spared it after a while.
+    static LOOKS_LEFT: AtomicU32 = AtomicU32::new(256);
+    if LOOKS_LEFT.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
+        os::FATAL_SIGNALS.into_iter().for_each(dispositions::reclaim);
+    }
     // The kernel kills for a blocked fault without calling any handler. Where the host has none, letting
     // the signal in ends the process in the same way.
     let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE].into_iter();

@@ -3,7 +3,10 @@
 //! Only a thread can set its own. One that was already running at `init` does so here, in a signal
 //! that it must not notice: the system call that the signal interrupted is carried on.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+
+use once_cell::sync::OnceCell;
 
 use super::machine::{Context, SYSCALL_INSTRUCTION};
 use super::os::{self, syscall};
@@ -12,7 +15,6 @@ use crate::process::Address;
 
 /// A system call that a thread was seen to be blocked in.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
 pub(crate) struct BlockedCall {
     pub number: i64,
     pub arguments: [u64; 4],
@@ -20,15 +22,25 @@ pub(crate) struct BlockedCall {
     pub pc: Address,
 }
 
+/// One for each thread that `init` found. A thread reads its own whenever it next runs.
+pub(crate) static QUESTIONS: OnceCell<Vec<Question>> = OnceCell::new();
+
+#[derive(Default)]
+pub(crate) struct Question {
+    /// 0 before the thread is asked, and after it has answered.
+    thread: AtomicU64,
+    call: OnceCell<BlockedCall>,
+}
+
 /// The `siginfo_t` of the request, as `sigqueue` lays it out.
 #[repr(C)]
-pub(crate) struct Request {
-    pub signal: i32,
-    pub magic: i32,
-    pub code: i32,
-    pub sender: [u32; 3],
-    pub call: *const BlockedCall,
-    pub rest: [u64; 12],
+struct Request {
+    signal: i32,
+    magic: i32,
+    code: i32,
+    sender: [u32; 3],
+    question: usize,
+    rest: [u64; 12],
 }
 
 /// In `si_errno`, which `sigqueue` leaves zero.
@@ -93,24 +105,44 @@ pub(crate) fn is_epoll_wait(number: i64) -> bool {
     number == libc::SYS_epoll_pwait
 }
 
-/// Serves the signal if it is our request, and says whether it was.
-pub(super) fn answer(info: &libc::siginfo_t, context: &mut Context) -> bool {
+/// Sends `signal` to a thread, with the index of its entry in [`QUESTIONS`].
+pub(crate) fn ask(question: usize, thread: u64, signal: i32, call: BlockedCall) -> Option<()> {
+    let entry = QUESTIONS.get()?.get(question)?;
+    entry.call.set(call).ok()?;
+    entry.thread.store(thread, SeqCst);
+    let (code, sender) = (libc::SI_QUEUE, [0, os::process_id(), 0]);
+    let request = Request { signal, magic: MAGIC, code, sender, question, rest: [0; 12] };
+    let sent = syscall!(SYS_rt_tgsigqueueinfo, sender[1], thread, signal, &raw const request);
+    sent.map(drop).map_err(|_| entry.thread.store(0, SeqCst)).ok()
+}
+
+fn question_in(info: &libc::siginfo_t) -> Option<&'static Question> {
     // SAFETY: both are 128 bytes of integers.
     let request = unsafe { &*std::ptr::from_ref(info).cast::<Request>() };
-    if request.code != libc::SI_QUEUE
-        || request.magic != MAGIC
-        || request.sender[1] != os::process_id()
-    {
-        return false;
+    match (request.code, request.magic, request.sender[1]) {
+        (libc::SI_QUEUE, MAGIC, sender) if sender == os::process_id() => {
+            QUESTIONS.get()?.get(request.question)
+        }
+        // Past `RLIMIT_SIGPENDING`, the kernel delivers the signal and drops all that it said.
+        (libc::SI_USER, 0, 0) => {
+            let thread = os::thread_id();
+            QUESTIONS.get()?.iter().find(|question| question.thread.load(SeqCst) == thread)
+        }
+        _ => None,
     }
+}
+
+/// Serves the signal if it is our request, and says whether it was.
+pub(super) fn answer(info: &libc::siginfo_t, context: &mut Context) -> bool {
+    let Some(question) = question_in(info) else { return false };
+    question.thread.store(0, SeqCst);
     // glibc allocates for keys from 32 on. Without the key, the stack outlives its thread.
     let can_own = KEY.load(SeqCst) < 32;
     if let Some(stack) = replacement_for(&context.stack, can_own) {
         // The return from the signal installs what the context says.
         context.stack = stack;
     }
-    // SAFETY: `init` sent a pointer to a record that is never freed.
-    resume(unsafe { &*request.call }, context);
+    resume(&question.call.get().copied().unwrap_or_default(), context);
     true
 }
 

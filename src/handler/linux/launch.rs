@@ -14,7 +14,6 @@ use libc::{AT_FDCWD, CLONE_VFORK, CLONE_VM, O_RDONLY, SIGKILL};
 
 use super::os::{self, File, syscall};
 use super::signals;
-use crate::handler::guard;
 use crate::handler::incident::{Incident, PathText, Plan};
 use crate::handler::stage0::Stack;
 use crate::handler::text::Text;
@@ -76,7 +75,7 @@ struct Job<'a> {
     incident: &'a Incident,
     plan: &'a Plan,
     exec_stack: usize,
-    /// Becomes 1 once the supervisor may trace us.
+    /// Becomes the supervisor's id once it may trace us.
     go: AtomicU32,
     /// The kernel zeroes this as the supervisor ends.
     running: AtomicU32,
@@ -99,13 +98,11 @@ pub(crate) fn run_reporter(
         Job { incident, plan, exec_stack, go: 0.into(), running: 1.into(), reporter: 0.into() };
     // Untraced, because a debugger would take it for a thread.
     let flags = CLONE_VM | libc::CLONE_UNTRACED | libc::CLONE_CHILD_CLEARTID;
-    let (stack, mut supervisor) = (Stack::top(&raw mut stacks.supervisor), None);
-    // A seccomp filter may answer with SIGSYS.
-    guard::attempt(|| supervisor = spawn(supervise, stack, flags, &job));
-    let supervisor = supervisor.ok_or(Failure::NoProcess)?;
+    let stack = Stack::top(&raw mut stacks.supervisor);
+    let supervisor = spawn(supervise, stack, flags, &job).ok_or(Failure::NoProcess)?;
     // Yama lets a named process and its descendants trace us. The grant ends with that process.
     syscall!(SYS_prctl, libc::PR_SET_PTRACER, supervisor).ok();
-    job.go.store(1, SeqCst);
+    job.go.store(supervisor as u32, SeqCst);
     syscall!(SYS_futex, job.go.as_ptr(), libc::FUTEX_WAKE, 1).ok();
 
     let is_late = !wait_while(&job.running, 1, deadline);
@@ -130,9 +127,9 @@ pub(crate) fn run_reporter(
 extern "C" fn supervise(job: *mut c_void) -> i32 {
     // SAFETY: `run_reporter` keeps the job alive until it has reaped us.
     let job = unsafe { &*job.cast::<Job<'_>>() };
+    signals::exit_on_faults();
     // Outliving the process would keep all its memory.
     syscall!(SYS_prctl, libc::PR_SET_PDEATHSIG, SIGKILL).ok();
-    signals::exit_on_faults();
     [libc::SIGCHLD, libc::SIGALRM].into_iter().for_each(dispositions::set_default);
     os::set_limit(libc::RLIMIT_CORE as _, [0, 0]);
     for resource in [
@@ -146,6 +143,10 @@ extern "C" fn supervise(job: *mut c_void) -> i32 {
     }
     arrange_descriptors(&job.plan.launcher);
     wait_while(&job.go, 0, os::uptime().saturating_add(job.plan.settings.deadline));
+    // In another PID namespace, the ids that we and the process tell each other would be strangers'.
+    if job.go.load(SeqCst) != os::process_id() {
+        return EXIT_NO_PROCESS;
+    }
 
     let wait = |reporter: Option<i32>| {
         job.reporter.store(reporter.unwrap_or(0), SeqCst);
@@ -211,12 +212,19 @@ fn can_exec(launcher: &Launcher) -> bool {
         && syscall!(SYS_getgid) == syscall!(SYS_getegid);
     let can_load = || {
         File::open(AT_FDCWD, LIBRARY_PATH, O_RDONLY)
-            .is_ok_and(|file| identity(file.0) == launcher.identity)
+            .is_ok_and(|file| identity(file.0) == launcher.identity && may_run(&file))
     };
     launcher.may_exec
         && keeps_ids
         && identity(MEMORY_FD).is_some()
         && (launcher.identity.is_none() || can_load())
+}
+
+/// A mount or a security module may have come to forbid it since the library was loaded.
+fn may_run(library: &File) -> bool {
+    let mapped = syscall!(SYS_mmap, 0, 1, libc::PROT_EXEC, libc::MAP_PRIVATE, library.0, 0);
+    // A fresh address space will have the room that this one lacks.
+    matches!(mapped.map(|start| os::unmap_pages(start, 1)), Ok(()) | Err(libc::ENOMEM))
 }
 
 extern "C" fn exec_reporter(job: *mut c_void) -> i32 {

@@ -88,6 +88,17 @@ impl Image {
             .map(|(_, description, len)| (description, len))
     }
 
+    /// Writing over a library's file replaces all its pages in memory, even those that the loader changed.
+    /// glibc's leaves a mark that tells: it adds the bias to the addresses in a writable dynamic section.
+    pub fn was_overwritten(&self, memory: &dyn Memory) -> bool {
+        const DT_STRTAB: u64 = 5;
+        let is_marked =
+            |[tag, at]: [u64; 2]| tag == DT_STRTAB && Address(at) - self.base < self.size;
+        cfg!(target_env = "gnu")
+            && self.segments(memory, libc::PT_DYNAMIC).any(|it| it.p_flags & libc::PF_W != 0)
+            && !self.dynamic(memory).any(is_marked)
+    }
+
     /// The tags and values of the dynamic section.
     pub fn dynamic<'a>(&self, memory: &'a dyn Memory) -> impl Iterator<Item = [u64; 2]> + use<'a> {
         let table =
@@ -119,7 +130,8 @@ pub(crate) fn loaded<'a>(
     let read = move |entry: Address| unsafe { read_value::<[Address; 4]>(memory, entry) };
     let entries = std::iter::successors(first.and_then(read), move |&[.., next]| read(next));
     let libraries = entries.skip(1).take(MOST_ENTRIES).filter_map(move |[bias, name, ..]| {
-        Some(Loaded { image: Image::at(memory, bias)?, path: absolute_path(memory, name) })
+        let image = Image::at(memory, bias).filter(|image| !image.was_overwritten(memory))?;
+        Some(Loaded { image, path: absolute_path(memory, name) })
     });
     let started_as = landmarks.startup_strings.1;
     let executable = executable.map(|image| {

@@ -107,6 +107,10 @@ impl File {
             .map(|fd| Self(fd as i32))
     }
 
+    pub fn read(&self, room: &mut [u8]) -> Outcome {
+        syscall!(SYS_read, self.0, room.as_mut_ptr(), room.len())
+    }
+
     pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
         while !bytes.is_empty() {
             match syscall!(SYS_write, self.0, bytes.as_ptr(), bytes.len())? {
@@ -263,10 +267,10 @@ pub(crate) fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) ->
     syscall!(SYS_sigaltstack, new, old)
 }
 
-/// Restores a signal's default action, behind the C library's back.
-pub(crate) fn set_default_action(signal: i32) {
+/// Restores a signal's default action, behind the C library's back, and says whether it could.
+pub(crate) fn set_default_action(signal: i32) -> bool {
     let default = [0u64; 4];
-    syscall!(SYS_rt_sigaction, signal, default.as_ptr(), 0, 8).ok();
+    syscall!(SYS_rt_sigaction, signal, default.as_ptr(), 0, 8).is_ok()
 }
 
 /// Raises `SIGVTALRM` after this much CPU time, or never if it is zero.

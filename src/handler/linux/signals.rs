@@ -2,8 +2,9 @@
 //!
 //! A host's handler may leave by `longjmp` or an exception, so these frames hold nothing to drop.
 
-use libc::{SIG_DFL, SIG_IGN, siginfo_t};
 use std::sync::atomic::{AtomicBool, Ordering};
+
+use libc::{SIG_DFL, SIG_IGN, SIGSYS, siginfo_t};
 
 use super::adopt;
 use super::machine::{self, Context};
@@ -12,8 +13,8 @@ use crate::handler::cause::Fault;
 pub(crate) use crate::handler::chain::{OPEN_OFFERS, exit_on_faults, offer_to_host};
 use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::dispositions::{self, Disposition};
-
-use crate::handler::stage0::RED_ZONE;
+use crate::handler::small_dump::RED_ZONE;
+use crate::handler::{guard, stage0};
 use crate::process::Address;
 
 /// Set under qemu-user, which takes a queued fault for one of its own.
@@ -34,7 +35,11 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
         return;
     };
     let is_fault = info.si_code > 0;
-    if adopt::answer(info, context) || is_during_own_step(signal, is_fault, context) {
+    let is_our_call = || signal == SIGSYS && (guard::is_active() || stage0::is_dying());
+    if adopt::answer(info, context)
+        || (is_our_call() && fail_trapped_call(info, context))
+        || is_during_own_step(signal, is_fault, context)
+    {
         return;
     }
     let host = dispositions::of(signal);
@@ -52,6 +57,15 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
     if is_fatal {
         die(signal, info, context);
     }
+}
+
+/// Where a seccomp filter answered a call with SIGSYS, makes it an error, which each call allows for.
+pub(crate) fn fail_trapped_call(info: &siginfo_t, context: &mut Context) -> bool {
+    let is_trapped = info.si_signo == SIGSYS && info.si_code > 0;
+    if is_trapped {
+        context.set_syscall_result(const { -libc::ENOSYS as i64 });
+    }
+    is_trapped
 }
 
 /// A handler without `SA_ONSTACK` expects the thread's own stack, so this starts over there, on a copy
@@ -102,19 +116,20 @@ fn die(signal: i32, info: &siginfo_t, context: &mut Context) {
     report(context, |pid| fault(info, context, pid));
     // Queued again with its own `siginfo`, it arrives with the original registers, so the core dump
     // is the one there would have been. No other signal may get in first.
-    os::hold_signals();
-    context.mask = !os::bit(signal);
-    dispositions::set_default(signal);
+    os::mask_signals(libc::SIG_SETMASK, !os::bit(SIGSYS) | os::bit(signal));
+    let is_default = os::set_default_action(signal);
+    // Where `sigaction` is denied, the kernel still kills for a fault whose signal is blocked.
+    context.mask = if is_default { !os::bit(signal) } else { u64::MAX };
     let (process, thread) = (os::process_id(), os::thread_id());
-    if process == 1 {
-        // Only a real fault can kill the first process of a namespace.
+    if !is_default && info.si_code <= 0 {
+        os::exit(signal.wrapping_add(128));
+    } else if !is_default || process == 1 {
+        // Only a real fault can kill now, so the instruction runs again. Most do so by themselves.
         match signal {
             libc::SIGTRAP if info.si_code > 0 => context.repeat_trap(),
-            libc::SIGSYS if info.si_code > 0 => {
-                context.repeat_syscall(
-                    fault(info, context, 1).detail.into(),
-                    context.syscall_result() as u64,
-                );
+            SIGSYS if info.si_code > 0 => {
+                let number = fault(info, context, process).detail;
+                context.repeat_syscall(number.into(), context.syscall_result() as u64);
             }
             _ => {}
         }

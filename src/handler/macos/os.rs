@@ -113,6 +113,10 @@ impl File {
         call!(openat(dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600)).map(|fd| Self(fd as i32))
     }
 
+    pub fn read(&self, room: &mut [u8]) -> Outcome {
+        call!(read(self.0, room.as_mut_ptr().cast(), room.len()))
+    }
+
     pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
         // The signal for passing the limit would go to any thread, so it cannot be held back.
         if bytes.len() as u64 > limit(libc::RLIMIT_FSIZE).rlim_cur {

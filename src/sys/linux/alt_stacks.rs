@@ -9,9 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::{stat_field, status_field};
-use crate::handler::adopt::{self, BlockedCall, Request};
-use crate::handler::os::{self, syscall};
-use crate::handler::{dispositions, signal_stacks};
+use crate::handler::adopt::{self, BlockedCall};
+use crate::handler::{dispositions, os, signal_stacks};
 use crate::process::Address;
 use crate::sys::thread_start;
 
@@ -88,13 +87,12 @@ pub(crate) fn serve_running_threads(threads: &[u64]) {
     }
     let is_renumbered = status_field(&status, "Pid") != Some(&os::thread_id().to_string());
     signal_stacks::stock(threads.len());
-    // A thread reads its record whenever it next runs, so they are never freed.
-    let calls = vec![BlockedCall::default(); threads.len()].leak();
-    for (&id, call) in threads.iter().zip(calls) {
+    adopt::QUESTIONS.get_or_init(|| threads.iter().map(|_| Default::default()).collect());
+    for (index, &id) in threads.iter().enumerate() {
         let dir = format!("/proc/self/task/{id}");
         let id =
             if is_renumbered { super::threads::id_in_namespace(Path::new(&dir)) } else { Some(id) };
-        id.and_then(|id| ask(Path::new(&dir), id, call));
+        id.and_then(|id| ask(Path::new(&dir), id, index));
     }
 }
 
@@ -107,18 +105,12 @@ fn is_emulated() -> bool {
     call.is_some_and(|call| call.sp.0.abs_diff(Address::of(&raw const here).0) > NEAR)
 }
 
-fn ask(dir: &Path, thread: u64, call: &'static mut BlockedCall) -> Option<()> {
-    let signal = carrier(dir)?;
-    if let Some(blocked) = blocked_call(dir) {
-        adopt::way_to_resume(blocked.number, blocked.arguments)?;
-        *call = blocked;
+fn ask(dir: &Path, thread: u64, index: usize) -> Option<()> {
+    let (signal, call) = (carrier(dir)?, blocked_call(dir));
+    if let Some(call) = call {
+        adopt::way_to_resume(call.number, call.arguments)?;
     }
-    let sender = [0, os::process_id(), 0];
-    let request =
-        Request { signal, magic: adopt::MAGIC, code: libc::SI_QUEUE, sender, call, rest: [0; 12] };
-    syscall!(SYS_rt_tgsigqueueinfo, os::process_id(), thread, signal, &raw const request)
-        .ok()
-        .map(drop)
+    adopt::ask(index, thread, signal, call.unwrap_or_default())
 }
 
 /// One of our signals that the thread lets in and the host has no handler for.

@@ -155,6 +155,20 @@ pub(super) fn rebind(
     }
 }
 
+/// Replaces a pointer that a module keeps among its sealed data, as opposed to importing it.
+pub(super) fn repoint(image: &Image, old: usize, new: usize) {
+    let mut patcher = Patcher::of(image);
+    for sealed in image.segments(&Mapped, libc::PT_GNU_RELRO) {
+        let start = image.start_of(&sealed).0;
+        for word in (start.next_multiple_of(8)..start + sealed.p_memsz).step_by(8) {
+            // SAFETY: it is an aligned word of a loaded segment.
+            if unsafe { (word as *const usize).read_volatile() } == old {
+                patcher.store(Address(word), new as u64);
+            }
+        }
+    }
+}
+
 /// Stores words in a module, and leaves each page's protection as it was.
 struct Patcher<'a> {
     image: &'a Image,

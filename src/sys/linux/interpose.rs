@@ -13,12 +13,13 @@ use super::{alt_stacks, assertions, imports, loaded};
 use crate::handler::modules::Image;
 use crate::handler::{dispositions, signal_stacks};
 use crate::hooks::exit;
+use crate::process::Address;
 
 /// For stand-ins that make the system call themselves.
 static UNUSED: AtomicUsize = AtomicUsize::new(0);
 
-/// `libc`, and `libpthread` where that is apart. Not on the heap, which a fork may find broken.
-static C_LIBRARY: OnceCell<[Option<Image>; 2]> = OnceCell::new();
+/// The loader, `libc`, and `libpthread` where that is apart. Not on the heap, which a fork may find broken.
+static RUNTIME: OnceCell<[Option<Image>; 3]> = OnceCell::new();
 
 pub(crate) fn install() {
     let stand_ins: [(&CStr, *const (), &AtomicUsize); 7] = [
@@ -31,7 +32,10 @@ pub(crate) fn install() {
         (c"_Exit", exit::host_exit_now as _, &UNUSED),
     ];
     let c_library = imports::c_library();
-    C_LIBRARY.get_or_init(|| std::array::from_fn(|index| c_library.get(index).copied()));
+    // SAFETY: it only reads the process's auxiliary vector.
+    let loader = Some(unsafe { libc::getauxval(libc::AT_BASE) }).filter(|&base| base != 0);
+    let loader = loader.and_then(|base| Image::at(&loaded::Mapped, Address(base)));
+    RUNTIME.get_or_init(|| [loader, c_library.first().copied(), c_library.get(1).copied()]);
     let mut swaps = Vec::new();
     let assertion: (_, *const (), _) =
         (c"__assert_fail", assertions::host_assert_fail as _, &assertions::REAL_ASSERT_FAIL);
@@ -55,11 +59,20 @@ pub(crate) fn install() {
     });
 }
 
-/// Stores what `replace` gives for the name of each of our module's imports. In a fork it does the C
-/// library's too, since `opendir` and the like call `malloc`. It allocates nothing.
+/// Stores what `replace` gives for the name of each of our module's imports. It allocates nothing.
+///
+/// In a fork it does the C library's too, since `opendir` and the like call `malloc`. So does the loader,
+/// on the first use of a thread's locals: through pointers of its own from glibc 2.32 on.
 pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
-    for image in loaded::own_image().iter().chain(C_LIBRARY.get().into_iter().flatten().flatten()) {
-        rebind_by_name(image, &replace);
+    let runtime @ [loader, ..] = RUNTIME.get().unwrap_or(&[None; 3]);
+    for image in loaded::own_image().iter().chain(runtime.iter().flatten()) {
+        imports::rebind(image, |bound, name| {
+            let replacement = replace(name())?;
+            if let Some(loader) = loader.as_ref().filter(|_| bound != 0) {
+                imports::repoint(loader, bound, replacement);
+            }
+            Some(replacement)
+        });
     }
 }
 

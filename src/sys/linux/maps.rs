@@ -17,8 +17,13 @@ pub(super) fn parse(maps: &[u8]) -> impl Iterator<Item = (Mapping, u64)> {
     })
 }
 
-/// The ELF files that are mapped to be run, as opposed to read.
-pub(super) fn modules(maps: &[u8], memory: &dyn Memory, proc_dir: &Path) -> Vec<Module> {
+/// The ELF files that are mapped to be run, as opposed to read. Any that cannot be trusted go in `missing`.
+pub(super) fn modules(
+    maps: &[u8],
+    memory: &dyn Memory,
+    proc_dir: &Path,
+    missing: &mut Vec<String>,
+) -> Vec<Module> {
     let named: Vec<_> = parse(maps)
         .filter(|(mapping, inode)| *inode != 0 || mapping.name == Path::new("[vdso]"))
         .collect();
@@ -38,7 +43,10 @@ pub(super) fn modules(maps: &[u8], memory: &dyn Memory, proc_dir: &Path) -> Vec<
             Image::at(memory, first.range.start)
                 .filter(|image| code.range.start - image.base < image.size)
         });
-        if let Some(image) = image {
+        if image.is_some_and(|image| image.was_overwritten(memory)) {
+            let name = first.name.display();
+            missing.push(format!("names in {name}: it is not as the loader left it, as when its file is overwritten in place"));
+        } else if let Some(image) = image {
             // The kernel leaves the holes between segments unmapped. On aarch64 the loader's is wide
             // enough for the vDSO.
             if let Some(outer) = modules.last_mut() {

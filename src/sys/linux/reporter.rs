@@ -80,6 +80,13 @@ extern "C" fn run_if_reporter() {
 }
 
 fn run_forked(incident: &Incident) -> i32 {
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
+    }
+    /// `PTHREAD_CANCEL_DISABLE`, in glibc and musl.
+    const DISABLE: i32 = 1;
+    // SAFETY: it only sets a flag of this thread, which would else act on the host's `pthread_cancel`.
+    unsafe { pthread_setcancelstate(DISABLE, &mut 0) };
     PLAN.get().map_or(EXIT_UNABLE, |plan| run(incident, plan, Rung::Fork))
 }
 

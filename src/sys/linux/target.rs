@@ -63,7 +63,7 @@ impl Target {
         target.forget_memory();
         target.modules = match &target.proc_dir {
             Some(dir) if !target.maps.is_empty() => {
-                maps::modules(&target.maps, &target.memory, dir)
+                maps::modules(&target.maps, &target.memory, dir, &mut target.missing)
             }
             _ => {
                 target.missing.push("the memory map: /proc is not mounted".into());

@@ -60,7 +60,7 @@ fn compile_all() -> PathBuf {
         build::compile(&format!("tests/fixtures/{source}"), &unfinished, flags);
         fs::rename(unfinished, dir.join(name)).expect("a rename");
     };
-    let parts = ["wrecks", "confine", "handlers", "waits"];
+    let parts = ["wrecks", "confine", "files", "handlers", "waits"];
     let parts =
         parts.map(|part| format!("{}/tests/fixtures/host/{part}.c", build::root().display()));
     let flags = ["-fno-stack-protector", "-U_FORTIFY_SOURCE", "-ldl"];
