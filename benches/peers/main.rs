@@ -3,10 +3,12 @@
 //! `cargo bench --bench peers -- [PART...]`
 
 mod figures;
+mod rest;
 mod setup;
 mod trial;
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::process::Command;
 
 use figures::{Figure, Rounds, Table, Targets};
@@ -18,11 +20,12 @@ const SMALL: Subject = Subject::Program([5, 0, 0]);
 const HANDLERS: [Handler; 4] = [Lastgasp, Minidumper, Datadog, Core];
 
 type Part = fn(&mut Targets);
-const PARTS: [(&str, Part); 8] = [
+const PARTS: [(&str, Part); 9] = [
     ("small", small),
     ("beam", beam),
     ("resident", resident),
     ("scale", scale),
+    ("rest", at_rest),
     ("healthy", healthy),
     ("notes", notes),
     ("size", size),
@@ -78,14 +81,16 @@ fn small(targets: &mut Targets) {
     let trials = crashes(21, SMALL);
     let share = print_times("Small process", &trials);
     targets.check("Small process: time to a stack, over the fastest peer's", share, 0.5);
+}
 
+fn at_rest(targets: &mut Targets) {
+    let runs = Rounds::take(5, &Handler::LINKED, rest::footprint);
     let table = Table::start("Small process at rest", &HANDLERS[..3]);
-    let resident = |handler| trials.added(handler, |trial| trial.resident);
-    let processes = |handler| trials.added(handler, |trial| trial.processes);
+    let resident = |handler| runs.added(handler, |run| run.resident);
+    let processes = |handler| runs.added(handler, |run| run.processes);
     table.row("Resident KiB added, helpers included", resident);
-    table.row("Of that, not clean pages of files", |handler| {
-        trials.added(handler, |trial| trial.private)
-    });
+    table
+        .row("Of that, not clean pages of files", |handler| runs.added(handler, |run| run.private));
     table.row("Processes added", processes);
     targets.check(
         "At rest: resident KiB added to a small process",
@@ -140,7 +145,7 @@ fn print_growth(table: &Table, subjects: [(&str, &Rounds<Trial>); 2]) -> f64 {
 }
 
 fn healthy(targets: &mut Targets) {
-    let runs = Rounds::take(11, &Handler::LINKED, |handler| handler.run_beam("live").finish());
+    let runs = Rounds::take(7, &Handler::LINKED, |handler| handler.run_beam("live").finish());
     let of = |handler, name| runs.figure(handler, |outcome: &Outcome| figure(outcome, name));
     let table = Table::start("A healthy BEAM", &Handler::LINKED);
     table.row("Installing the handler, ms", |handler| of(handler, "init"));
@@ -173,11 +178,12 @@ fn notes(targets: &mut Targets) {
 
 fn size(targets: &mut Targets) {
     let scratch = harness::tempdir().expect("a directory");
-    let megabytes = |handler: Handler| {
+    let stripped_size = |library: PathBuf| {
         let stripped = scratch.path().join("stripped");
-        build::succeed(Command::new("strip").arg(handler.nif()).arg("-o").arg(&stripped));
+        build::succeed(Command::new("strip").arg(library).arg("-o").arg(&stripped));
         stripped.metadata().expect("a file").len() as f64 / 1e6
     };
+    let megabytes = |handler: Handler| stripped_size(handler.nif());
     let crates = |handler: Handler| {
         let tree =
             build::succeed(handler.cargo("tree").args(["--edges=normal,build", "--prefix=none"]));
@@ -191,6 +197,8 @@ fn size(targets: &mut Targets) {
         megabytes(Lastgasp) - megabytes(Handler::None),
         1.5,
     );
+    let [without, with] = [Handler::None, Lastgasp].map(|it| stripped_size(it.build_small_nif()));
+    targets.check("The same, with the profile for size", with - without, 1.5);
 }
 
 fn cold_build(_: &mut Targets) {

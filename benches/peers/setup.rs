@@ -50,6 +50,14 @@ impl Handler {
         command
     }
 
+    /// The NIF under `small.toml`. The next call overwrites it.
+    pub fn build_small_nif(self) -> PathBuf {
+        let (mut cargo, target) = (self.cargo("build"), dir().join("target"));
+        cargo.args(["--release", "--lib", "--config", "small.toml", "--target-dir"]);
+        build::succeed(cargo.arg(&target));
+        target.join("release/libsubject.so")
+    }
+
     /// The program with these numbers of threads, modules and resident MiB.
     pub fn run_program(self, sizes: [usize; 3]) -> Run {
         let run = Run::new(self.program()).args(sizes.map(|size| size.to_string()));

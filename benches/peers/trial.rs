@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
-use harness::{Ending, Outcome, Run, build};
+use harness::{Ending, Outcome, Run, Running, build};
 
 use crate::setup::{self, Handler};
 
@@ -28,28 +28,28 @@ pub struct Trial {
     pub stack: f64,
     /// The same, had the symbol files been made when the program was built.
     pub stack_if_prepared: f64,
-    /// Before the fault, over the process and its helpers.
-    pub resident: f64,
-    /// The part of that which is no copy of a file, and so cannot be shared or dropped.
-    pub private: f64,
-    pub processes: f64,
     /// Of the process, or of a child that it waited for.
     pub peak: f64,
 }
 
-pub fn crash(handler: Handler, subject: Subject) -> Trial {
-    let (mut run, culprit) = match subject {
-        Subject::Program(sizes) => (handler.run_program(sizes), handler.program()),
-        Subject::Beam => (handler.run_beam("die"), handler.nif()),
-    };
+/// Returns once the subject is waiting to crash, which it does when its standard input closes.
+pub fn start(handler: Handler, mut run: Run) -> (Running, DeathWatch) {
     limit_core(&mut run, if handler == Handler::Core { libc::RLIM_INFINITY } else { 0 });
     run.command.stdin(Stdio::piped());
     let mutex = DeathWatch::new(&run.scratch().join("mutex"));
     let mut running = run.start();
     running.wait_for_output("ready");
+    (running, mutex)
+}
+
+pub fn crash(handler: Handler, subject: Subject) -> Trial {
+    let (run, culprit) = match subject {
+        Subject::Program(sizes) => (handler.run_program(sizes), handler.program()),
+        Subject::Beam => (handler.run_beam("die"), handler.nif()),
+    };
+    let (mut running, mutex) = start(handler, run);
     let pid = running.child.id();
     let executable = fs::read_link(format!("/proc/{pid}/exe")).expect("a live process");
-    let residents = residents_of_group(pid);
 
     drop(running.child.stdin.take());
     mutex.wait();
@@ -74,9 +74,6 @@ pub fn crash(handler: Handler, subject: Subject) -> Trial {
         exit,
         stack: exit + preparing + reading,
         stack_if_prepared: exit + reading,
-        resident: residents.iter().map(|[resident, _]| resident).sum(),
-        private: residents.iter().map(|[_, private]| private).sum(),
-        processes: residents.len() as f64,
         peak,
     }
 }
@@ -147,22 +144,6 @@ fn limit_core(run: &mut Run, size: libc::rlim_t) {
     };
 }
 
-/// The resident and the private KiB of each process in a group.
-fn residents_of_group(group: u32) -> Vec<[f64; 2]> {
-    let resident = |dir: PathBuf| {
-        let stat = fs::read_to_string(dir.join("stat")).ok()?;
-        stat.rsplit_once(") ")?.1.split(' ').nth(2).filter(|id| *id == group.to_string())?;
-        let sizes = fs::read_to_string(dir.join("smaps_rollup")).ok()?;
-        let size = |name| sizes.split_once(name)?.1.split_whitespace().next()?.parse().ok();
-        Some([size("\nRss:")?, size("\nAnonymous:")?])
-    };
-    fs::read_dir("/proc")
-        .expect("/proc")
-        .flatten()
-        .filter_map(|entry| resident(entry.path()))
-        .collect()
-}
-
 /// Returns the peak resident KiB, and leaves the process to be reaped.
 fn wait_for_exit(pid: u32) -> f64 {
     // SAFETY: both structures are plain data and outlive the call. glibc's wrapper has no fifth argument.
@@ -178,7 +159,7 @@ fn wait_for_exit(pid: u32) -> f64 {
 }
 
 /// A robust mutex in a file. The subject holds it until it dies.
-struct DeathWatch(*mut libc::pthread_mutex_t);
+pub struct DeathWatch(*mut libc::pthread_mutex_t);
 
 impl DeathWatch {
     const SIZE: usize = size_of::<libc::pthread_mutex_t>();
