@@ -5,7 +5,7 @@ use std::process::Command;
 
 use harness::beam::{Beam, fact, nif_path};
 use harness::{Ending, Outcome, Report, build, hosts};
-use libc::{SIGABRT, SIGBUS, SIGSEGV};
+use libc::{SIGABRT, SIGBUS, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
 
 fn die(beam: &Beam, way: &str, place: &str) -> Outcome {
     beam.eval(&format!("crashy:die({way}, {place})")).finish()
@@ -96,6 +96,12 @@ fn each_other_way_to_die_is_named() {
         ("null_call", "dirty_io", SIGSEGV, "segfault", "0x0", "null_call"),
         ("past_end_of_file", "normal", SIGBUS, "bus_error", "past the end", "past_end_of_file"),
         ("double_free", "dirty_cpu", SIGABRT, "abort", "double free", "double_free"),
+        ("illegal_instruction", "normal", SIGILL, "illegal_instruction", "", "illegal_instruction"),
+        ("breakpoint", "dirty_cpu", SIGTRAP, "trap", "", "raise"),
+        ("forbidden_call", "dirty_io", SIGSYS, "bad_syscall", "", "raise"),
+        #[cfg(target_arch = "x86_64")]
+        ("division_by_zero", "normal", libc::SIGFPE, "arithmetic", "", "division_by_zero"),
+        ("failed_assert", "normal", SIGABRT, "abort", "rows > 0", "failed_assert"),
         ("abort", "normal", SIGABRT, "abort", "", "die"),
         ("fatal_panic", "normal", SIGABRT, "panic", "the index is out of date", "fatal_panic"),
         ("huge_allocation", "dirty_io", SIGABRT, "out_of_memory", "", "die"),

@@ -69,6 +69,9 @@ impl Findings {
             let inside_exit = thread.frames.iter().position(is_exit).unwrap_or(0);
             for (index, frame) in thread.frames.iter_mut().enumerate() {
                 frame.machinery |= index < inside_exit;
+                if let Some(name) = frame.function.as_deref().and_then(nif_as_written) {
+                    frame.function = Some(name);
+                }
                 let name = frame.function.as_deref().unwrap_or_default();
                 frame.machinery |= MACHINERY.iter().any(|prefix| name.starts_with(prefix));
             }
@@ -107,6 +110,13 @@ impl ThreadFindings {
         let place = place.unwrap_or(frames.len());
         frames.splice(place..place, self.calls.iter().cloned());
     }
+}
+
+/// `#[rustler::nif]` moves the user's function into a closure of its own (Rustler 0.39).
+fn nif_as_written(name: &str) -> Option<String> {
+    let (module, inside) = name.split_once("::_::__INVENTORY::nif_func::wrapper::")?;
+    let (_closure, function) = inside.split_once("::")?;
+    (!function.starts_with('{')).then(|| format!("{module}::{function}"))
 }
 
 /// An announced death is reported from inside the VM's call of `write`, which is no part of the story.
