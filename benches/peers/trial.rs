@@ -37,7 +37,7 @@ pub fn start(handler: Handler, mut run: Run) -> (Running, DeathWatch) {
     limit_core(&mut run, if handler == Handler::Core { libc::RLIM_INFINITY } else { 0 });
     run.command.stdin(Stdio::piped());
     let mutex = DeathWatch::new(&run.scratch().join("mutex"));
-    let mut running = run.start();
+    let running = run.start();
     running.wait_for_output("ready");
     (running, mutex)
 }
