@@ -38,6 +38,8 @@ const SYSTEM_MODULES: &str = "libc. libc- libm. libdl. libpthread librt. ld-linu
 const SYSTEM_DIRS: &str = "/lib /lib64 /usr/lib /usr/lib64 /usr/lib/system";
 const RUNTIME_MODULES: &str = "beam. libleanshared libInit_shared libLake_shared libjvm.";
 const RUNTIME_PROGRAMS: &str = "lean lake java";
+/// How the functions of the runtime that a compiled Lean program links statically begin.
+const LEAN_RUNTIME: &str = "lean_ lean:: mi_ _mi_ __gmp";
 
 /// The modules of OTP and Elixir that most often stand between a user's code and a NIF.
 const ERLANG_LIBRARY: &str = "erlang erts_internal init code_server erl_eval escript shell lists \
@@ -169,6 +171,14 @@ fn is_library(frame: &Frame) -> bool {
     frame.module.as_deref().is_none_or(in_runtime)
         || frame.file.as_deref().is_some_and(in_dependency)
         || is_standard(frame)
+        || is_linked_lean_runtime(frame)
+}
+
+/// A user's FFI functions often start with `lean_` too, but may have lines or a library of their own.
+fn is_linked_lean_runtime(frame: &Frame) -> bool {
+    frame.file.is_none()
+        && frame.module.as_ref().is_some_and(|module| !module.contains(".so"))
+        && frame.function.as_ref().is_some_and(|name| starts_with_any(name, LEAN_RUNTIME))
 }
 
 /// Whether the frame is in Rust's or C++'s standard library.

@@ -81,8 +81,7 @@ theorem slow : True := by stall; trivial";
     for _ in 0..5 {
         let report = snapshot(&running, &pid);
         assert_eq!(report.kind(), "snapshot");
-        let mut calls = own_calls(&report);
-        calls.dedup();
+        let calls = own_calls(&report);
         assert!(["step", "churn", "spin", "evalStall"].ends_with(&calls), "{}", report.summary);
         assert!(calls.contains(&"spin"), "{}", report.summary);
         assert_eq!(fact(report.crashed(), "elaborating"), "slow");

@@ -10,16 +10,19 @@ use crate::process::Address;
 use crate::report::{Frame, Language};
 
 /// How the runtime's functions that only pass a call on start.
-const PLUMBING: [&str; 9] = [
+const PLUMBING: [&str; 12] = [
     "lean_apply_",
     "lean_eval_const",
     "lean_internal_panic",
+    "lean_profileit",
+    "lean_run_main",
     "lean::curry",
     "lean::ir::",
     "lean_object* lean::ir::",
     "lean::lthread::",
     "lean::task_manager::",
     "std::_Function_handler<lean_object* (lean::ir::",
+    "std::_Function_handler<void (), lean_run_main",
 ];
 
 /// Renames compiled Lean functions and marks the runtime's plumbing.
@@ -71,7 +74,7 @@ pub(super) fn fold_elaborator(frames: &mut [Frame]) {
 /// The frames that `woven` describes. `native` has been through [`translate`].
 pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
     let mut frames: Vec<Frame> = Vec::new();
-    let mut left_out = None;
+    let (mut left_out, mut previous) = (None, None);
     for step in &woven.steps {
         match step {
             &Step::Native { pc, sp, repeat, copy } => {
@@ -83,6 +86,8 @@ pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
             }
             &Step::Lean { ref function, compiled, repeat } => {
                 let origin = function.name.origin();
+                let inner = previous.replace(&function.name);
+                let forwards = inner.is_some_and(|inner| function.name.forwards_to(inner));
                 let callee = frames.iter().rev().find(|frame| !frame.machinery);
                 let is_callee = callee
                     .is_some_and(|callee| callee.function.as_ref() == Some(&origin.declaration));
@@ -93,7 +98,7 @@ pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
                     repeat,
                     guess: woven.guess || frames.last().is_some_and(|inner| inner.guess),
                     module: callee.filter(|_| compiled).and_then(|callee| callee.module.clone()),
-                    machinery: origin.boxed && is_callee,
+                    machinery: (origin.boxed || forwards) && is_callee,
                     note: left_out
                         .take()
                         .map(|calls| format!("{calls} Lean calls are left out above this one")),

@@ -53,6 +53,11 @@ pub(super) struct Origin {
 }
 
 impl Name {
+    /// Whether this function only drops its unused arguments and calls `callee`.
+    pub fn forwards_to(&self, callee: &Self) -> bool {
+        callee.0.split_last().is_some_and(|(last, stem)| last.is("_redArg") && stem == self.0)
+    }
+
     pub fn origin(&self) -> Origin {
         // `f._at_.g._at_.h.spec_1.spec_2` is `f`, specialized in a `g` that was specialized in `h`.
         let mut names = self.0.split(|part| part.is("_at_"));
