@@ -29,6 +29,6 @@ fn an_overflow_of_any_shape_shows_the_way_in() {
         assert_eq!(report.frame("way_in")["guess"], false, "{}", report.summary);
         let unordered = "in no fixed order: apply, bind, irregular, match";
         assert_eq!(report.summary.contains(unordered), shape == "irregular", "{}", report.summary);
-        assert!(report.frames().len() < if shape == "irregular" { 800 } else { 12 });
+        assert!(report.frames().len() < if shape == "irregular" { 1700 } else { 12 });
     }
 }

@@ -36,7 +36,8 @@ const SYSTEM_MODULES: &str = "libc. libc- libm. libdl. libpthread librt. ld-linu
     libgcc_s. libstdc++. libc++ libunwind. libjemalloc. linux-vdso linux-gate [vdso] libsystem_ \
     libdyld. dyld";
 const SYSTEM_DIRS: &str = "/lib /lib64 /usr/lib /usr/lib64 /usr/lib/system";
-const RUNTIME_MODULES: &str = "beam. libleanshared libInit_shared libLake_shared libjvm.";
+const RUNTIME_MODULES: &str = "beam. libleanshared libInit_shared libLake_shared libgmp. libuv. \
+    libjvm.";
 const RUNTIME_PROGRAMS: &str = "lean lake java";
 /// How the functions of the runtime that a compiled Lean program links statically begin.
 const LEAN_RUNTIME: &str = "lean_ lean:: mi_ _mi_ __gmp";

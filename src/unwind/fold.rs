@@ -10,10 +10,12 @@ const LONGEST_CYCLE: usize = 128;
 /// Twice is as often chance as recursion, and hosts can tell the two rounds apart.
 const FEWEST_ROUNDS: usize = 3;
 const LOOKAHEAD: usize = LONGEST_CYCLE * (FEWEST_ROUNDS + 1);
-/// How many frames are kept at the inner and the outer end, after folding.
+/// How many frames are kept at the inner and the outer end, after folding. Lean is some 250
+/// frames deep when it enters a tactic, and each one nested in that adds some 80.
 const INNER_FRAMES: usize = 384;
-const OUTER_FRAMES: usize = 128;
-/// The middle is counted in stretches of this many frames. The last two are walked again.
+const OUTER_FRAMES: usize = 1024;
+/// The middle is counted in stretches of this many frames. The last two are walked again, and a
+/// stack that has no more is kept whole.
 const STRETCH: u64 = 2048;
 
 pub(super) fn stack(walk: Walk) -> Stack {
@@ -24,7 +26,7 @@ pub(super) fn stack(walk: Walk) -> Stack {
     folder.fold_until(usize::MAX);
 
     let outer = &mut folder.frames;
-    let mut cut = outer.len().saturating_sub(OUTER_FRAMES);
+    let mut cut = if skipped > 0 { outer.len().saturating_sub(OUTER_FRAMES) } else { 0 };
     while cut > 0 && outer[cut].repeat > 1 && outer[cut - 1].repeat == outer[cut].repeat {
         cut -= 1;
     }

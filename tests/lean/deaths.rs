@@ -143,7 +143,7 @@ example : True := by dive";
     let report = died(&outcome, Ending::Signal(libc::SIGABRT), "Stack overflow", "stack_overflow");
     let innermost = &report.frames()[..20.min(report.frames().len() / 8)];
     assert!(innermost.iter().all(|frame| frame["function"] != "evalDive"), "{}", report.summary);
-    assert!(own_calls(&report).contains(&"evalDive") || report.missing().contains("interpreted"));
+    assert_eq!(own_calls(&report).last(), Some(&"evalDive"), "{}", report.summary);
 }
 
 #[test]

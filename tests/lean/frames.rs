@@ -82,6 +82,30 @@ fn nested_tactics_alternate_with_leans_compiled_code() {
     assert_eq!(calls, expected.collect::<Vec<_>>(), "{}", report.summary);
 }
 
+/// Lean's own frames between the two tactics follow the parity of the ones in a number, so do not fold.
+#[test]
+fn a_tactic_in_the_middle_of_a_long_stack_is_shown() {
+    let wrap = |inner, level: u32| match level.count_ones() % 2 {
+        0 => format!("focus {inner}"),
+        _ => format!("all_goals {inner}"),
+    };
+    let nested = (0..16).fold("last".to_owned(), wrap);
+    let source = format!(
+        "import Lean.Elab.Tactic.Basic
+open Lean Elab Tactic
+syntax (name := last) \"last\" : tactic
+@[tactic last] def evalLast : Tactic := fun stx => do logInfo (toString (ffi stx.getNumArgs))
+syntax (name := middle) \"middle\" : tactic
+@[tactic middle] def evalMiddle : Tactic := fun _ => do evalTactic (← `(tactic| {nested}))
+example : True := by {}",
+        nested.replace("last", "middle")
+    );
+    let Some(report) = crash(&source) else { return };
+    assert!(report.frames().len() > 2000, "{}", report.frames().len());
+    assert_eq!(own_calls(&report), ["ffi", "evalLast", "evalMiddle"], "{}", report.summary);
+    assert!(report.summary.contains("  evalMiddle [Lean]"), "{}", report.summary);
+}
+
 /// From outside, the one context of a task looks like one left over from earlier work.
 #[test]
 fn a_context_that_no_other_agrees_with_is_a_guess() {

@@ -7,7 +7,7 @@ const LONGEST_NAME: usize = 160;
 const LONGEST_PARAMETERS: usize = 48;
 
 /// Frames keep their numbers in `report.json`, so a gap shows where some were folded.
-/// Beyond `room` frames, the middle of the stack is left out.
+/// Beyond `room` frames, the middle of the stack is left out, but for a few of the user's own.
 pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
     if frames.is_empty() {
         page.line(Style::Doubt, "no frames");
@@ -23,17 +23,20 @@ pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
         true => room - room / 4..shown.len() - room / 4,
         false => 0..0,
     };
+    let own_in_cut = shown[cut.clone()].iter().filter(|&&index| frames[index].own_code).count();
 
-    let mut previous = None;
+    let (mut previous, mut hidden) = (None, 0);
     for (position, &index) in shown.iter().enumerate() {
-        if cut.contains(&position) {
-            if position == cut.start {
-                aside(page, &format!("{} not shown", counted(cut.len() as u64, "frame")));
-            }
-            previous = None;
+        let frame = &frames[index];
+        let follows_gap = frame.note.as_ref().is_some_and(|note| note.contains("left out"));
+        let is_spared = follows_gap || (frame.own_code && own_in_cut <= room / 4);
+        if cut.contains(&position) && !is_spared {
+            (previous, hidden) = (None, hidden + 1);
             continue;
         }
-        let frame = &frames[index];
+        if hidden > 0 {
+            aside(page, &format!("{} not shown", counted(std::mem::take(&mut hidden), "frame")));
+        }
         if frame.repeat > 1 && previous != Some(frame.repeat) {
             let rounds = format!("recursion, {}:", counted(frame.repeat, "time"));
             page.line(Style::Faint, "      ").add(Style::Cause, &rounds);

@@ -13,7 +13,7 @@ use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, Stack};
 
 fn assert_well_formed(stack: &Stack, sample: &Sample) {
-    assert!(stack.frames.len() <= 800);
+    assert!(stack.frames.len() <= 5200);
     assert_eq!(stack.frames[0].pc, sample.registers.pc());
     assert_eq!(stack.frames[0].found_by, FoundBy::Registers);
     assert!(stack.frames.iter().all(|frame| frame.repeat > 0));

@@ -51,7 +51,7 @@ fn irregular_recursion_keeps_both_ends_and_counts_the_middle() {
         assert_eq!(all.len(), sample.truth.len());
         assert!(all.iter().zip(&sample.truth).all(|(found, &pc)| found.is_none_or(|it| it == pc)));
         assert!(all[..300].iter().chain(&all[all.len() - 100..]).all(Option::is_some));
-        assert!(stack.frames.len() < 800 && !has_guess(&stack) && stack.cut_short.is_none());
+        assert!(stack.frames.len() < 1700 && !has_guess(&stack) && stack.cut_short.is_none());
     }
 }
 
