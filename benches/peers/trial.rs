@@ -37,6 +37,12 @@ pub fn start(handler: Handler, mut run: Run) -> (Running, DeathWatch) {
     limit_core(&mut run, if handler == Handler::Core { libc::RLIM_INFINITY } else { 0 });
     run.command.stdin(Stdio::piped());
     let mutex = DeathWatch::new(&run.scratch().join("mutex"));
+    // A child's peak memory starts at what it is forked with.
+    // SAFETY: it only gives free memory back.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
     let running = run.start();
     running.wait_for_output("ready");
     (running, mutex)
