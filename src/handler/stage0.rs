@@ -55,8 +55,8 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    /// Waits for any other thread's report. `None` if this thread already has the turn, or the wait
-    /// outlasts the deadline: then the caller goes on without a report.
+    /// Waits for any other thread's report. `None` if this thread already has the turn, no more reports
+    /// are wanted, or the wait outlasts the deadline: then the caller goes on without a report.
     pub fn take() -> Option<Self> {
         let plan = PLAN.get().filter(|_| ARMED.load(SeqCst))?;
         let ticket = ticket();
@@ -67,6 +67,11 @@ impl Turn {
                 && TURN.compare_exchange(holder, ticket, SeqCst, SeqCst).is_ok();
             taken || holder == ticket
         });
+        // The report that it waited for may have been the last.
+        if taken && !ARMED.load(SeqCst) {
+            TURN.store(0, SeqCst);
+            return None;
+        }
         taken.then_some(Self { plan, ticket })
     }
 

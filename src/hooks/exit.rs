@@ -17,6 +17,9 @@ const FATAL_ERROR: &[u8] = b"the host exited after a fatal error";
 /// Where Lean's library has its fatal function, or 0.
 static LEAN_PANIC: AtomicUsize = AtomicUsize::new(0);
 
+/// The C library's `exit`, once ours stands in for it.
+pub(crate) static REAL_EXIT: AtomicUsize = AtomicUsize::new(0);
+
 pub(super) fn install() {
     unsafe extern "C" {
         fn __cxa_atexit(hook: extern "C" fn(usize, i32), argument: usize, library: usize) -> i32;
@@ -42,6 +45,20 @@ extern "C" fn at_exit(_: usize, status: i32) {
     }
 }
 
+/// Stands in for `exit`. Only one thread runs [`at_exit`], and a second would end the process under it.
+#[cfg(backend = "linux")]
+pub(crate) unsafe extern "C-unwind" fn host_exit(status: i32) {
+    if dispositions::OWNER.load(SeqCst) == os::process_id() {
+        stage0::wait_if_dying();
+        if is_inside_host_handler() {
+            report(Kind::Abort, FATAL_ERROR);
+        }
+    }
+    type Exit = crate::handler::host_fn!((i32));
+    // SAFETY: the real function was stored before we stood in for it.
+    unsafe { std::mem::transmute::<usize, Exit>(REAL_EXIT.load(SeqCst))(status) }
+}
+
 /// Stands in for `_exit`. Children of `vfork` and signal handlers come here, so it is quick to leave.
 pub(crate) extern "C" fn host_exit_now(status: i32) -> ! {
     if dispositions::OWNER.load(SeqCst) == os::process_id() {
@@ -58,8 +75,9 @@ pub(crate) extern "C" fn host_exit_now(status: i32) -> ! {
 fn is_lean_panicking() -> bool {
     let (exported, mut callee) = (LEAN_PANIC.load(SeqCst), 0);
     any_caller(|function| {
-        let calls_exit =
-            std::mem::replace(&mut callee, function) == libc::exit as *const () as usize;
+        let exits = [libc::exit as *const () as usize, REAL_EXIT.load(SeqCst)];
+        let calls_exit = callee != 0 && exits.contains(&callee);
+        callee = function;
         match exported {
             // A compiled Lean program exports nothing.
             0 => {

@@ -3,9 +3,9 @@
 //! The table in `docs/dependability.md` is this test's output. `UPDATE_DOCS=1` rewrites it, and
 //! `ONLY_ROW` picks rows by their text. `ROUNDS` shortens the soak.
 
+mod others;
 mod row;
 mod rows;
-mod sweeps;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -180,6 +180,7 @@ impl Row {
             Ending::Signal(libc::SIGBUS) => "SIGBUS",
             Ending::Signal(libc::SIGTRAP) => "SIGTRAP",
             Ending::Exit(0) => "The parent lives on",
+            Ending::Exit(7) => "The handler's status",
             other => panic!("{}: the steps themselves failed, with {other:?}", self.state),
         };
         format!("| {} | {left}{} | {missing} | {ending} |\n", self.state, self.place.1)

@@ -11,6 +11,7 @@ pub(super) const ROWS: &[Row] = &[
     row("The same, and exec denied", "load init deny=execve new_thread=double_free").dies("abort", &["step_double_free", "take_on_thread"]).leaves(Left::Fork, "exec was denied"),
     row("The whole heap overwritten, so that our handler faults", "load init wipe_heap null_write"),
     row("The loader's lock held", "load init holding_loader_lock=new_thread=null_write"),
+    row("The loader's lock held, and exec denied", "load init deny=execve holding_loader_lock=new_thread=null_write").leaves(Left::Fork, "exec was denied"),
     row("The loader's list of modules corrupt", "load init break_loader_list null_write"),
     row("`environ` wild", "load init break_environment null_write"),
     row("A wild stack pointer", "load init wild_stack_pointer").dies("segfault", &["step_wild_stack_pointer"]),
@@ -26,7 +27,9 @@ pub(super) const ROWS: &[Row] = &[
     row("A 1 GiB stack overflowed", "load init huge_thread=overflow").dies("stack_overflow", RECURSION),
     // Threads, and the point in the process's life.
     row("16 threads crash at once", "load init all_at_once=null_write"),
-    row("Another thread calls `exit(0)` meanwhile, and ptrace is denied", "make_reports load init deny=ptrace during_report=exit null_write").lacks("ptrace was denied"),
+    row("The same, under a handler that calls `exit`", "load init handler=exit all_at_once=null_write"),
+    row("The same, under a handler that calls `_exit`", "load init handler=_exit all_at_once=null_write"),
+    row("Two threads call `exit(0)` meanwhile, and ptrace is denied", "make_reports load init deny=ptrace during_report=exit during_report=exit null_write").lacks("ptrace was denied"),
     row("Another thread aborts meanwhile", "make_reports load init during_report=abort null_write"),
     row("The thread has been cancelled, and exec is denied", "load init deny=execve cancel_self null_write").leaves(Left::Fork, "exec was denied"),
     row("The main thread has ended", "load init after_main_thread=null_write"),

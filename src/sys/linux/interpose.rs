@@ -22,12 +22,13 @@ static UNUSED: AtomicUsize = AtomicUsize::new(0);
 static RUNTIME: OnceCell<[Option<Image>; 3]> = OnceCell::new();
 
 pub(crate) fn install() {
-    let stand_ins: [(&CStr, *const (), &AtomicUsize); 7] = [
+    let stand_ins: [(&CStr, *const (), &AtomicUsize); 8] = [
         (c"pthread_create", alt_stacks::host_pthread_create as _, &alt_stacks::REAL_PTHREAD_CREATE),
         (c"sigaction", dispositions::host_sigaction as _, &dispositions::REAL_SIGACTION),
         (c"signal", dispositions::host_signal as _, &dispositions::REAL_SIGNAL),
         (c"__sysv_signal", dispositions::host_sysv_signal as _, &dispositions::REAL_SYSV_SIGNAL),
         (c"sigaltstack", signal_stacks::host_sigaltstack as _, &UNUSED),
+        (c"exit", exit::host_exit as _, &exit::REAL_EXIT),
         (c"_exit", exit::host_exit_now as _, &UNUSED),
         (c"_Exit", exit::host_exit_now as _, &UNUSED),
     ];

@@ -1,4 +1,4 @@
-//! Wrecks that come in families too large for the table.
+//! Wrecks that do not fit the table: whole families of them, and those that need a judge of their own.
 
 use harness::Ending::Signal;
 use harness::victim::{host, host_under};
@@ -40,6 +40,14 @@ fn what_a_reporter_wrote_before_it_was_killed_stands() {
     let report = outcome.report();
     assert_eq!((outcome.ending, &report.json["written_by"]), (Signal(SIGSEGV), &"exec".into()));
     report.assert_calls(&["update_table", "main"]);
+}
+
+#[test]
+fn a_crash_during_a_snapshot_waits_for_its_turn() {
+    let outcome = host("load init deny=ptrace during_report=null_write snapshot pause").finish();
+    let reports = outcome.reports();
+    let kinds: Vec<_> = reports.iter().map(|report| report.kind()).collect();
+    assert_eq!((outcome.ending, kinds), (Signal(SIGSEGV), vec!["snapshot", "segfault"]));
 }
 
 #[test]
