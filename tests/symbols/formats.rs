@@ -1,6 +1,5 @@
 //! Each way in which compilers and linkers write debug info.
 
-use std::fs;
 
 use harness::{Ending, hosts};
 
