@@ -49,17 +49,15 @@ unsafe impl GlobalAlloc for Switch {
 
 /// Parses JSON into a tree and prints it again.
 fn json(text: &str) {
-    for _ in 0..4 {
-        let tree: serde_json::Value = serde_json::from_str(text).expect("valid JSON");
-        black_box(tree.to_string());
-    }
+    let tree: serde_json::Value = serde_json::from_str(text).expect("valid JSON");
+    black_box(tree.to_string());
 }
 
 /// Builds an index from formatted words to growing lists of strings.
 fn index() {
     let (mut random, mut index) = (Random(1), BTreeMap::<String, Vec<String>>::new());
-    for number in 0..20_000 {
-        let word = format!("word{}", random.below(2000));
+    for number in 0..5000 {
+        let word = format!("word{}", random.below(500));
         index.entry(word).or_default().push(number.to_string());
     }
     black_box(index);
@@ -67,7 +65,7 @@ fn index() {
 
 /// The worst case: nothing but the allocator's fastest path.
 fn bare() {
-    for number in 0..400_000 {
+    for number in 0..100_000 {
         black_box(Vec::<u8>::with_capacity(16 + number % 8 * 16));
     }
 }
@@ -95,7 +93,7 @@ fn compare(work: &dyn Fn()) -> (Vec<f64>, f64) {
         work();
         cpu_seconds() - start
     };
-    let (mut ratios, mut plain) = (Vec::with_capacity(4096), Vec::with_capacity(4096));
+    let (mut ratios, mut plain) = (Vec::with_capacity(8192), Vec::with_capacity(8192));
     let start = Instant::now();
     while start.elapsed() < Duration::from_secs(5) {
         // This order cancels a drift in the machine's speed.
@@ -115,52 +113,63 @@ fn overhead() {
         ("parse and print JSON", &|| json(&text)),
         ("the same on two threads", &|| on_two_threads(|| json(&text))),
         ("index of strings", &index),
-        ("400,000 bare malloc and free", &bare),
+        ("100,000 bare malloc and free", &bare),
     ];
-    println!("| Workload | Plain round | Overhead: median (quartiles) |\n|---|---|---|");
+    println!("| Workload | Plain round | Overhead: median (95% interval) |\n|---|---|---|");
     for (name, work) in workloads {
         let (ratios, plain) = compare(work);
+        // The rank of the true median scatters by half the root of the count.
+        let (middle, reach) = (ratios.len() / 2, ratios.len().isqrt());
         let [low, median, high] =
-            [1, 2, 3].map(|quarter| (ratios[ratios.len() * quarter / 4] - 1.0) * 100.0);
+            [middle - reach, middle, middle + reach].map(|rank| (ratios[rank] - 1.0) * 100.0);
         println!("| {name} | {:.1} ms | {median:.1}% ({low:.1} to {high:.1}) |", plain * 1e3);
     }
 }
 
 #[inline(never)]
-fn hold() {
-    black_box(Box::leak(Box::new([1u8; 256])));
+fn hold() -> Box<[u8; 256]> {
+    black_box(Box::new([1; 256]))
 }
 
 /// The child: leaks `mib`, and frees `churn` times as much meanwhile.
-fn leak(mib: usize, churn: usize) {
+fn leak(mib: usize, churn: usize, is_same_site: bool) {
     lastgasp::init().expect("init");
     for _ in 0..(mib << 20) / 256 {
-        hold();
-        (0..churn).for_each(|_| drop(black_box(Box::new([2u8; 256]))));
+        for turn in 0..=churn {
+            match turn {
+                0 => std::mem::forget(hold()),
+                _ if is_same_site => drop(hold()),
+                _ => drop(black_box(Box::new([2u8; 256]))),
+            }
+        }
     }
     lastgasp::snapshot("held").expect("a snapshot");
 }
 
 fn accuracy() {
     println!("\n| Top holder | Freed meanwhile | Error of 20 runs: median, worst |\n|---|---|---|");
-    for (mib, churn) in [(16u64, 0), (256, 0), (256, 1), (256, 10)] {
+    let apart = [(16u64, 0), (256, 0), (256, 1), (256, 10), (16, 100)].map(|it| (it, "other"));
+    let together = [(256, 1), (256, 10)].map(|it| (it, "the same"));
+    for ((mib, churn), site) in apart.into_iter().chain(together) {
         let error = |_| {
             let child = Run::new(std::env::current_exe().expect("our own path"));
-            let outcome =
-                child.args(["leak".to_owned(), mib.to_string(), churn.to_string()]).finish();
+            let outcome = child.args(["leak", &mib.to_string(), &churn.to_string(), site]).finish();
             let held = outcome.report().held_by("allocator::hold");
             held.abs_diff(mib << 20) as f64 * 100.0 / (mib << 20) as f64
         };
         let mut errors: Vec<_> = (0..20).map(error).collect();
         errors.sort_by(f64::total_cmp);
-        println!("| {mib} MiB | {} MiB | {:.1}%, {:.1}% |", mib * churn, errors[10], errors[19]);
+        let (freed, median, worst) = (mib * churn, errors[10], errors[19]);
+        println!("| {mib} MiB | {freed} MiB, from {site} code | {median:.1}%, {worst:.1}% |");
     }
 }
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["leak", mib, churn] => leak(mib.parse().expect("a size"), churn.parse().expect("a count")),
+        ["leak", mib, churn, site] => {
+            leak(mib.parse().expect("a size"), churn.parse().expect("a count"), site != "other")
+        }
         ["overhead"] => overhead(),
         ["accuracy"] => accuracy(),
         _ => {

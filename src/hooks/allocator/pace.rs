@@ -7,9 +7,9 @@ use std::time::SystemTime;
 /// In bytes. Each level doubles it.
 const SHORTEST_INTERVAL: u64 = 64 << 10;
 /// Sampling may take one part in this many of one core's time.
-const TIME_SHARE: u64 = 400;
+const TIME_SHARE: u64 = 1000;
 /// Each time sampling runs this many nanoseconds ahead of its share, the interval doubles...
-const DEBT_PER_LEVEL: u64 = 500_000_000;
+const DEBT_PER_LEVEL: u64 = 2_000_000_000;
 /// ...up to 16 MiB, beyond which a profile would say little.
 const HIGHEST_LEVEL_FOR_TIME: u64 = 8;
 /// A sample that seems to take longer than this was interrupted.
@@ -26,18 +26,18 @@ pub(super) fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }
 
-/// The bytes from one sample to the next.
-pub(super) fn interval(now: u64, live_samples: u64) -> u64 {
+/// The bytes from one sample to the next. Only want of room makes it longer than `wish`.
+pub(super) fn interval(now: u64, live_samples: u64, wish: u64) -> u64 {
     let for_room =
         (live_samples / SAMPLES_PER_LEVEL).min(super::table::SAMPLES as u64 / SAMPLES_PER_LEVEL);
     let level = for_room.max(debt(now) / DEBT_PER_LEVEL);
     if LEVEL.load(Relaxed) != level {
         LEVEL.store(level, Relaxed);
     }
-    last_interval()
+    wish.clamp(SHORTEST_INTERVAL << for_room, SHORTEST_INTERVAL << level)
 }
 
-/// What [`interval`] last said, without reading the clock.
+/// The longest [`interval`] when it was last asked, without reading the clock.
 pub(super) fn last_interval() -> u64 {
     SHORTEST_INTERVAL << LEVEL.load(Relaxed)
 }

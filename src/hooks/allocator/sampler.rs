@@ -4,18 +4,23 @@
 //! takes three instructions and no memory, and gives the same answer when the block is freed. It cannot
 //! be the only step: a busy address that it picked would be sampled on every use.
 //!
-//! Then the bytes that a thread's candidates stand for are cut into stretches, and one byte of each is
-//! drawn at random. The block that has it stands for the whole stretch. Every byte has the same chance,
-//! so sums are unbiased whatever the program's rhythm, and scatter less than with independent draws.
+//! Then the bytes that candidates stand for are cut into stretches, and one byte of each is drawn at
+//! random. The block that has it stands for the whole stretch. Every byte has the same chance, so sums
+//! are unbiased whatever the program's rhythm. Each call site has stretches of its own, as far as the
+//! stack pointer and the size tell sites apart, so one site's churn does not blur another's leak.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
+
+use super::table::SAMPLES;
 
 /// There is one candidate in every 4 KiB.
 const CANDIDATE_BITS: u32 = 12;
 /// 2^32 over the golden ratio, which spreads evenly spaced numbers evenly.
 const GOLDEN: u32 = 0x9e37_79b9;
-const LANE_BITS: u32 = 8;
+const THREAD_BITS: u32 = 7;
+/// Lanes for each thread. A prime, since frames and sizes come in round numbers.
+const SITES: usize = 31;
 /// Two threads' frames are rarely within 64 KiB of each other.
 const STACK_REGION_BITS: u32 = 16;
 
@@ -32,24 +37,47 @@ pub(super) fn candidate_weight(size: usize) -> u64 {
     size.max(1 << CANDIDATE_BITS) as u64
 }
 
-/// Gives each thread a countdown, found from its stack address. The first use of a thread-local
+/// Gives each thread its lanes, found from its stack address. The first use of a thread-local
 /// variable in a shared library calls `malloc`, and aborts the process if that fails.
-pub(super) struct Sampler([Lane; 1 << LANE_BITS]);
+pub(super) struct Sampler {
+    lanes: [Lane; SITES << THREAD_BITS],
+    /// The lane of each sample, by their numbers.
+    origins: [AtomicU16; SAMPLES],
+}
 
 impl Sampler {
     pub const fn new() -> Self {
-        Self([const { Lane::new() }; 1 << LANE_BITS])
+        // SAFETY: it holds nothing but atomic integers.
+        unsafe { std::mem::zeroed() }
     }
 
-    pub fn lane(&self, stack_address: usize) -> &Lane {
+    pub fn lane_number(stack_address: usize, size: usize) -> usize {
         let region = (stack_address >> STACK_REGION_BITS) as u32;
-        &self.0[(region.wrapping_mul(GOLDEN) >> (32 - LANE_BITS)) as usize]
+        let thread = region.wrapping_mul(GOLDEN) >> (32 - THREAD_BITS);
+        let site = stack_address as u32 / 16 + 7 * (size | 1).ilog2();
+        thread as usize * SITES + site as usize % SITES
+    }
+
+    pub fn lane(&self, number: usize) -> &Lane {
+        &self.lanes[number.min(self.lanes.len() - 1)]
+    }
+
+    /// A lane whose samples live on keeps its stretches to a thirty-second of what it holds...
+    pub fn note_taken(&self, sample: usize, lane: usize, weight: u64) {
+        self.origins[sample % SAMPLES].store(lane as u16, Relaxed);
+        self.lane(lane).wish.fetch_add(weight / 32, Relaxed);
+    }
+
+    /// ...and one that frees them soon asks for the longest.
+    pub fn note_freed(&self, sample: usize, weight: u64) {
+        let lane = self.origins[sample % SAMPLES].load(Relaxed);
+        self.lane(lane.into()).wish.fetch_add(weight / 2, Relaxed);
     }
 }
 
-/// One thread's place in its stream of bytes. Threads that share a lane may lose each other's
-/// updates, which only adds noise.
-#[repr(align(64))]
+/// A place in a stream of bytes. Threads that share a lane may lose each other's updates, which
+/// only adds noise.
+#[derive(Default)]
 pub(super) struct Lane {
     /// How many bytes come before the drawn one.
     countdown: AtomicU64,
@@ -57,11 +85,13 @@ pub(super) struct Lane {
     stretch: AtomicU64,
     /// How much of that stretch is left, from the drawn byte on.
     rest: AtomicU64,
+    wish: AtomicU64,
 }
 
 impl Lane {
-    const fn new() -> Self {
-        Self { countdown: AtomicU64::new(0), stretch: AtomicU64::new(0), rest: AtomicU64::new(0) }
+    /// How long its next stretch may be, when samples are short of time.
+    pub fn wish(&self) -> u64 {
+        self.wish.load(Relaxed)
     }
 
     /// Counts `size` bytes, unless the drawn byte is among them.
@@ -110,7 +140,7 @@ mod tests {
     /// Allocates `sizes` in turn, again and again, and compares each one's estimate with the truth.
     fn assert_unbiased(sizes: &[u64], interval: impl Fn(&mut Random) -> u64) {
         const ROUNDS: u64 = 400_000;
-        let (lane, mut random) = (Lane::new(), Random(1));
+        let (lane, mut random) = (Lane::default(), Random(1));
         let mut estimates = vec![0; sizes.len()];
         for _ in 0..ROUNDS {
             for (&size, estimate) in sizes.iter().zip(&mut estimates) {

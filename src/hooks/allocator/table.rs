@@ -83,10 +83,12 @@ impl Profile {
         Some((number, self.sample(number)))
     }
 
-    pub(super) fn release(&self, number: usize) {
-        self.sample(number).weight.store(0, Relaxed);
+    /// Returns the bytes that the sample stood for.
+    pub(super) fn release(&self, number: usize) -> u64 {
+        let weight = self.sample(number).weight.swap(0, Relaxed);
         self.live.fetch_sub(1, Relaxed);
         self.taken[number % SAMPLES / 64].fetch_and(!(1 << (number % 64)), Release);
+        weight
     }
 
     pub(super) fn note_dropped(&self) {

@@ -4,7 +4,7 @@
 use std::alloc::Layout;
 use std::sync::atomic::Ordering::Release;
 
-use super::sampler::{Lane, Sampler, candidate_weight, is_candidate};
+use super::sampler::{Sampler, candidate_weight, is_candidate};
 use super::table::{Index, Profile};
 use super::{pace, trace};
 use crate::handler::notes::NOTES;
@@ -28,7 +28,7 @@ pub(super) fn free(block: *mut u8, layout: Layout, free: impl FnOnce(*mut u8, La
     #[inline(never)]
     fn free_candidate(block: *mut u8, layout: Layout, free: impl FnOnce(*mut u8, Layout)) {
         if let Some(number) = INDEX.remove(block.addr(), &PROFILE) {
-            PROFILE.release(number);
+            release(number);
         }
         free(block, layout);
     }
@@ -42,42 +42,46 @@ pub(super) fn free(block: *mut u8, layout: Layout, free: impl FnOnce(*mut u8, La
 /// the very one that holds the memory.
 #[inline(always)]
 pub(super) fn resize(block: *mut u8, size: usize, resize: impl FnOnce() -> *mut u8) -> *mut u8 {
-    let is_candidate = is_candidate(block.addr(), size);
-    let number = if is_candidate { INDEX.remove(block.addr(), &PROFILE) } else { None };
-    let resized = resize();
-    match number {
-        Some(number) if resized.is_null() => keep(block, number),
-        Some(number) => PROFILE.release(number),
-        None => {}
+    #[cold]
+    #[inline(never)]
+    fn resize_candidate(block: *mut u8, resize: impl FnOnce() -> *mut u8) -> *mut u8 {
+        let number = INDEX.remove(block.addr(), &PROFILE);
+        let resized = resize();
+        match number {
+            Some(number) if resized.is_null() => keep(block, number),
+            Some(number) => release(number),
+            None => {}
+        }
+        resized
     }
-    resized
+    if is_candidate(block.addr(), size) { resize_candidate(block, resize) } else { resize() }
 }
 
 #[cold]
 #[inline(never)]
 fn count(block: *mut u8, size: usize) -> *mut u8 {
-    let lane = SAMPLER.lane(stack_address());
+    let lane = Sampler::lane_number(stack_address(), size);
+    let is_large = size as u64 >= pace::last_interval();
     if block.is_null() {
         publish();
         PROFILE.note_failure(os::thread_id(), size as u64);
-    } else if size as u64 >= pace::last_interval() {
-        sample(block, size, None, stack_address());
-    } else if !lane.passes(candidate_weight(size)) {
-        sample(block, size, Some(lane), stack_address());
+    } else if is_large || !SAMPLER.lane(lane).passes(candidate_weight(size)) {
+        sample(block, size, lane, is_large, stack_address());
     }
     block
 }
 
-/// A block that no `lane` drew is large enough to stand for itself.
+/// A large block stands for itself, and any other for what its lane says.
 #[inline(never)]
-fn sample(block: *mut u8, size: usize, lane: Option<&Lane>, own_frame: usize) {
+fn sample(block: *mut u8, size: usize, lane_number: usize, is_large: bool, own_frame: usize) {
     if trace::is_stopped() {
         return;
     }
     publish();
-    let start = pace::now();
-    let (bytes, interval) = (candidate_weight(size), pace::interval(start, PROFILE.live()));
-    let weight = lane.map_or(bytes, |lane| lane.weigh(bytes, interval, start));
+    let (start, lane) = (pace::now(), SAMPLER.lane(lane_number));
+    let interval = pace::interval(start, PROFILE.live(), lane.wish());
+    let bytes = candidate_weight(size);
+    let weight = if is_large { bytes } else { lane.weigh(bytes, interval, start) };
     if weight == 0 {
         return;
     }
@@ -85,11 +89,16 @@ fn sample(block: *mut u8, size: usize, lane: Option<&Lane>, own_frame: usize) {
         Some((number, sample)) => {
             let depth = trace::callers(own_frame, &sample.frames);
             sample.complete(block.addr(), size as u64, weight, depth);
+            SAMPLER.note_taken(number, lane_number, weight);
             keep(block, number);
         }
         None => PROFILE.note_dropped(),
     }
     pace::charge(start, pace::now());
+}
+
+fn release(number: usize) {
+    SAMPLER.note_freed(number, PROFILE.release(number));
 }
 
 fn keep(block: *mut u8, number: usize) {
