@@ -1,7 +1,7 @@
 //! From what was captured to a report. The reporter and the command line both run this.
 
 pub(crate) mod heap;
-mod memory;
+pub(crate) mod memory;
 
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,7 @@ impl Evidence {
         }
         heap::name(&mut report.memory.heap, modules, symbols, detail);
         self.findings.explain(&mut report);
+        memory::find_failure_in_raw_record(&mut report);
         memory::name_limit(&mut report);
         report.missing.extend(symbols.missing());
         report::finish(&mut report);

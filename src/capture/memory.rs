@@ -1,5 +1,7 @@
 //! Whether an abort came of a failed allocation.
 
+pub(super) use crate::analysis::memory::RUST_FAILURE;
+use crate::analysis::memory::{DEEPEST, is_rust_error_handler};
 use crate::handler::incident::{Incident, Plan};
 use crate::hosts::Scene;
 use crate::process::{self, Address, Memory};
@@ -7,12 +9,9 @@ use crate::report::Kind;
 use crate::symbols::Detail;
 use crate::unwind::{RawFrame, Stack};
 
-/// From `abort`, the function that gave up is within this many frames.
-const DEEPEST: usize = 20;
 /// How much stack is searched on each side of the stack pointer.
 const REACH: u64 = 2048;
 
-pub(super) const RUST_FAILURE: &str = "an allocation failed";
 const CPP_FAILURE: &str = "an allocation failed with std::bad_alloc";
 
 /// The cause, if the first thread is aborting because an allocation failed. It goes by what the
@@ -26,7 +25,7 @@ pub(super) fn failed_allocation(
     let (memory, sp) = (scene.process.memory, incident.registers.sp());
     if incident.kind != Kind::Abort || !incident.fault.raised {
         None
-    } else if proved(stack).any(|frame| is_rust_error_handler(frame, scene, plan))
+    } else if proved(stack).any(|frame| is_in_rust_error_handler(frame, scene, plan))
         || pointers(memory, sp - REACH).any(|pointer| is_rust_last_words(memory, pointer))
     {
         Some(RUST_FAILURE)
@@ -41,12 +40,12 @@ fn proved(stack: &Stack) -> impl Iterator<Item = &RawFrame> {
 }
 
 /// We know the address of the one that is linked with us, so that one needs no symbol.
-fn is_rust_error_handler(frame: &RawFrame, scene: &Scene<'_>, plan: &Plan) -> bool {
+fn is_in_rust_error_handler(frame: &RawFrame, scene: &Scene<'_>, plan: &Plan) -> bool {
     let is_named = || {
         let module = process::module_at(scene.process.modules, frame.code_address())?;
         let name =
             scene.symbols.resolve(module, frame.code_address(), Detail::Names).pop()?.function?;
-        Some(name == "alloc::alloc::handle_alloc_error" || name == "std::alloc::rust_oom")
+        Some(is_rust_error_handler(&name))
     };
     scene.unwinder.is_in_function(frame, plan.landmarks.allocation_error)
         || is_named() == Some(true)

@@ -29,6 +29,17 @@ fn a_refused_allocation_names_the_caller_and_the_limit() {
 }
 
 #[test]
+fn with_no_reporter_show_still_finds_the_cause() {
+    for (steps, kind) in [("ask=600", "out_of_memory"), ("try=600 abort", "abort")] {
+        // Too few descriptors for a reporter.
+        let outcome = limited("-n 9 && ulimit -v", &build::fixture("glutton"), steps).finish();
+        assert_eq!(outcome.report().json["written_by"], "handler");
+        let shown = lastgasp(&outcome.report_dir(), &["show", "--json"]);
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&shown).unwrap()["kind"], kind);
+    }
+}
+
+#[test]
 fn a_stripped_program_is_judged_alike() {
     let scratch = harness::tempdir().unwrap();
     let stripped = scratch.path().join("stripped");
