@@ -3,7 +3,9 @@
 //! `cargo bench --features cli --bench memory -- [RUNS]`. The targets are stated for 100 runs.
 
 use std::fs::{self, File};
+use std::panic::AssertUnwindSafe;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use harness::{Cgroup, Outcome, Run, Running, build};
@@ -18,6 +20,7 @@ fn main() {
     race(256, "one thread, huge pages", "grow-huge", "grow_without_end", runs);
     race(256, "one thread, after idling", "sleep=400 grow", "grow_without_end", runs);
     race(256, "a leak of 40 MiB/s", "take=190 leak=40", "leak_a_little", runs.div_ceil(4));
+    in_a_crowd(|| race(256, "one thread, in a crowd", "grow", "grow_without_end", runs));
 
     println!("\n{:<44} {:>9}", "No danger", "reports");
     let scratch = harness::TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).expect("a directory");
@@ -53,6 +56,23 @@ fn glutton(steps: &str) -> Run {
     Run::new(build::fixture("glutton")).args(steps.split(' '))
 }
 
+/// Runs `work` beside two busy threads for each processor.
+fn in_a_crowd(work: impl FnOnce()) {
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        for _ in 0..2 * std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
+        }
+        let outcome = std::panic::catch_unwind(AssertUnwindSafe(work));
+        is_over.store(true, Relaxed);
+        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    });
+}
+
 fn race(limit: u64, name: &str, steps: &str, function: &str, runs: usize) {
     let (mut named, mut in_full, mut least) = (0, 0, u64::MAX);
     for _ in 0..runs {
@@ -81,8 +101,8 @@ fn shown(outcome: &Outcome) -> Option<serde_json::Value> {
 
 /// Runs the cases side by side, and reads the scheduler's own account of each watcher.
 fn costs(span: Duration, cases: &[(u64, &str, &str)], pastime: &str) {
-    const SETTLE: Duration = Duration::from_secs(1);
-    let lifetime = (span + 2 * SETTLE).as_millis();
+    const SETTLE: Duration = Duration::from_secs(3);
+    let lifetime = (span + SETTLE * 3 / 2).as_millis();
     let start = |&(limit, _, steps): &(u64, &str, &str)| {
         let cgroup = cgroup(limit);
         (cgroup.confine(glutton(&format!("{steps}{pastime}={lifetime}"))).start(), cgroup)

@@ -11,11 +11,14 @@ use std::{mem, ptr};
 use super::adopt::{self, BlockedCall};
 use super::machine::Context;
 use super::os::{self, syscall};
+use super::tripwire;
 use crate::handler::pressure::SEATS;
 use crate::process::{Address, Registers};
 
 /// Ignored by default, so one that arrives after we have left does nothing.
-const SIGNALS: [i32; 2] = [libc::SIGURG, libc::SIGWINCH];
+const SIGNALS: [i32; 2] = [tripwire::SIGNAL, libc::SIGWINCH];
+/// How long a thread that stopped by itself waits for the watcher to begin a [`Hold`].
+const SHORT_STAY_SECONDS: u32 = 2;
 
 struct Seat {
     /// The thread stays for as long as this is its id.
@@ -25,28 +28,26 @@ struct Seat {
 
 static TABLE: [Seat; SEATS] =
     [const { Seat { thread: AtomicU32::new(0), context: AtomicPtr::new(ptr::null_mut()) } }; SEATS];
-static LONGEST_STAY_SECONDS: AtomicU32 = AtomicU32::new(0);
+static LONGEST_STAY_SECONDS: AtomicU32 = AtomicU32::new(SHORT_STAY_SECONDS);
 static ARRIVALS: AtomicU32 = AtomicU32::new(0);
 
-/// Threads stay held until this is dropped. Its owner must not allocate meanwhile, since a held
-/// thread may own any lock. There is one at a time.
-pub(crate) struct Hold {
+/// A signal that has our handler until this is dropped.
+pub(crate) struct Loan {
     signal: i32,
     before: libc::sigaction,
 }
 
-impl Hold {
-    /// Borrows a signal that the host has no handler for. Threads leave by themselves after `limit`.
-    pub fn begin(limit: Duration) -> Option<Self> {
-        let (signal, before) = SIGNALS
-            .into_iter()
-            .map(|signal| (signal, action(signal)))
-            .find(|(_, action)| matches!(action.sa_sigaction, libc::SIG_DFL | libc::SIG_IGN))?;
-        LONGEST_STAY_SECONDS.store((limit.as_secs() as u32).saturating_add(2), SeqCst);
+impl Loan {
+    /// `None` if the host has a handler for it.
+    pub fn of(signal: i32) -> Option<Self> {
+        let (before, handler) = (action(signal), on_signal as *const () as usize);
+        if ![libc::SIG_DFL, libc::SIG_IGN, handler].contains(&before.sa_sigaction) {
+            return None;
+        }
         // SAFETY: `sigaction` is plain data, and the handler has the signature that its flags ask for.
         unsafe {
             let mut ours: libc::sigaction = mem::zeroed();
-            ours.sa_sigaction = wait_here as *const () as usize;
+            ours.sa_sigaction = handler;
             // The BEAM's JIT runs on stacks too small for a signal frame.
             ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
             libc::sigfillset(&mut ours.sa_mask);
@@ -55,13 +56,40 @@ impl Hold {
         Some(Self { signal, before })
     }
 
+    /// Whether the host has set the signal's action since.
+    pub fn is_taken_over(&self) -> bool {
+        action(self.signal).sa_sigaction != on_signal as *const () as usize
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if !self.is_taken_over() {
+            // SAFETY: this puts back what `of` found.
+            unsafe { libc::sigaction(self.signal, &self.before, ptr::null_mut()) };
+        }
+    }
+}
+
+/// Threads stay held until this is dropped. Its owner must not allocate meanwhile, since a held
+/// thread may own any lock. There is one at a time.
+pub(crate) struct Hold(Loan);
+
+impl Hold {
+    /// Borrows a signal that the host has no handler for. Threads leave by themselves after `limit`.
+    pub fn begin(limit: Duration) -> Option<Self> {
+        let loan = SIGNALS.into_iter().find_map(Loan::of)?;
+        let stay = (limit.as_secs() as u32).saturating_add(SHORT_STAY_SECONDS);
+        LONGEST_STAY_SECONDS.store(stay, SeqCst);
+        Some(Self(loan))
+    }
+
     /// Tells a thread to stop before its next instruction, unless it has `blocked` our signal.
     pub fn add(&self, thread: u32, blocked: u32) {
-        let seat = TABLE.iter().find(|seat| [0, thread].contains(&seat.thread.load(SeqCst)));
-        if u64::from(blocked) & os::bit(self.signal) == 0
-            && seat.is_some_and(|seat| seat.thread.swap(thread, SeqCst) == 0)
-        {
-            syscall!(SYS_tgkill, os::process_id(), thread, self.signal).ok();
+        let signal = self.0.signal;
+        let is_open = u64::from(blocked) & os::bit(signal) == 0 || tripwire::is_wired(thread);
+        if is_open && !is_held(thread) && take_seat(thread) {
+            syscall!(SYS_tgkill, os::process_id(), thread, signal).ok();
         }
     }
 
@@ -75,18 +103,19 @@ impl Hold {
         !is_awaited()
     }
 
-    /// Lets a thread go if it had moved on to a blocking call before the signal came, and says so.
-    pub fn let_go_if_in_a_call(&self, thread: u32) -> bool {
-        let Some(seat) = seat_of(thread) else { return false };
+    /// Lets a thread go if the signal found it in a wait or just out of one, and says so.
+    pub fn let_go_if_waiting(&self, thread: u32) -> bool {
+        /// A call that brought in a page answers with an address or a length.
+        const PAGE: i64 = 4096;
         // SAFETY: the context is in the signal frame of a thread that has not left the handler.
-        let context = unsafe { seat.context.load(SeqCst).as_ref() };
-        let is_in_a_call = context.is_some_and(adopt::was_cut_short);
-        if is_in_a_call {
-            seat.context.store(ptr::null_mut(), SeqCst);
-            seat.thread.store(0, SeqCst);
-            wake(&seat.thread);
+        let context =
+            seat_of(thread).and_then(|seat| unsafe { seat.context.load(SeqCst).as_ref() });
+        let was_waiting =
+            context.is_some_and(|it| it.syscall_result() < PAGE && adopt::is_after_call(it));
+        if was_waiting {
+            TABLE.iter().filter(|seat| seat.thread.load(SeqCst) == thread).for_each(Seat::clear);
         }
-        is_in_a_call
+        was_waiting
     }
 
     /// Each thread that has arrived, and its signal context.
@@ -106,16 +135,30 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if action(self.signal).sa_sigaction == wait_here as *const () as usize {
-            // SAFETY: this puts back what `begin` found. It also discards a pending signal.
-            unsafe { libc::sigaction(self.signal, &self.before, ptr::null_mut()) };
-        }
-        for seat in &TABLE {
-            if seat.thread.swap(0, SeqCst) != 0 {
-                wake(&seat.thread);
-            }
-        }
+        LONGEST_STAY_SECONDS.store(SHORT_STAY_SECONDS, SeqCst);
+        release_all();
     }
+}
+
+impl Seat {
+    fn clear(&self) {
+        self.context.store(ptr::null_mut(), SeqCst);
+        self.thread.store(0, SeqCst);
+        wake(&self.thread);
+    }
+}
+
+/// Whether a thread has stopped, or was told to.
+pub(crate) fn is_held(thread: u32) -> bool {
+    seat_of(thread).is_some()
+}
+
+pub(crate) fn release_all() {
+    TABLE.iter().filter(|seat| seat.thread.load(SeqCst) != 0).for_each(Seat::clear);
+}
+
+fn take_seat(thread: u32) -> bool {
+    TABLE.iter().any(|seat| seat.thread.compare_exchange(0, thread, SeqCst, SeqCst).is_ok())
 }
 
 fn seat_of(thread: u32) -> Option<&'static Seat> {
@@ -131,23 +174,42 @@ fn action(signal: i32) -> libc::sigaction {
     }
 }
 
-extern "C" fn wait_here(_signal: i32, _info: *mut libc::siginfo_t, context: *mut Context) {
+extern "C" fn on_signal(_signal: i32, info: *mut libc::siginfo_t, context: *mut Context) {
     let thread = os::thread_id() as u32;
-    let Some(seat) = seat_of(thread) else { return };
+    // SAFETY: the kernel passed a real `siginfo_t` and context.
+    let (code, was_asleep) = unsafe { ((*info).si_code, adopt::was_cut_short(&*context)) };
+    let wait = || {
+        let is_seated = is_held(thread) || take_seat(thread);
+        tripwire::call_watcher();
+        is_seated && stay(thread, context)
+    };
+    // After a CPU timer's signal, a call that was cut short is the work of one of the host's.
+    let is_our_doing = code != libc::SI_TIMER || tripwire::trip(thread, was_asleep, wait);
+    stay(thread, context);
+    if is_our_doing {
+        // SAFETY: the kernel passed a real context, which the watcher no longer reads.
+        adopt::resume(&BlockedCall::default(), unsafe { &mut *context });
+    }
+}
+
+/// Waits for as long as the thread has a seat. False if it had to give up.
+fn stay(thread: u32, context: *mut Context) -> bool {
+    let Some(seat) = seat_of(thread) else { return true };
     seat.context.store(context, SeqCst);
     ARRIVALS.fetch_add(1, SeqCst);
     wake(&ARRIVALS);
-    let stay = Duration::from_secs(LONGEST_STAY_SECONDS.load(SeqCst).into());
-    let give_up = os::uptime().saturating_add(stay);
+    let arrived = os::uptime();
+    let longest = || Duration::from_secs(LONGEST_STAY_SECONDS.load(SeqCst).into());
     while seat.thread.load(SeqCst) == thread
-        && let Some(left) = give_up.checked_sub(os::uptime())
+        && let Some(left) = arrived.saturating_add(longest()).checked_sub(os::uptime())
     {
+        // The seat may have been cleared and given to this thread again.
+        seat.context.store(context, SeqCst);
         wait_while(&seat.thread, thread, left);
     }
     // The seat may be another thread's by now.
     seat.context.compare_exchange(context, ptr::null_mut(), SeqCst, SeqCst).ok();
-    // SAFETY: the kernel passed a real context, which the watcher no longer reads.
-    adopt::resume(&BlockedCall::default(), unsafe { &mut *context });
+    seat.thread.compare_exchange(thread, 0, SeqCst, SeqCst).is_err()
 }
 
 fn wait_while(word: &AtomicU32, value: u32, timeout: Duration) {

@@ -12,5 +12,6 @@ pub(crate) mod names;
 pub(crate) mod os;
 pub(crate) mod signals;
 pub(crate) mod tables;
+pub(crate) mod tripwire;
 
 pub(crate) use launch::Launcher;

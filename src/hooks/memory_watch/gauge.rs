@@ -13,21 +13,23 @@ pub(super) struct Gauge {
     pub readings: [Option<Reading>; SCOPES],
     /// What this process holds.
     pub own: u64,
+    /// Its anonymous bytes and all its resident bytes.
+    pub sizes: [u64; 2],
 }
 
 struct Survey {
     at: Instant,
     readings: [Option<Reading>; SCOPES],
     own: u64,
-    resident: [u64; 2],
+    sizes: [u64; 2],
 }
 
 impl Gauge {
     pub fn new() -> Self {
         let readings = [None; SCOPES];
-        let surveyed = Survey { at: Instant::now(), readings, own: 0, resident: [0; 2] };
+        let surveyed = Survey { at: Instant::now(), readings, own: 0, sizes: [0; 2] };
         let (limits, footprint) = (Limits::of_this_process(), Footprint::default());
-        let mut gauge = Self { limits, footprint, surveyed, readings, own: 0 };
+        let mut gauge = Self { limits, footprint, surveyed, readings, own: 0, sizes: [0; 2] };
         gauge.survey();
         gauge
     }
@@ -37,16 +39,21 @@ impl Gauge {
     }
 
     pub fn survey(&mut self) {
-        let resident = self.footprint.glance().unwrap_or(self.surveyed.resident);
+        self.sizes = self.footprint.glance().unwrap_or(self.sizes);
         self.own = self.footprint.held().unwrap_or(self.own);
         self.readings = self.limits.survey();
-        self.surveyed =
-            Survey { at: Instant::now(), readings: self.readings, own: self.own, resident };
+        self.surveyed = Survey {
+            at: Instant::now(),
+            readings: self.readings,
+            own: self.own,
+            sizes: self.sizes,
+        };
     }
 
     pub fn glance(&mut self) {
-        let [anonymous, resident] = self.footprint.glance().unwrap_or(self.surveyed.resident);
-        let [anonymous_before, resident_before] = self.surveyed.resident;
+        self.sizes = self.footprint.glance().unwrap_or(self.sizes);
+        let [anonymous, resident] = self.sizes;
+        let [anonymous_before, resident_before] = self.surveyed.sizes;
         self.own = (self.surveyed.own + anonymous).saturating_sub(anonymous_before);
         // The resident size takes in shared memory, but stays level while files are evicted.
         let ours = anonymous.saturating_sub(anonymous_before);

@@ -1,6 +1,9 @@
 //! Which threads are taking memory. The kernel keeps no size per thread, but it counts page faults.
 
+use std::os::unix::fs::MetadataExt;
+
 use super::text::{FixedPath, number, words};
+use crate::handler::hold;
 use crate::handler::names::each_entry;
 use crate::handler::os::{self, File};
 use crate::handler::text::Text;
@@ -69,17 +72,12 @@ impl Census {
     /// Shares out the growth to `size` by the faults since the last count. A fault may bring in one
     /// page or five hundred, or none that stays, so faults alone would mislead.
     pub fn count(&mut self, size: u64) {
-        let Ok(tasks) = File::open(libc::AT_FDCWD, c"/proc/self/task", libc::O_DIRECTORY) else {
-            return;
-        };
         let baseline = self.count == 0;
-        let counter = os::thread_id();
         let mut seen = 0;
-        each_entry(&tasks, |name| {
-            let id = number(name).filter(|&id| id != counter && seen < CAPACITY);
-            let Some(now @ Suspect { id, .. }) = id.and_then(|id| observe(id as u32)) else {
+        each_other_thread(|now @ Suspect { id, .. }| {
+            if seen == CAPACITY {
                 return;
-            };
+            }
             // The kernel lists threads by age, so a known one is found at once.
             let known = self.threads[seen..self.count].iter().position(|thread| thread.id == id);
             let at = known.map_or((self.count).min(CAPACITY - 1), |offset| seen + offset);
@@ -99,14 +97,33 @@ impl Census {
         }
     }
 
-    /// The thread that took the most of late.
+    /// The thread that took the most of late. One that stopped at its tripwire was taking pages.
     pub fn leader(&self) -> Option<Suspect> {
-        self.all().max_by_key(|thread| (thread.score, thread.running, thread.faults))
+        let rank = |it: &Suspect| (it.score, hold::is_held(it.id), it.running, it.faults);
+        self.all().max_by_key(rank)
     }
 
     pub fn all(&self) -> impl Iterator<Item = Suspect> {
         self.threads[..self.count].iter().copied()
     }
+}
+
+/// Visits the threads of this process, other than the caller.
+pub(crate) fn each_other_thread(mut visit: impl FnMut(Suspect)) {
+    let Ok(tasks) = File::open(libc::AT_FDCWD, c"/proc/self/task", libc::O_DIRECTORY) else {
+        return;
+    };
+    let caller = os::thread_id();
+    each_entry(&tasks, |name| {
+        let id = number(name).filter(|&id| id != caller);
+        id.and_then(|id| observe(id as u32)).map(&mut visit);
+    });
+}
+
+/// With the caller, and with a main thread that has ended.
+pub(crate) fn thread_count() -> Option<u64> {
+    // The directory has two links, and one for each thread.
+    std::fs::metadata("/proc/self/task").ok()?.nlink().checked_sub(2)
 }
 
 pub(super) fn thread_file(id: u32, name: &str) -> FixedPath {
