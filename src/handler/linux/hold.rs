@@ -40,34 +40,28 @@ pub(crate) struct Loan {
 impl Loan {
     /// `None` if the host has a handler for it.
     pub fn of(signal: i32) -> Option<Self> {
-        let (before, handler) = (action(signal), on_signal as *const () as usize);
-        if ![libc::SIG_DFL, libc::SIG_IGN, handler].contains(&before.sa_sigaction) {
-            return None;
-        }
-        // SAFETY: `sigaction` is plain data, and the handler has the signature that its flags ask for.
-        unsafe {
-            let mut ours: libc::sigaction = mem::zeroed();
-            ours.sa_sigaction = handler;
-            // The BEAM's JIT runs on stacks too small for a signal frame.
-            ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
-            libc::sigfillset(&mut ours.sa_mask);
-            libc::sigaction(signal, &ours, ptr::null_mut());
-        }
-        Some(Self { signal, before })
+        let is_free = |action: libc::sigaction| {
+            [libc::SIG_DFL, libc::SIG_IGN, handler()].contains(&action.sa_sigaction)
+        };
+        // SAFETY: `sigaction` is plain data.
+        let mut ours: libc::sigaction = unsafe { mem::zeroed() };
+        ours.sa_sigaction = handler();
+        // The BEAM's JIT runs on stacks too small for a signal frame.
+        ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
+        // SAFETY: the set is ours. The C library leaves out its own signals, which `setuid` waits for.
+        unsafe { libc::sigfillset(&mut ours.sa_mask) };
+        Some(Self { signal, before: replace_if(signal, is_free, &ours)? })
     }
 
     /// Whether the host has set the signal's action since.
     pub fn is_taken_over(&self) -> bool {
-        action(self.signal).sa_sigaction != on_signal as *const () as usize
+        swap_action(self.signal, None).sa_sigaction != handler()
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        if !self.is_taken_over() {
-            // SAFETY: this puts back what `of` found.
-            unsafe { libc::sigaction(self.signal, &self.before, ptr::null_mut()) };
-        }
+        replace_if(self.signal, |action| action.sa_sigaction == handler(), &self.before);
     }
 }
 
@@ -165,13 +159,31 @@ fn seat_of(thread: u32) -> Option<&'static Seat> {
     TABLE.iter().find(|seat| seat.thread.load(SeqCst) == thread)
 }
 
-fn action(signal: i32) -> libc::sigaction {
-    // SAFETY: `sigaction` is plain data, and the call only fills it in.
-    unsafe {
-        let mut action = mem::zeroed();
-        libc::sigaction(signal, ptr::null(), &mut action);
-        action
+/// Sets a signal's action if the present one is `expected`, and returns that.
+fn replace_if(
+    signal: i32,
+    expected: impl Fn(libc::sigaction) -> bool,
+    new: &libc::sigaction,
+) -> Option<libc::sigaction> {
+    let before = expected(swap_action(signal, None)).then(|| swap_action(signal, Some(new)))?;
+    if !expected(before) {
+        // The host set it between our two calls.
+        swap_action(signal, Some(&before));
     }
+    expected(before).then_some(before)
+}
+
+fn swap_action(signal: i32, new: Option<&libc::sigaction>) -> libc::sigaction {
+    // SAFETY: `sigaction` is plain data, and a new action is ours or one that the kernel gave.
+    unsafe {
+        let mut old = mem::zeroed();
+        libc::sigaction(signal, new.map_or(ptr::null(), ptr::from_ref), &mut old);
+        old
+    }
+}
+
+fn handler() -> usize {
+    on_signal as *const () as usize
 }
 
 extern "C" fn on_signal(_signal: i32, info: *mut libc::siginfo_t, context: *mut Context) {

@@ -18,7 +18,7 @@ pub(crate) const SIGNAL: i32 = libc::SIGURG;
 /// Wakes the watcher. The C library keeps this signal for its own timers and sends it only to threads
 /// it chooses, so the host loses nothing (glibc 2.36, sysdeps/unix/sysv/linux/internal-signals.h).
 pub(crate) const WATCHER_SIGNAL: i32 = 32;
-/// Bytes a second: four threads on small pages, or one on huge pages in most machines.
+/// Bytes a second: four threads on small pages. Huge pages can be faster still.
 const FASTEST_GROWTH: u64 = 8 << 30;
 /// Threads that grow together each have a timer, and must not each be allowed all the room.
 const LONGEST_RUN: Duration = Duration::from_millis(16);

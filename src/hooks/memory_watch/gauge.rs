@@ -5,10 +5,14 @@ use std::time::{Duration, Instant};
 
 use crate::sys::memory::{Footprint, Limits, Reading, SCOPES};
 
+/// How long a reading that lags is corrected from an earlier one.
+const LONGEST_LAG: Duration = Duration::from_secs(4);
+
 pub(super) struct Gauge {
     pub limits: Limits,
     footprint: Footprint,
     surveyed: Survey,
+    believed: [Option<Believed>; SCOPES],
     /// By scope. The headroom is never overstated by our own growth.
     pub readings: [Option<Reading>; SCOPES],
     /// What this process holds.
@@ -24,12 +28,36 @@ struct Survey {
     sizes: [u64; 2],
 }
 
+/// The last reading of a scope that kept up with our own growth.
+#[derive(Clone, Copy)]
+struct Believed {
+    at: Instant,
+    reading: Reading,
+    anonymous: u64,
+}
+
+impl Believed {
+    /// What `now` should say, if it has missed growth of ours to `anonymous` bytes.
+    fn correct(&self, now: Reading, anonymous: u64) -> Option<Reading> {
+        let (then, ours) = (self.reading, anonymous.checked_sub(self.anonymous)?);
+        // The charge is always fresh, but stays level once growth evicts page cache.
+        let is_full = now.charged > now.limit - now.limit / 16;
+        let confirmed = now.charged.checked_sub(then.charged);
+        let grown = if is_full { ours } else { ours.min(confirmed?) };
+        let headroom = then.headroom.saturating_sub(grown);
+        (now.limit == then.limit && headroom + grown / 8 < now.headroom && grown > 0)
+            .then_some(Reading { headroom, ..now })
+    }
+}
+
 impl Gauge {
     pub fn new() -> Self {
         let readings = [None; SCOPES];
         let surveyed = Survey { at: Instant::now(), readings, own: 0, sizes: [0; 2] };
         let (limits, footprint) = (Limits::of_this_process(), Footprint::default());
-        let mut gauge = Self { limits, footprint, surveyed, readings, own: 0, sizes: [0; 2] };
+        let believed = [None; SCOPES];
+        let mut gauge =
+            Self { limits, footprint, surveyed, believed, readings, own: 0, sizes: [0; 2] };
         gauge.survey();
         gauge
     }
@@ -42,6 +70,16 @@ impl Gauge {
         self.sizes = self.footprint.glance().unwrap_or(self.sizes);
         self.own = self.footprint.held().unwrap_or(self.own);
         self.readings = self.limits.survey();
+        let [anonymous, _] = self.sizes;
+        for (scope, reading) in self.all().filter(|&(scope, _)| self.limits.may_lag(scope)) {
+            let believed = self.believed[scope].filter(|it| it.at.elapsed() < LONGEST_LAG);
+            match believed.and_then(|believed| believed.correct(reading, anonymous)) {
+                Some(corrected) => self.readings[scope] = Some(corrected),
+                None => {
+                    self.believed[scope] = Some(Believed { at: Instant::now(), reading, anonymous })
+                }
+            }
+        }
         self.surveyed = Survey {
             at: Instant::now(),
             readings: self.readings,
@@ -75,5 +113,32 @@ impl Gauge {
     /// How much the process can take before any limit kills it.
     pub fn headroom(&self) -> u64 {
         self.all().map(|(_, reading)| reading.headroom).min().unwrap_or(u64::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A cgroup of 256 MiB had 200 left while we held 50. Now we hold 150.
+    fn corrected(charged: [u64; 2], headroom: u64) -> Option<u64> {
+        let reading = |headroom, charged| Reading { limit: 256, headroom, anonymous: 0, charged };
+        let then =
+            Believed { at: Instant::now(), reading: reading(200, charged[0]), anonymous: 50 };
+        then.correct(reading(headroom, charged[1]), 150).map(|reading| reading.headroom)
+    }
+
+    #[test]
+    fn counters_that_missed_our_growth_are_corrected() {
+        assert_eq!(corrected([56, 156], 200), Some(100));
+        assert_eq!(corrected([56, 156], 160), Some(100));
+        assert_eq!(corrected([256, 255], 200), Some(100), "full of page cache");
+    }
+
+    #[test]
+    fn fresh_counters_and_a_neighbour_that_shrank_are_believed() {
+        assert_eq!(corrected([56, 156], 100), None);
+        assert_eq!(corrected([156, 156], 200), None);
+        assert_eq!(corrected([156, 106], 250), None);
     }
 }

@@ -48,7 +48,8 @@ impl Suspect {
 
 /// The threads of this process, other than the one that counts.
 pub(crate) struct Census {
-    threads: [Suspect; CAPACITY],
+    /// Fresh pages, which cost nothing until a limit is near. Empty if there were none to be had.
+    threads: &'static mut [Suspect],
     count: usize,
     /// The largest that the process has been at a count. Taking back what was freed is not growth.
     peak: u64,
@@ -56,7 +57,10 @@ pub(crate) struct Census {
 
 impl Census {
     pub fn new() -> Self {
-        Self { threads: [Suspect::default(); CAPACITY], count: 0, peak: 0 }
+        let pages = os::map_pages(CAPACITY * size_of::<Suspect>());
+        // SAFETY: the pages are ours for good, and zeros are a valid `Suspect`.
+        let take = |start| unsafe { std::slice::from_raw_parts_mut(start as *mut _, CAPACITY) };
+        Self { threads: pages.map(take).unwrap_or_default(), count: 0, peak: 0 }
     }
 
     /// Makes the growth counted so far weigh less than what follows.
@@ -75,7 +79,7 @@ impl Census {
         let baseline = self.count == 0;
         let mut seen = 0;
         each_other_thread(|now @ Suspect { id, .. }| {
-            if seen == CAPACITY {
+            if seen == self.threads.len() {
                 return;
             }
             // The kernel lists threads by age, so a known one is found at once.

@@ -217,6 +217,10 @@ impl Cgroup {
             .unwrap_or(b"/")
     }
 
+    pub fn is_ancestor(&self, index: usize) -> bool {
+        self.levels[index].length < self.directory.as_bytes().len()
+    }
+
     /// A level's directory, if the kernel can tell us when its charge passes a threshold.
     pub fn notifying_directory(&self, index: usize) -> Option<FixedPath> {
         let directory = &self.directory.as_bytes()[..self.levels[index].length];

@@ -95,6 +95,12 @@ impl Limits {
         self.cgroup.as_mut()?.charged(scope.checked_sub(1)?)
     }
 
+    /// Whether a scope's [`Reading`] can be 2 s old. When a child's counters race with a reader of its
+    /// parent's, the kernel stops adding them up until its own periodic flush (mm/memcontrol.c).
+    pub fn may_lag(&self, scope: usize) -> bool {
+        self.cgroup.as_ref().is_some_and(|cgroup| scope > 0 && cgroup.is_ancestor(scope - 1))
+    }
+
     pub(super) fn notifying_directory(&self, scope: usize) -> Option<FixedPath> {
         self.cgroup.as_ref()?.notifying_directory(scope.checked_sub(1)?)
     }
