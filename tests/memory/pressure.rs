@@ -97,6 +97,7 @@ fn growth_waits_for_a_watcher_that_gets_no_processor() {
     assert_eq!(unsafe { libc::waitpid(watcher, &mut 0, libc::__WALL) }, watcher);
     proceed(&mut running);
     running.wait_until("the growing thread to stop", || {
+        assert_eq!(cgroup.kills(), 0, "it grew until it was killed");
         let eater = thread_status(&running, "eater")?;
         let is_large = field(&eater, "RssAnon:").parse::<u64>().unwrap() > 190 << 10;
         (is_large && field(&eater, "State:") == "S").then_some(())

@@ -18,7 +18,7 @@ use crate::process::{Address, Registers};
 /// Ignored by default, so one that arrives after we have left does nothing.
 const SIGNALS: [i32; 2] = [tripwire::SIGNAL, libc::SIGWINCH];
 /// How long a thread that stopped by itself waits for the watcher to begin a [`Hold`].
-const SHORT_STAY_SECONDS: u32 = 2;
+const SHORT_STAY_SECONDS: u32 = 5;
 
 struct Seat {
     /// The thread stays for as long as this is its id.

@@ -4,8 +4,8 @@
 //! and since Linux 5.9 (5.17 on aarch64) the signal is raised on the way back to user space, so it
 //! cuts no call short. The thread then compares the size of the process with the watcher's marks.
 //!
-//! Such a timer is no finer than the kernel's tick, in which a thread on huge pages takes 60 MiB. So
-//! a thread that finds itself in a sprint to the limit covers the last stretch by the wall clock.
+//! The kernel looks at such a timer only when its tick finds the thread running, which on a crowded
+//! machine can take 25 ms. So a thread that sprints towards the limit goes by the wall clock too.
 
 use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
@@ -28,9 +28,10 @@ const SPRINT_STEPS: u32 = 40;
 struct Wire {
     /// The thread's id above the timer's, or 0.
     ids: AtomicU64,
-    /// The thread's page faults when it last tripped, and the size that it last saw.
+    /// The thread's page faults when it last tripped.
     faults: AtomicU64,
-    seen: AtomicU64,
+    /// The largest size that it has seen. Only growth beyond that is a sprint, so there are few.
+    peak: AtomicU64,
     steps_left: AtomicU32,
     /// The timer of the present step plus one, or 0.
     step_timer: AtomicU32,
@@ -44,10 +45,10 @@ static WATCHER: AtomicU32 = AtomicU32::new(0);
 static IS_COMPLETE: AtomicBool = AtomicBool::new(false);
 /// Anonymous bytes: when last read, at which a thread stops, and by which it may overshoot that.
 static SEEN: AtomicU64 = AtomicU64::new(0);
-static STOP_AT: AtomicU64 = AtomicU64::new(u64::MAX);
+static STOP_AT: AtomicU64 = AtomicU64::new(0);
 static GRACE: AtomicU64 = AtomicU64::new(0);
 /// Resident bytes at which a thread wakes the watcher, and goes on.
-static CALL_AT: AtomicU64 = AtomicU64::new(u64::MAX);
+static CALL_AT: AtomicU64 = AtomicU64::new(0);
 
 /// How long the fastest growth takes to use up `bytes`.
 pub(crate) fn time_to_take(bytes: u64) -> Duration {
@@ -85,7 +86,6 @@ pub(crate) fn begin() {
 pub(crate) fn end() {
     let are_ours = PROCESS.swap(0, SeqCst) == os::process_id();
     IS_COMPLETE.store(false, SeqCst);
-    STOP_AT.store(u64::MAX, SeqCst);
     for wire in &WIRES {
         if !are_ours {
             wire.ids.store(0, SeqCst);
@@ -131,7 +131,7 @@ pub(super) fn trip(thread: u32, was_asleep: bool, wait: impl Fn() -> bool) -> bo
     let is_growing = wire.faults.swap(faults, SeqCst) != faults;
     let mut steps_left = wire.steps_left.swap(0, SeqCst);
     if is_growing {
-        while is_past_the_mark() {
+        while is_on() && is_past_the_mark() {
             // The other threads' timers were started when there was more room.
             WIRES.iter().for_each(|other| _ = other.start_for(Duration::from_nanos(1)));
             if !wait() {
@@ -139,7 +139,11 @@ pub(super) fn trip(thread: u32, was_asleep: bool, wait: impl Fn() -> bool) -> bo
             }
         }
         let seen = SEEN.load(SeqCst);
-        if seen.saturating_sub(wire.seen.swap(seen, SeqCst)) > leash() / 2 {
+        let is_sprint = seen.saturating_sub(wire.peak.load(SeqCst)) > leash() / 8;
+        if is_sprint || steps_left == 0 {
+            wire.peak.fetch_max(seen, SeqCst);
+        }
+        if is_sprint {
             steps_left = SPRINT_STEPS;
         }
         if steps_left > 0 && !was_asleep {
@@ -202,7 +206,7 @@ fn add(thread: u32) -> Option<&'static Wire> {
         claim()
     });
     match wire {
-        Some(wire) => wire.seen.store(SEEN.load(SeqCst), SeqCst),
+        Some(wire) => wire.peak.store(SEEN.load(SeqCst), SeqCst),
         None => delete_timer(timer),
     }
     wire
