@@ -6,9 +6,9 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use harness::{Ending, Run, build, hosts};
+use harness::{Ending, Run, Running, build, hosts};
 
-const PAIRED_FOR: Duration = Duration::from_secs(100);
+const PAIRED_FOR: Duration = Duration::from_secs(55);
 const THEOREMS: usize = 10;
 const OVERFLOWS: usize = 7;
 
@@ -50,35 +50,42 @@ fn plugin_option() -> String {
     format!("--plugin={}", plugin().display())
 }
 
-/// Checks `source` on one thread, with and without the plugin in turns, for [`PAIRED_FOR`].
+/// Checks `source` on one thread, with and without the plugin.
+///
+/// Wall time needs the two to take turns, and a shared machine's speed drifts by more than the plugin
+/// costs. CPU time does not: run at once on one core, both meet the same machine.
 fn healthy(lean: &Path, dir: &Path, source: &str) {
     let file = dir.join("Healthy.lean");
     fs::write(&file, source).unwrap();
-    let plugin = plugin_option();
-    let check = |with_plugin: bool| {
-        let run = Run::new(lean).arg("--threads=1").args(with_plugin.then_some(&plugin)).arg(&file);
-        let before = children_cpu_time();
-        let outcome = run.finish();
-        assert_eq!(outcome.ending, Ending::Exit(0), "{}", outcome.stdout);
-        [outcome.elapsed, children_cpu_time() - before].map(|time| time.as_secs_f64() * 1000.0)
+    let start = |with_plugin: bool| {
+        let run = Run::new("taskset").args(["--cpu-list", "0"]).arg(lean).arg("--threads=1");
+        run.args(with_plugin.then(plugin_option)).arg(&file).start()
     };
-    check(true);
-    let (mut pairs, started) = (Vec::new(), Instant::now());
+    let finish = |running: Running| {
+        let before = children_cpu_time();
+        let outcome = running.finish();
+        assert_eq!(outcome.ending, Ending::Exit(0), "{}", outcome.stdout);
+        (outcome.elapsed, children_cpu_time() - before)
+    };
+    finish(start(true));
+    compare("wall, in turns", |order| order.map(|with_plugin| finish(start(with_plugin)).0));
+    compare("CPU, at once", |order| order.map(start).map(|running| finish(running).1));
+}
+
+/// `pair` times two runs, given which of them has the plugin. Being first has an effect of its own,
+/// so a round is one pair in each order.
+fn compare(name: &str, pair: impl Fn([bool; 2]) -> [Duration; 2]) {
+    let (mut plain, mut added, started) = (Vec::new(), Vec::new(), Instant::now());
     while started.elapsed() < PAIRED_FOR {
-        // Whichever runs second finds warmer caches, so they take turns.
-        let [without, with, with_again, without_again] = [false, true, true, false].map(check);
-        pairs.extend([(without, with), (without_again, with_again)]);
+        let ([without, with], [with_first, without_last]) =
+            (pair([false, true]), pair([true, false]));
+        plain.push((without + without_last).as_secs_f64() * 500.0);
+        added.push(((with + with_first).div_duration_f64(without + without_last) - 1.0) * 100.0);
     }
-    for (index, clock) in ["wall", "CPU"].into_iter().enumerate() {
-        let [_, plain, _] = median(pairs.iter().map(|(without, _)| without[index]));
-        let added = median(pairs.iter().map(|(without, with)| with[index] - without[index]));
-        let [low, percent, high] = added.map(|added| added / plain * 100.0);
-        let (added, count) = (added[1], pairs.len());
-        println!(
-            "  {clock:4} {plain:5.0} ms, plugin {added:+.1} ms, {percent:+.2}% \
-             ({low:+.2} to {high:+.2}) over {count} pairs"
-        );
-    }
+    let (rounds, [_, plain, _], [low, added, high]) = (added.len(), median(plain), median(added));
+    println!(
+        "  {name:14} {plain:6.0} ms, {added:+.2}% ({low:+.2} to {high:+.2}) in {rounds} rounds"
+    );
 }
 
 fn children_cpu_time() -> Duration {
@@ -113,7 +120,7 @@ fn overflow(name: &str, run: impl Fn() -> Run) {
         let written = files.map(|file| file.unwrap().metadata().unwrap().modified().unwrap()).max();
         seconds_since(report.json["time"].as_str().unwrap(), written.unwrap()) * 1000.0
     };
-    let [low, median, high] = median((0..OVERFLOWS).map(|_| measure()));
+    let [low, median, high] = median((0..OVERFLOWS).map(|_| measure()).collect());
     println!("  {name:14} {median:6.0} ms ({low:.0} to {high:.0}) for {calls} Lean calls");
 }
 
@@ -127,8 +134,7 @@ fn seconds_since(time: &str, moment: SystemTime) -> f64 {
 }
 
 /// The median, between the ends of its 95% confidence interval. Ranks assume no shape of the noise.
-fn median(values: impl Iterator<Item = f64>) -> [f64; 3] {
-    let mut values: Vec<_> = values.collect();
+fn median(mut values: Vec<f64>) -> [f64; 3] {
     values.sort_by(f64::total_cmp);
     let count = values.len();
     let low = ((count as f64 - 1.96 * (count as f64).sqrt()) / 2.0 - 0.5) as usize;
