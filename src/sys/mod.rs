@@ -7,6 +7,7 @@ mod macos;
 mod mapped;
 mod private_heap;
 mod steps;
+mod terminal;
 mod thread_start;
 pub(crate) mod vm_stdio;
 

@@ -187,6 +187,17 @@ fn list_and_show_look_where_the_library_writes_by_default() {
 }
 
 #[test]
+fn each_line_starts_at_the_margin_of_a_terminal_even_in_the_raw_mode_of_iex() {
+    let Some(script) = hosts::tool("script") else { return };
+    for mode in ["sane", "raw", "-onlcr"] {
+        let command = format!("stty {mode} -echo; exec \"$VICTIM\" init null_write");
+        let run = Run::new(&script).args(["-qec", &command, "/dev/null"]);
+        let screen = run.env("VICTIM", build::fixture("victim")).finish().stdout;
+        assert_has(&screen, &["near null\r\n  In ", "\r\n  Report "]);
+    }
+}
+
+#[test]
 fn one_damaged_file_of_a_report_is_named_and_the_other_is_shown() {
     for damaged in ["report.json", "crash.dmp"] {
         let outcome = victim::executable("init abort").finish();

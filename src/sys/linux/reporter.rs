@@ -15,8 +15,8 @@ use crate::handler::os::{self, syscall};
 use crate::handler::text::Text;
 use crate::process::Address;
 use crate::report::Rung;
-use crate::sys::steps;
 pub(crate) use crate::sys::steps::isolate;
+use crate::sys::{steps, terminal};
 
 /// First among our module's constructors, so that none of the user's run in the reporter.
 #[used]
@@ -100,5 +100,5 @@ fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
 
 /// Writes to the standard error of the process under report.
 pub(crate) fn announce(text: &str) {
-    os::announce(launch::STDERR_FD, text.as_bytes());
+    terminal::announce(launch::STDERR_FD, text);
 }
