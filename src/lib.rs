@@ -104,7 +104,7 @@ pub fn breadcrumb(message: impl AsRef<str>) {
 /// The other threads pause while their stacks are read; the calling thread waits for the whole report.
 ///
 /// # Errors
-/// [`init`] has not succeeded, or the report could not be made or stored.
+/// [`init`] has not succeeded, `LASTGASP_DISABLE` is on, or the report could not be made or stored.
 ///
 /// # Examples
 /// ```

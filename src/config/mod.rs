@@ -73,7 +73,8 @@ impl Config {
         Self::default()
     }
 
-    /// Where reports go (`LASTGASP_DIR`). The default is `$XDG_STATE_HOME/lastgasp`.
+    /// Where reports go (`LASTGASP_DIR`). It is created if need be, and must not be a symlink. The
+    /// default is `$XDG_STATE_HOME/lastgasp`, or `~/.local/state/lastgasp`.
     pub fn dir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.dir = Some(dir.into());
         self
@@ -117,7 +118,8 @@ impl Config {
         self
     }
 
-    /// Blanks every word of stack memory that is not an address (`LASTGASP_SCRUB_STACKS`).
+    /// Zeroes all stack memory in `crash.dmp` but addresses of code and of the stack
+    /// (`LASTGASP_SCRUB_STACKS`).
     pub fn scrub_stacks(mut self, scrub: bool) -> Self {
         self.settings.scrub_stacks = scrub;
         self
@@ -144,6 +146,7 @@ impl Config {
     }
 
     /// Reports and aborts when the process holds more than this many bytes (`LASTGASP_MEMORY_LIMIT`).
+    /// There is no limit by default.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.settings.memory_limit = Some(bytes);
         self
@@ -188,9 +191,7 @@ impl Config {
         environment.read("LASTGASP_KEEP_ARGUMENTS", &mut s.keep_arguments, parse::switch)?;
         environment.read("LASTGASP_ANY_LEAN_VERSION", &mut s.any_lean_version, parse::switch)?;
         environment.read("LASTGASP_WATCH_MEMORY", &mut s.watch_memory, parse::switch)?;
-        environment.read("LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, |text| {
-            parse::size(text).map(Some)
-        })?;
+        environment.read("LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, parse::limit)?;
         environment.read("LASTGASP_SNAPSHOT_SIGNAL", &mut s.snapshot_signal, |text| {
             signal::parse(text).map(Some)
         })?;
@@ -247,5 +248,19 @@ impl Environment<'_> {
             })?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_environment_changes_or_lifts_a_memory_limit_set_in_code() {
+        for (value, limit) in [("", Some(7)), ("1K\r", Some(1024)), ("Off", None), ("none", None)] {
+            let lookup = |name: &str| (name == "LASTGASP_MEMORY_LIMIT").then(|| value.into());
+            let config = Config::new().memory_limit(7).resolve(&lookup).unwrap();
+            assert_eq!(config.settings.memory_limit, limit, "{value}");
+        }
     }
 }

@@ -32,13 +32,22 @@ pub(super) fn size(text: &str) -> Result<u64, &'static str> {
     (bytes < u64::MAX as f64).then_some(bytes as u64).ok_or(EXPECTED)
 }
 
+/// `off` lets an operator lift a limit that was set in code.
+pub(super) fn limit(text: &str) -> Result<Option<u64>, &'static str> {
+    match text {
+        "off" | "none" => Ok(None),
+        _ => size(text).map(Some).or(Err("a size such as 4G, 512 MiB or 1.5gb, or off")),
+    }
+}
+
 pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
     const EXPECTED: &str = "a time such as 10, 2.5s, 500ms or 1min";
     let (number, unit) = number_and_unit(text).ok_or(EXPECTED)?;
     let seconds = match unit {
         "ms" => number / 1000.0,
         "" | "s" | "sec" | "secs" | "second" | "seconds" => number,
-        "m" | "min" | "minute" | "minutes" => number * 60.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => number * 60.0,
+        "h" | "hour" | "hours" => number * 3600.0,
         _ => return Err(EXPECTED),
     };
     Duration::try_from_secs_f64(seconds).map_err(|_| EXPECTED)
@@ -82,6 +91,7 @@ mod tests {
     fn durations_default_to_seconds() {
         assert_eq!(duration("3"), Ok(Duration::from_secs(3)));
         assert_eq!(duration("250 ms"), Ok(Duration::from_millis(250)));
+        assert_eq!(duration("1h"), Ok(Duration::from_secs(3600)));
         assert!(duration("soon").is_err());
     }
 
