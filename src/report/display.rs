@@ -32,8 +32,16 @@ fn as_elixir(mfa: &str) -> Option<String> {
     let function = function.trim_matches('\'');
     Some(match function.strip_prefix('-').and_then(|name| name.split_once("-fun-")) {
         Some((parent, _)) => format!("anonymous fn/{arity} in {module}.{parent}"),
+        None if needs_quotes(function) => format!("{module}.\"{function}\"/{arity}"),
         None => format!("{module}.{function}/{arity}"),
     })
+}
+
+/// Neither an identifier nor an operator: a test's title, or a name that the compiler made.
+fn needs_quotes(function: &str) -> bool {
+    let name = function.strip_suffix(['?', '!']).unwrap_or(function);
+    name.contains(|c: char| c.is_ascii_alphanumeric())
+        && name.contains(|c: char| c.is_ascii() && !c.is_ascii_alphanumeric() && c != '_')
 }
 
 /// `file:line`, without the directories that only say where a compiler or a crate was unpacked.
@@ -132,6 +140,9 @@ mod tests {
         assert_eq!(name("Elixir.MyApp.Index:merge/2"), "MyApp.Index.merge/2");
         assert_eq!(name("'Elixir.A':'ok?'/0"), "A.ok?/0");
         assert_eq!(name("Elixir.A:-run/1-fun-0-/2"), "anonymous fn/2 in A.run/1");
+        assert_eq!(name("Elixir.ATest:test a: b/c/1"), r#"ATest."test a: b/c"/1"#);
+        assert_eq!(name("Elixir.A:-map/2-lists^map/1-0-/2"), r#"A."-map/2-lists^map/1-0-"/2"#);
+        assert_eq!([name("Elixir.A:<>/2"), name("Elixir.A:größe/0")], ["A.<>/2", "A.größe/0"]);
         assert_eq!(name("lists:map/2"), "lists:map/2");
     }
 

@@ -21,7 +21,6 @@ pub(crate) struct Report {
     pub time: Option<String>,
     #[serde(default)]
     pub signal: Option<Signal>,
-    /// The rung of the ladder that wrote this report.
     #[serde(default)]
     pub written_by: Rung,
     #[serde(default)]
@@ -49,6 +48,10 @@ pub(crate) struct Report {
 impl Report {
     pub fn crashed_thread(&self) -> Option<&Thread> {
         self.threads.iter().find(|thread| thread.crashed)
+    }
+
+    pub fn crashed_frames(&self) -> &[Frame] {
+        self.crashed_thread().map_or(&[], |thread| &thread.frames)
     }
 }
 
@@ -90,6 +93,7 @@ impl Kind {
     }
 }
 
+/// Who wrote a report. In the process, each is the fallback for the one above it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Rung {

@@ -14,7 +14,7 @@ const UNNAMED_FRAMES: usize = 24;
 const FEWEST_ROUNDS: u64 = 8;
 
 pub(super) fn of(report: &Report) -> String {
-    let frames = report.crashed_thread().map_or(&[][..], |thread| &thread.frames);
+    let frames = report.crashed_frames();
     let keys = keys(report.kind, frames, &SystemModules::of(&report.modules));
     let text = format!("{}\n{}", report.kind.name(), keys.join("\n"));
     // FNV-1a. The standard library's hashers may change between releases.

@@ -1,5 +1,6 @@
 //! What a person reads: the cause first, then the crashed thread, then the rest.
 
+mod advice;
 mod facts;
 mod head;
 mod memory;
