@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
+use super::{Context, Result};
 use crate::symbols::{Role, Symbolizer, has_build_id, hex};
 
 /// The defaults of `DEBUGINFOD_TIMEOUT` (as in elfutils 0.188) and `DEBUGINFOD_MAXSIZE`.
@@ -18,16 +19,19 @@ const NO_SUCH_FILE: i32 = 37;
 const TOO_LARGE: i32 = 63;
 
 /// The symbolizer of every command: it searches `dirs`, then the servers if any are set.
-pub(super) fn symbolizer(dirs: &[PathBuf]) -> Symbolizer {
+pub(super) fn symbolizer(dirs: &[PathBuf]) -> Result<Symbolizer> {
+    for dir in dirs {
+        dir.metadata().about(dir)?;
+    }
     let symbolizer = Symbolizer::new(dirs.to_vec());
     let urls = env::var("DEBUGINFOD_URLS").unwrap_or_default();
     // Fedora puts signature policies, such as `ima:enforcing`, among the URLs.
     let urls = urls.split_whitespace().filter(|url| !url.starts_with("ima:"));
     let servers: Vec<_> = urls.map(Server::new).collect();
     if servers.is_empty() {
-        return symbolizer;
+        return Ok(symbolizer);
     }
-    symbolizer.downloading(Box::new(move |build_id, role| fetch(&servers, build_id, role)))
+    Ok(symbolizer.downloading(Box::new(move |build_id, role| fetch(&servers, build_id, role))))
 }
 
 struct Server {

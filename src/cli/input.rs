@@ -43,7 +43,3 @@ pub(super) fn open(path: &Path, limit: u64) -> io::Result<File> {
     };
     Err(io::Error::other(problem))
 }
-
-pub(super) fn is_same_file(one: &std::path::Path, other: &std::path::Path) -> bool {
-    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
-}

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::render::{self, Colour};
-use super::{Context, Failure, Progress, Result, input, load, warn};
+use super::{Context, Failure, Progress, Result, input, load, locate, warn};
 use crate::report::summary::{self, Page, Style};
 use crate::report::{Frame, Kind, ProcessFacts, Report, clock, counted, lead_index, shortened};
 
@@ -78,12 +78,17 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
     if let Some(dir) = &args.dir {
         dir.read_dir().about(dir)?;
     }
-    let dirs = args.dir.map_or_else(load::default_dirs, |dir| vec![dir]);
-    let entries = entries(&load::reports_in(&dirs)?);
+    let dirs = args.dir.map_or_else(locate::default_dirs, |dir| vec![dir]);
+    let entries = entries(&match (locate::reports_in(&dirs)?, &dirs[..]) {
+        (none, [dir]) if none.is_empty() && locate::is_report(dir) => {
+            vec![dir.canonicalize().about(dir)?]
+        }
+        (reports, _) => reports,
+    });
     if args.json {
         out.write_all(render::json(&entries).as_bytes())?;
     } else if entries.is_empty() {
-        warn(load::no_reports(&dirs));
+        warn(locate::no_reports(&dirs));
     } else {
         let most = if args.all { usize::MAX } else { REPORTS_OF_A_GROUP };
         out.write_all(args.colour.paint(&page(&entries, most), true).as_bytes())?;
@@ -121,8 +126,8 @@ fn entries(paths: &[PathBuf]) -> Vec<Entry> {
         .collect()
 }
 
-fn entry(path: &std::path::Path, report: Report) -> Entry {
-    let frames = report.crashed_thread().map_or(&[][..], |thread| &thread.frames);
+fn entry(path: &Path, report: Report) -> Entry {
+    let frames = report.crashed_frames();
     Entry {
         id: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
         path: path.to_string_lossy().into_owned(),

@@ -1,4 +1,4 @@
-//! The command line, one file per command. Not part of the library's API.
+//! The command line, with a module for each command. Not part of the library's API.
 
 mod completions;
 mod debuginfod;
@@ -7,8 +7,11 @@ mod dump;
 mod failure;
 mod heap;
 mod input;
+mod json;
 mod list;
 mod load;
+mod locate;
+mod output;
 mod progress;
 mod render;
 mod show;

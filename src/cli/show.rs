@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use super::render::{self, Colour};
-use super::{Context, Result, input, load, warn};
+use super::{Context, Result, input, load, locate, output, warn};
 use crate::report::summary::{self, Options};
 
 const SOURCE_CONTEXT: u32 = 3;
@@ -49,10 +49,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
-    let path = args.path.map_or_else(load::newest, Ok)?;
-    if let Some(output) = args.output.as_ref().filter(|output| is_part_of_report(output, &path)) {
-        return Err("the output would overwrite the report").about(output);
-    }
+    let path = locate::report(args.path.as_deref())?;
+    let output = output::file(args.output, [&path])?;
     let load::Loaded { report, was_raw } = load::open(&path, &args.symbols)?;
     if was_raw {
         warn(load::RAW_RECORD);
@@ -65,18 +63,10 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
         () if args.json => render::json(&report),
         () if args.markdown => render::markdown(&page()),
         () if args.html => render::html(&report, options)?,
-        () => args.colour.paint(&page(), args.output.is_none()),
+        () => args.colour.paint(&page(), output.is_none()),
     };
-    match args.output {
+    match output {
         Some(file) => std::fs::write(&file, text).about(&file),
         None => Ok(out.write_all(text.as_bytes())?),
     }
-}
-
-/// `input` is a report's directory or one of its files.
-fn is_part_of_report(file: &std::path::Path, input: &std::path::Path) -> bool {
-    use crate::report::store::{DUMP, JSON, SUMMARY};
-    let parts = [DUMP, JSON, SUMMARY].map(|name| [input.join(name), input.with_file_name(name)]);
-    let mut parts = parts.iter().flatten().map(|part| part.as_path()).chain([input]);
-    parts.any(|part| super::input::is_same_file(part, file))
 }

@@ -62,10 +62,7 @@ struct Format {
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
-    for dir in &args.symbols {
-        dir.metadata().about(dir)?;
-    }
-    let symbolizer = debuginfod::symbolizer(&args.symbols);
+    let symbolizer = debuginfod::symbolizer(&args.symbols)?;
     let file = symbolizer.open(&args.exe, args.arch.as_deref()).about(&args.exe)?;
     let mut format = args.format;
     if format == Format::default() {
@@ -79,9 +76,9 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
         session.answer(&args.words.join(" "), out)?;
     }
     session.file.missing().iter().for_each(|gap| warn(format_args!("missing {gap}")));
-    session.first_mistake.map_or(Ok(()), |word| {
-        Err(Failure::new(format_args!("`{word}` is not a 64-bit address in hexadecimal")))
-    })
+    let expected = "a 64-bit address in hexadecimal, nor this file's name and an offset";
+    let failure = |word| Err(Failure::new(format_args!("`{word}` is not {expected}")));
+    session.first_mistake.map_or(Ok(()), failure)
 }
 
 struct Session {
@@ -118,7 +115,7 @@ impl Session {
         let progress = Progress::start("Reading debug info", Some(words.len() as u64));
         let mut answers = Vec::new();
         for word in words {
-            let address = parse_address(word);
+            let address = parse_address(word).or_else(|| self.parse_place(word));
             if address.is_none() {
                 self.first_mistake.get_or_insert_with(|| word.chars().take(40).collect());
             }
@@ -129,6 +126,12 @@ impl Session {
         drop(progress);
         out.write_all(&answers)?;
         Ok(out.flush()?)
+    }
+
+    /// Takes `libmy_nif.so+0x1a2b`, as a summary writes a frame without a name.
+    fn parse_place(&self, word: &str) -> Option<u64> {
+        let (module, offset) = word.rsplit_once('+')?;
+        self.file.base_if_named(module)?.checked_add(parse_address(offset)?)
     }
 }
 

@@ -1,4 +1,6 @@
 //! Says why names or lines are missing, and how to get them: one line for each cause.
+//!
+//! `cli/dump/merge.rs` knows these lines in stored reports by their wording.
 
 use std::path::Path;
 

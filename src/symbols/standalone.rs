@@ -50,6 +50,14 @@ impl Standalone {
         self.0.at(address, Detail::Lines)
     }
 
+    /// The address of the file's first byte, if it is the module `name` or its debug file.
+    pub fn base_if_named(&self, name: &str) -> Option<u64> {
+        let own = self.0.files.module.name();
+        let is_ours = matches!(own.strip_prefix(name), Some("" | ".debug"));
+        // In a program called `main`, `main+0x12` may count from the function.
+        (is_ours && self.0.find(name).is_none()).then(|| self.0.base())
+    }
+
     /// Why debug info that exists could not be used.
     pub fn obstacle(&self) -> Option<String> {
         advice::obstacle(&self.0).map(|(_, why)| why).or_else(|| {

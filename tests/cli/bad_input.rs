@@ -176,12 +176,26 @@ fn a_closed_pipe_is_no_error_and_a_full_disk_is() {
 }
 
 #[test]
-fn show_refuses_to_write_over_the_report() {
+fn no_command_writes_over_the_report_however_it_is_named() {
     let dir = harness::tempdir().unwrap();
     let report = store(dir.path(), 1, minimal_report("abort", "f"));
-    let file = report.join("report.json");
-    for input in [&report, &file] {
-        assert_fails(show(input).args(["--html", "-o"]).arg(&file), &["would overwrite"]);
+    let (file, id) = (report.join("report.json"), Path::new(report.file_name().unwrap()));
+    for command in ["show", "heap"] {
+        for input in [Some(&*report), Some(&file), Some(id), Some(dir.path()), None] {
+            let run = lastgasp(command).env("LASTGASP_DIR", dir.path()).args(input);
+            assert_fails(run.arg("-o").arg(&file), &["would overwrite"]);
+        }
     }
-    succeed(show(&report));
+    assert_has(&succeed(show(&report).args(["-o", "-"])).stdout, &["trouble in f"]);
+}
+
+#[test]
+fn a_summary_stands_for_its_report_and_alone_is_called_what_it_is() {
+    let dir = harness::tempdir().unwrap();
+    let stored = build::root().join("tests/cli/format-1");
+    let copy = |name| fs::copy(stored.join(name), dir.path().join(name)).unwrap();
+    copy("summary.txt");
+    assert_fails(show(dir.path().join("summary.txt")), &["a summary", "crash.dmp"]);
+    copy("crash.dmp");
+    assert_eq!(as_json(show(dir.path().join("summary.txt")))["kind"], "segfault");
 }

@@ -53,6 +53,15 @@ fn a_bad_report_does_not_hide_the_others() {
 }
 
 #[test]
+fn the_directory_of_one_report_lists_that_report() {
+    let dir = harness::tempdir().unwrap();
+    let report = store(dir.path(), 1, minimal_report("abort", "f"));
+    let mut run = lastgasp("list").arg(".");
+    run.command.current_dir(report);
+    assert_eq!(as_json(run)[0]["id"], "20260304T050601.000000Z-4711");
+}
+
+#[test]
 fn having_no_reports_is_no_failure() {
     assert_has(&succeed(lastgasp("list")).stderr, &["no reports in"]);
     assert_eq!(as_json(lastgasp("list")), json!([]));

@@ -45,6 +45,7 @@ fn each_line_of_a_pipe_is_answered_before_the_next_is_sent() {
         format!("\r\n\n  0X{upper} \r\n"),
         format!("[0x{address:0>16}],\n"),
         format!("(+0x{address})\n"),
+        format!("lib.so+0x{address}\n"),
     ] {
         input.write_all(typed.as_bytes()).unwrap();
         let answer = answers.next().unwrap().unwrap();
@@ -54,6 +55,8 @@ fn each_line_of_a_pipe_is_answered_before_the_next_is_sent() {
         );
     }
     input.write_all(b"main\x1b\n").unwrap();
+    assert!(answers.next().unwrap().unwrap().ends_with("??:0"));
+    writeln!(input, "other.so+0x{address}").unwrap();
     assert!(answers.next().unwrap().unwrap().ends_with("??:0"));
     drop(input);
     let outcome = running.finish();

@@ -110,6 +110,8 @@ fn memory_limits_are_named() {
     assert!(limited.stdout.contains("RLIMIT_AS (ulimit -v), 512"), "{limited:?}");
     let unwatched = lastgasp("doctor").env("LASTGASP_WATCH_MEMORY", "off").finish();
     assert!(unwatched.stdout.contains("Unset LASTGASP_WATCH_MEMORY"), "{unwatched:?}");
+    let capped = lastgasp("doctor").env("LASTGASP_MEMORY_LIMIT", "500m").finish();
+    assert!(capped.stdout.contains("LASTGASP_MEMORY_LIMIT, 500 MiB"), "{capped:?}");
 
     let Some(cgroup) = Cgroup::new(256) else { return };
     let confined = cgroup.confine(lastgasp("doctor")).finish();

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::{env, fs, process, thread};
 
-use super::super::{Failure, load};
 use super::Finding;
+use crate::cli::{Failure, load};
 use crate::config::{self, Settings, places::places};
 use crate::report::{Bytes, MemoryLimit, Report, Rung};
 use crate::sys::memory::facts::Subject;
@@ -15,7 +15,6 @@ use crate::{Config, hooks};
 
 /// Free memory below which a report of a real host may not fit.
 const ROOM: u64 = 32 << 20;
-const OTHER_DIRECTORY: &[&str] = &["Set LASTGASP_DIR to a directory that this user owns."];
 
 pub(super) fn examine() -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -35,7 +34,11 @@ pub(super) fn examine() -> Vec<Finding> {
     let dir = hooks::report_dir(&config, &variable);
     findings.push(match &dir {
         Ok(dir) => directory(dir, &config.settings),
-        Err(error) => Finding::bad("directory", error.to_string(), OTHER_DIRECTORY),
+        Err(error) => Finding::bad(
+            "directory",
+            error.to_string(),
+            &["Set LASTGASP_DIR to a directory that this user owns."],
+        ),
     });
     let scratch =
         dir.unwrap_or_else(|_| env::temp_dir()).join(format!(".doctor-{}", process::id()));
@@ -82,7 +85,7 @@ fn directory(dir: &Path, settings: &Settings) -> Finding {
         Finding::bad("directory", state, &["Free some space, or set LASTGASP_DIR."])
     } else if is_temporary {
         let state = format!("{}, which a restart may empty", dir.display());
-        Finding::note("directory", state, OTHER_DIRECTORY)
+        Finding::note("directory", state, &["Set LASTGASP_DIR to a directory that lasts."])
     } else {
         Finding::good("directory", dir.display().to_string())
     }
@@ -129,7 +132,7 @@ fn ptrace(trial: &Report) -> Finding {
     Finding::note("ptrace", format!("reports will lack {reason}"), fix)
 }
 
-/// The limit at which the kernel kills, and any lower one at which it refuses an allocation.
+/// The limit at which the kernel kills, any lower one at which it refuses an allocation, and our own.
 fn memory(settings: &Settings) -> Vec<Finding> {
     let subject = Subject::new(Path::new("/proc/self"));
     let describe = |limit: &MemoryLimit| format!("{}, {}", limit.name, Bytes(limit.bytes));
@@ -158,6 +161,10 @@ fn memory(settings: &Settings) -> Vec<Finding> {
     findings.extend(refusing.as_ref().filter(is_lower).map(|limit| match is_tight(limit) {
         true => tight(limit),
         false => Finding::good("memory", format!("{}, is where allocations fail", describe(limit))),
+    }));
+    findings.extend(settings.memory_limit.map(|bytes| {
+        let state = format!("LASTGASP_MEMORY_LIMIT, {}, is where lastgasp aborts", Bytes(bytes));
+        Finding::good("memory", state)
     }));
     findings
 }

@@ -65,11 +65,11 @@ impl Finding {
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
-    args.symbols.iter().try_for_each(|dir| dir.metadata().about(dir).map(drop))?;
+    let symbolizer = debuginfod::symbolizer(&args.symbols)?;
     let mut parts = Vec::new();
     if let Some(path) = &args.library {
         let _progress = Progress::start("Reading the library", None);
-        let file = debuginfod::symbolizer(&args.symbols).open(path, args.arch.as_deref());
+        let file = symbolizer.open(path, args.arch.as_deref());
         let findings = library::examine(path, &file.about(path)?).about(path)?;
         parts.push((path.display().to_string(), findings));
     }

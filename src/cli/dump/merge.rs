@@ -58,7 +58,7 @@ fn host_frames(thread: &Thread) -> usize {
 
 /// The text that was stored is the text that crashed; the file here may have been edited since.
 fn restore_source(merged: &mut Report, stored: &Report) {
-    let frames = stored.crashed_thread().map_or(&[][..], |thread| &thread.frames);
+    let frames = stored.crashed_frames();
     let old = frames.iter().find(|frame| frame.source.is_some());
     let crashed = merged.threads.iter_mut().filter(|thread| thread.crashed);
     for frame in crashed.flat_map(|thread| &mut thread.frames) {

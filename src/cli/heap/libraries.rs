@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::analysis::heap::{is_allocator, name_return_address};
-use crate::cli::{Context, Result, debuginfod};
+use crate::cli::{Result, debuginfod};
 use crate::process::{Address, Mapping, Module, module_at};
 use crate::report::Frame;
 use crate::symbols::{Detail, Symbolizer};
@@ -20,10 +20,7 @@ pub(super) struct Namer {
 
 impl Namer {
     pub fn new(mut modules: Vec<Module>, symbol_dirs: &[PathBuf]) -> Result<Self> {
-        for dir in symbol_dirs {
-            dir.metadata().about(dir)?;
-        }
-        let symbols = debuginfod::symbolizer(symbol_dirs);
+        let symbols = debuginfod::symbolizer(symbol_dirs)?;
         for module in &mut modules {
             // Whatever has the path of a deleted file is another file, so only a copy will do.
             let undeleted = module.path.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
@@ -66,7 +63,8 @@ impl Namer {
             Some(format!("{} {problem}", module.path.display()))
         };
         let used = self.modules.iter().filter(|module| self.used.contains(&module.base));
-        used.filter_map(doubt).chain(self.symbols.missing())
+        let gaps = self.symbols.missing().into_iter().map(|gap| format!("missing {gap}"));
+        used.filter_map(doubt).chain(gaps)
     }
 }
 

@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use super::{Context, Failure, Result, input, load, warn};
+use super::{Context, Failure, Result, input, load, locate, output, warn};
 use crate::report::HeapStack;
 use profile::{Profile, Side};
 
@@ -71,11 +71,12 @@ impl Format {
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
-    let file = args.file.map_or_else(load::newest, Ok)?;
-    let output = args.output.filter(|path| path != Path::new("-"));
+    let file = locate::report(args.file.as_deref())?;
+    let base = args.base.map(|base| locate::report(Some(&base))).transpose()?;
+    let output = output::file(args.output, base.iter().chain([&file]))?;
     let mut profile = Profile::default();
     read(&file, &args.symbols, Side::Now, &mut profile)?;
-    if let Some(base) = &args.base {
+    if let Some(base) = &base {
         profile.is_growth = true;
         read(base, &args.symbols, Side::Base, &mut profile)?;
     }
@@ -88,13 +89,6 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
         Format::Pprof => pprof::write(&profile, out),
     };
     let Some(path) = output else { return Ok(write(out)?) };
-    if [Some(&file), args.base.as_ref()]
-        .into_iter()
-        .flatten()
-        .any(|read| super::input::is_same_file(read, &path))
-    {
-        return Err("the output would overwrite an input").about(&path);
-    }
     let mut file = BufWriter::new(File::create(&path).about(&path)?);
     write(&mut file).and_then(|()| file.flush()).about(&path)
 }
@@ -115,6 +109,7 @@ fn read(path: &Path, symbols: &[PathBuf], side: Side, profile: &mut Profile) -> 
         let advice = "the report has no heap profile; for one, make lastgasp::Allocator the global allocator";
         return Err(advice).about(path);
     }
-    report.missing.iter().filter(|gap| gap.contains("heap profile")).for_each(warn);
+    let gaps = report.missing.iter().filter(|gap| gap.contains("heap profile"));
+    gaps.for_each(|gap| warn(format_args!("missing {gap}")));
     profile.add_report(&report.memory.heap, side).about(path)
 }
