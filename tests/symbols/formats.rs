@@ -1,6 +1,5 @@
 //! Each way in which compilers and linkers write debug info.
 
-
 use harness::{Ending, hosts};
 
 use super::{SOURCE, Workshop, assert_complete, assert_only, functions};
