@@ -83,12 +83,9 @@ fn returns_to_abort(registers: &Registers, plan: &Plan) -> bool {
 /// The handler inside our own child processes: a step that faults or runs out of time is
 /// abandoned, and outside a step they end quietly, with no core dump.
 pub(crate) fn exit_on_faults() {
-    extern "C" fn on_fault(_signal: i32, _info: *mut siginfo_t, context: *mut Context) {
-        // SAFETY: the kernel passes a real frame.
-        let context = unsafe { &mut *context };
+    extern "C" fn on_fault(_signal: i32, _info: &siginfo_t, context: &mut Context) {
         #[cfg(backend = "linux")]
-        // SAFETY: as above.
-        if super::signals::fail_trapped_call(unsafe { &*_info }, context) {
+        if super::signals::fail_trapped_call(_info, context) {
             return;
         }
         if !guard::recover(context) {

@@ -91,11 +91,7 @@ fn is_lean_panicking() -> bool {
 
 fn is_inside_host_handler() -> bool {
     signals::OPEN_OFFERS.load(SeqCst) > 0
-        && is_called_from(&[signals::offer_to_host as *const () as usize])
-}
-
-fn is_called_from(functions: &[usize]) -> bool {
-    any_caller(|function| functions.contains(&function))
+        && any_caller(|function| function == signals::offer_to_host as *const () as usize)
 }
 
 /// The C runtime's unwinder is used because it knows libraries that were loaded after `init`.

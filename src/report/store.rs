@@ -5,6 +5,7 @@
 
 use std::fs::{self, DirEntry, File};
 use std::io::Read;
+use std::iter::repeat;
 use std::path::Path;
 use std::time::Duration;
 
@@ -39,7 +40,7 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
     let mut reports = Vec::new();
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        if name.strip_prefix('.').and_then(after_id).is_some() {
+        if name.strip_prefix('.').is_some_and(is_id) {
             remove_if_stale(&entry);
         } else if is_id(&name) && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             let sizes =
@@ -79,27 +80,15 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
 
 /// Whether `name` has the form `20261225T051446.123456Z-4711`.
 pub(crate) fn is_id(name: &str) -> bool {
-    after_id(name) == Some("")
-}
-
-fn after_id(name: &str) -> Option<&str> {
     const SHAPE: &str = "00000000T000000.000000Z-0";
-    let fits = |(shape, byte): (u8, u8)| shape == byte || (shape == b'0' && byte.is_ascii_digit());
-    let (start, rest) = name.split_at_checked(SHAPE.len())?;
-    SHAPE
-        .bytes()
-        .zip(start.bytes())
-        .all(fits)
-        .then(|| rest.trim_start_matches(|c: char| c.is_ascii_digit()))
+    let fits = |(byte, shape): (u8, u8)| shape == byte || (shape == b'0' && byte.is_ascii_digit());
+    name.len() >= SHAPE.len() && name.bytes().zip(SHAPE.bytes().chain(repeat(b'0'))).all(fits)
 }
 
-/// The regular files that we write in a report's directory, whole or in progress.
+/// The regular files that we wrote in a report's directory.
 fn our_files(report: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     fs::read_dir(report).into_iter().flatten().flatten().filter(|entry| {
-        let name = entry.file_name();
-        let name = name.to_string_lossy();
-        let is = |ours| name == ours || name.strip_prefix('.').is_some_and(|n| n.starts_with(ours));
-        [DUMP, SUMMARY, JSON].into_iter().any(is)
+        [DUMP, SUMMARY, JSON].iter().any(|ours| entry.file_name() == *ours)
             && entry.file_type().is_ok_and(|kind| kind.is_file())
     })
 }
@@ -112,15 +101,12 @@ fn remove(report: &Path) {
     fs::remove_dir(report).ok();
 }
 
+/// For the hidden directory of a writer that was cut short.
 fn remove_if_stale(entry: &DirEntry) {
     let Ok(metadata) = entry.metadata() else { return };
     let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
-    if age > Some(STALE_AFTER) {
-        if metadata.is_dir() {
-            remove(&entry.path());
-        } else if metadata.is_file() {
-            fs::remove_file(entry.path()).ok();
-        }
+    if metadata.is_dir() && age > Some(STALE_AFTER) {
+        remove(&entry.path());
     }
 }
 
