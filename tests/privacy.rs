@@ -81,7 +81,7 @@ fn a_symlink_or_another_users_directory_is_refused() {
 
 #[test]
 fn a_crash_loop_is_bounded_and_keeps_the_first_of_each_bug() {
-    for before in ["", "deny=clone"] {
+    for before in ["", "deny=clone", "kill_writer_at_file=7"] {
         let dir = harness::tempdir().unwrap();
         fs::create_dir(dir.path().join(".not ours")).unwrap();
         fs::write(dir.path().join("notes.txt"), "mine").unwrap();

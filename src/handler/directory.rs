@@ -42,17 +42,14 @@ pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathT
 
 /// The directory of the report, wherever it went.
 pub(crate) fn find(plan: &Plan, id: &Id) -> Option<PathText> {
-    root_of(plan, id).map(|root| join(root, id.as_bytes()))
-}
-
-fn root_of(plan: &Plan, id: &Id) -> Option<PathText> {
-    roots(plan).find(|&root| os::status(AT_FDCWD, join(root, id.as_bytes()).as_c_str()).is_ok())
+    let mut dirs = roots(plan).map(|root| join(root, id.as_bytes()));
+    dirs.find(|dir| os::status(AT_FDCWD, dir.as_c_str()).is_ok())
 }
 
 /// Deletes a report. It is hidden first, so that no reader finds half of it.
 pub(crate) fn withdraw(plan: &Plan, id: &Id) {
-    let hidden = Name::formatted(format_args!(".{id}"));
-    for root in roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok()) {
+    let hidden = hidden(id);
+    for root in open_roots(plan) {
         remove(&root, hidden.as_c_str());
         if names::rename(&root, id.as_c_str(), &root, hidden.as_c_str()).is_ok() {
             remove(&root, hidden.as_c_str());
@@ -66,17 +63,23 @@ pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
     Some((dump.st_ino, dump.st_size))
 }
 
-/// Bounds a crash loop in which no reporter ever runs to prune. Past a bound, one report makes way
-/// for `id`: the oldest repeat of a signature, or else the oldest of all.
-pub(crate) fn prune_sketches(plan: &Plan, id: &Id) {
+/// Does what a reporter that failed or never ran did not, so that a crash loop stays bounded.
+pub(crate) fn tidy(plan: &Plan, id: &Id) {
+    for root in open_roots(plan) {
+        remove(&root, hidden(id).as_c_str());
+        if os::status(root.0, id.as_c_str()).is_ok() {
+            prune(&root, plan, id);
+        }
+    }
+}
+
+/// Past a bound, one report makes way for `id`: the oldest repeat of a signature, or else the oldest.
+fn prune(root: &File, plan: &Plan, id: &Id) {
     /// The choice is among this many.
     const MOST: usize = 256;
-    let Some(Ok(root)) = root_of(plan, id).map(|root| open(AT_FDCWD, root.as_c_str())) else {
-        return;
-    };
     let (mut count, mut bytes, mut others) = (0usize, 0u64, [(Id::EMPTY, None); MOST]);
     let mut slots = others.iter_mut();
-    names::each_entry(&root, |name| {
+    names::each_entry(root, |name| {
         let path = |file: &str| join(PathText::of(name), file.as_bytes());
         let status = |file| os::status(root.0, path(file).as_c_str()).ok();
         let is_ours = || status(DUMP).is_some_and(|dump| dump.st_uid == os::user_id());
@@ -87,7 +90,7 @@ pub(crate) fn prune_sketches(plan: &Plan, id: &Id) {
             if name != id.as_bytes()
                 && let Some(slot) = slots.next()
             {
-                *slot = (Id::of(name), signature(&root, path(JSON).as_c_str()));
+                *slot = (Id::of(name), signature(root, path(JSON).as_c_str()));
             }
         }
     });
@@ -98,7 +101,7 @@ pub(crate) fn prune_sketches(plan: &Plan, id: &Id) {
     if (count > plan.settings.max_reports || bytes > plan.settings.max_total_size)
         && let Some((victim, _)) = others.clone().min_by_key(|it| (is_first(it), it.0.as_bytes()))
     {
-        remove(&root, victim.as_c_str());
+        remove(root, victim.as_c_str());
     }
 }
 
@@ -137,6 +140,15 @@ fn roots(plan: &Plan) -> impl Iterator<Item = PathText> {
     plan.roots.iter().filter(|root| !root.path.is_empty()).map(|root| root.resolve())
 }
 
+fn open_roots(plan: &Plan) -> impl Iterator<Item = File> {
+    roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok())
+}
+
+/// A report's name while it is being written or deleted.
+fn hidden(id: &Id) -> Name {
+    Name::formatted(format_args!(".{id}"))
+}
+
 fn join(mut dir: PathText, name: &[u8]) -> PathText {
     dir.push(b"/");
     dir.push(name);
@@ -162,7 +174,7 @@ fn make_dir(parent: i32, path: &CStr) -> Outcome<()> {
 
 /// The files are written in a hidden directory, which then becomes the report or replaces its files.
 fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
-    let hidden = Name::formatted(format_args!(".{id}"));
+    let hidden = hidden(id);
     remove(root, hidden.as_c_str());
     make_dir(root.0, hidden.as_c_str())?;
     let outcome = open(root.0, hidden.as_c_str()).and_then(|staging| {

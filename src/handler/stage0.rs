@@ -182,6 +182,9 @@ impl Workspace {
             return self.report_pressure(plan, &pressure);
         }
         let outcome = launch::run_reporter(&self.incident, plan, &mut self.launch);
+        if outcome.is_err() {
+            directory::tidy(plan, &self.incident.id());
+        }
         directory::find(plan, &self.incident.id())
             .ok_or(outcome.err().unwrap_or(Failure::NoDirectory))
     }
@@ -199,7 +202,7 @@ impl Workspace {
         if pressure.headroom < ROOM_FOR_REPORTER
             || launch::run_reporter(&watcher, plan, &mut self.launch).is_err()
         {
-            directory::prune_sketches(plan, &watcher.id());
+            directory::tidy(plan, &watcher.id());
             self.announce(plan, &trace, reason);
         }
         directory::find(plan, &watcher.id()).ok_or(Failure::NoDirectory)
@@ -232,8 +235,8 @@ impl Workspace {
         if let Err(failure) = outcome {
             if directory::version(plan, &id) == first_version {
                 guard::attempt(|| self.write_files(plan, &trace, has_secrets, failure.reason()));
-                directory::prune_sketches(plan, &id);
             }
+            directory::tidy(plan, &id);
             self.announce(plan, &trace, failure.reason());
         }
         directory::find(plan, &id).ok_or(Failure::NoDirectory)

@@ -41,7 +41,7 @@ fn check_all(times: usize) -> Vec<String> {
         }
     };
     // Few enough that the largest rows seldom hold their gigabytes twice over.
-    let workers = (3 * thread::available_parallelism().unwrap().get()).min(12);
+    let workers = (2 * thread::available_parallelism().unwrap().get()).min(12);
     thread::scope(|scope| (0..workers).for_each(|_| drop(scope.spawn(work))));
     let failures = failures.into_inner().unwrap();
     assert!(failures.is_empty(), "failures in {times} runs: {failures:#?}");

@@ -35,11 +35,12 @@ fn files_are_whole_whenever_the_end_comes() {
 }
 
 #[test]
-fn what_a_reporter_wrote_before_it_was_killed_stands() {
+fn what_a_reporter_wrote_before_it_was_killed_stands_and_no_scraps_do() {
     let outcome = host("load init kill_writer_at_file=7 null_write").finish();
     let report = outcome.report();
     assert_eq!((outcome.ending, &report.json["written_by"]), (Signal(SIGSEGV), &"exec".into()));
     report.assert_calls(&["update_table", "main"]);
+    assert_eq!(std::fs::read_dir(outcome.report_dir()).unwrap().count(), 1);
 }
 
 #[test]
