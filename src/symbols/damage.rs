@@ -21,7 +21,7 @@ fn damage(path: &Path) {
     let parts: Vec<Range<usize>> =
         sections.chain([0..512, 0..whole.len()]).filter(|part| !part.is_empty()).collect();
     let read = |bytes: &[u8]| {
-        fs::write(path, bytes).unwrap();
+        harness::rewrite(path, bytes);
         let opened = Symbolizer::default().open(path, None).ok()?;
         let found = (0..12).flat_map(|offset| opened.at(step.address() + offset));
         let found: Vec<_> = found.map(|located| located.symbol).collect();

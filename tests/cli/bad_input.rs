@@ -102,7 +102,7 @@ fn a_real_dump_cut_or_damaged_anywhere_never_crashes_the_reader() {
             let word = [u32::MAX, 0, random.word() as u32, random.below(bytes.len()) as u32];
             bytes[at..at + 4].copy_from_slice(&word[random.below(4)].to_le_bytes());
         }
-        fs::write(&path, bytes).unwrap();
+        harness::rewrite(&path, bytes);
         let outcome = show(&path).finish();
         assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "{}", outcome.stderr);
     });
@@ -149,7 +149,7 @@ fn damage_to_the_streams_of_our_own_never_crashes_the_reader() {
             damage_values(random, &mut value, rarity);
             sketch.streams.push((kind, value.to_string().into()));
         }
-        fs::write(&path, sketch.bytes()).unwrap();
+        harness::rewrite(&path, sketch.bytes());
         let outcome =
             show(&path).arg(random.pick(&["--all-frames", "--markdown", "--html"])).finish();
         assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "{}", outcome.stderr);

@@ -118,7 +118,7 @@ fn mutated_tables() {
                 let target = random.pick(&targets).clone();
                 mutate(random, &mut mutated[target]);
             }
-            fs::write(&path, mutated).unwrap();
+            harness::rewrite(&path, mutated);
             // The other modules' files stay open; a new name makes this one be read again.
             recording.modules[index].path = random.word().to_string().into();
             recording.unwinding_with(&files, |walker| {

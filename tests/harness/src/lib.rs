@@ -10,7 +10,7 @@ mod run;
 pub mod victim;
 
 pub use cgroup::Cgroup;
-pub use random::{Random, fuzz};
+pub use random::{Random, fuzz, rewrite};
 pub use report::Report;
 pub use run::{Ending, Outcome, Run, Running};
 pub use tempfile::{TempDir, tempdir};

@@ -1,6 +1,8 @@
 //! Seeded randomness, so that a property test fails the same way twice.
 
+use std::fs;
 use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// Runs `round` with each of `rounds` seeds, and names the seed that fails.
@@ -18,6 +20,12 @@ pub fn fuzz(rounds: u64, mut round: impl FnMut(&mut Random)) {
         done += 1;
     }
     println!("{done} rounds in {}", std::thread::current().name().unwrap_or("a test"));
+}
+
+/// Replaces a round's input. Writing over a file would make ext4 wait for the disk each time.
+pub fn rewrite(path: &Path, bytes: impl AsRef<[u8]>) {
+    fs::remove_file(path).ok();
+    fs::write(path, bytes).expect("a scratch file");
 }
 
 /// SplitMix64.

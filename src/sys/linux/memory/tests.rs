@@ -204,13 +204,15 @@ fn damaged_text_gives_less_and_never_a_panic() {
         ("proc/1/cgroup", "0::/a\n"),
     ];
     let (tree, mut cgroups) = (Tree::new("", ""), 0);
+    files.iter().for_each(|(path, _)| _ = tree.write(path, ""));
     harness::fuzz(200, |random| {
         // The later of the two `cgroup` files is written over the earlier, or left out.
         for (path, text) in files.iter().take(files.len() - random.below(2)) {
-            tree.write(path, text);
-            if random.below(4) == 0 {
-                fs::write(tree.0.path().join(path), random.garble(text.as_bytes())).unwrap();
-            }
+            let garbled = (random.below(4) == 0).then(|| random.garble(text.as_bytes()));
+            harness::rewrite(
+                &tree.0.path().join(path),
+                garbled.as_deref().unwrap_or(text.as_bytes()),
+            );
         }
         cgroups += survey(&mut tree.limits()).len() / 2;
         let mappings = Vec::from_iter(Mapping::parse(&random.garble(mapping.as_bytes())));
