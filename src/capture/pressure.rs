@@ -1,8 +1,9 @@
 //! What Linux and the memory watcher add to a report.
 
 use crate::handler::incident::Incident;
+use crate::handler::pressure::Pressure;
 use crate::process::Thread;
-use crate::report::{Kind, MemoryFacts};
+use crate::report::{Kind, MemoryFacts, MemoryLimit, MemorySample};
 use crate::sys::Target;
 use crate::sys::memory::facts::Subject;
 
@@ -17,11 +18,12 @@ pub(super) fn restore_held_threads(threads: &mut [Thread], incident: &Incident, 
 
 /// Sizes and limits. A limit that a death turns out to have nothing to do with is dropped later.
 pub(super) fn add_facts(facts: &mut MemoryFacts, target: &Target, incident: &Incident) {
-    let watched = incident.pressure.as_ref().map(|pressure| pressure.facts.as_bytes());
-    if let Some(MemoryFacts { limit, growth, .. }) =
-        watched.and_then(|json| serde_json::from_slice(json).ok())
-    {
-        (facts.limit, facts.growth) = (limit, growth);
+    if let Some(Pressure { limit_name, limit, used, growth, .. }) = &incident.pressure {
+        facts.limit =
+            Some(MemoryLimit { name: limit_name.to_string(), bytes: *limit, used: Some(*used) });
+        let sample =
+            |&(milliseconds_before, bytes): &_| MemorySample { milliseconds_before, bytes };
+        facts.growth = growth.iter().flatten().map(sample).collect();
     }
     let Some(subject) = target.proc_dir.as_deref().map(Subject::new) else { return };
     let is_about_memory = matches!(incident.kind, Kind::OutOfMemory | Kind::MemoryPressure);

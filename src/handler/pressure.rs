@@ -15,11 +15,18 @@ pub(crate) const ROOM_FOR_REPORTER: u64 = 12 << 20;
 /// The most threads that are held at once.
 pub(crate) const SEATS: usize = 64;
 
+pub(crate) const GROWTH_SAMPLES: usize = 24;
+
 /// A process that is near a limit.
 #[derive(Clone, Copy)]
 pub(crate) struct Pressure {
-    /// The report's `memory` object, as far as the watcher knows it.
-    pub facts: Text<3072>,
+    pub limit_name: Text<300>,
+    pub limit: u64,
+    pub used: u64,
+    /// Bytes, by the report's name for each kind.
+    pub resident: [Option<(Text<12>, u64)>; 4],
+    /// Oldest first: milliseconds before the report, and bytes.
+    pub growth: [Option<(u64, u64)>; GROWTH_SAMPLES],
     /// What the process and the reporter together can still take.
     pub headroom: u64,
     /// Each thread that waits in our signal handler, and its signal context. Unused entries are 0.

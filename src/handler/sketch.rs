@@ -1,6 +1,6 @@
 //! Stage 0's `summary.txt` and `report.json`: the cause, and frames as module and offset.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Write};
 
 use super::cause::Delivered;
 use super::guard::OwnMemory;
@@ -12,7 +12,7 @@ use super::time::Utc;
 use super::walk::Trace;
 use super::{modules, os};
 use crate::process::Address;
-use crate::report::{FORMAT, Kind};
+use crate::report::FORMAT;
 
 /// Of all copies together. It keeps the JSON inside its buffer.
 const MOST_NOTES: usize = 128;
@@ -48,7 +48,7 @@ impl Sketch<'_> {
     /// With `frames` false, it is the facts that `lastgasp show` starts from.
     pub fn json(&self, out: &mut dyn Write, frames: bool) -> fmt::Result {
         let Incident { kind, message, time, pid, thread, fault, .. } = self.incident;
-        let (kind, message) = (kind_name(*kind), Quoted(message.as_bytes()));
+        let (kind, message) = (kind.name(), Quoted(message.as_bytes()));
         write!(out, r#"{{"format":{FORMAT},"kind":"{kind}","message":{message},"time":"{time}","#)?;
         write!(
             out,
@@ -56,8 +56,9 @@ impl Sketch<'_> {
             self.signature()
         )?;
         match &self.incident.pressure {
-            Some(Pressure { instance, facts, .. }) => {
-                write!(out, r#","instance":"{instance}"}},"memory":{facts},"#)?
+            Some(pressure) => {
+                write!(out, r#","instance":"{}"}},"#, pressure.instance)?;
+                json_memory(out, pressure)?;
             }
             None => write!(out, "}},")?,
         }
@@ -91,7 +92,7 @@ impl Sketch<'_> {
 
     fn headline(&self, out: &mut dyn Write, frames: usize) -> fmt::Result {
         let Incident { kind, message, thread, pid, .. } = self.incident;
-        writeln!(out, "{}: {}", kind_name(*kind), Plain(message.as_bytes()))?;
+        writeln!(out, "{}: {}", kind.name(), Plain(message.as_bytes()))?;
         writeln!(
             out,
             "Thread {thread} ({}) of process {pid}",
@@ -158,6 +159,19 @@ impl Sketch<'_> {
     }
 }
 
+fn json_memory(out: &mut dyn Write, pressure: &Pressure) -> fmt::Result {
+    let Pressure { limit_name, limit, used, resident, growth, .. } = pressure;
+    let name = Quoted(limit_name.as_bytes());
+    write!(out, r#""memory":{{"limit":{{"name":{name},"bytes":{limit},"used":{used}}},"#)?;
+    write!(out, r#""resident":{{"#)?;
+    list(out, resident.iter().flatten(), |out, (kind, bytes)| write!(out, r#""{kind}":{bytes}"#))?;
+    write!(out, r#"}},"growth":["#)?;
+    list(out, growth.iter().flatten(), |out, (age, bytes)| {
+        write!(out, r#"{{"milliseconds_before":{age},"bytes":{bytes}}}"#)
+    })?;
+    write!(out, "]}},")
+}
+
 fn json_frame(out: &mut dyn Write, (address, guess, place): Placed) -> fmt::Result {
     write!(
         out,
@@ -181,21 +195,4 @@ fn list<T>(
         out.write_str(if index == 0 { "" } else { "," })?;
         item(out, value)
     })
-}
-
-fn kind_name(kind: Kind) -> impl Display {
-    match kind {
-        Kind::Segfault => "segfault",
-        Kind::BusError => "bus_error",
-        Kind::IllegalInstruction => "illegal_instruction",
-        Kind::Arithmetic => "arithmetic",
-        Kind::Trap => "trap",
-        Kind::BadSyscall => "bad_syscall",
-        Kind::Abort => "abort",
-        Kind::Panic => "panic",
-        Kind::StackOverflow => "stack_overflow",
-        Kind::OutOfMemory => "out_of_memory",
-        Kind::MemoryPressure => "memory_pressure",
-        Kind::Snapshot => "snapshot",
-    }
 }

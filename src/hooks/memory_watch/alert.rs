@@ -1,6 +1,6 @@
 //! One report of a limit that is near, or of our own ceiling that was passed.
 
-use std::fmt::{self, Write};
+use std::array;
 use std::time::{Duration, Instant};
 
 use super::gauge::Gauge;
@@ -10,7 +10,7 @@ use crate::handler::hold::Hold;
 use crate::handler::incident::{Incident, Trigger};
 use crate::handler::pressure::{self, Pressure, ROOM_FOR_REPORTER, SEATS};
 use crate::handler::stage0::Turn;
-use crate::handler::text::{Quoted, Text};
+use crate::handler::text::Text;
 use crate::handler::time::Utc;
 use crate::handler::{cpu, dispositions};
 use crate::process::{Address, Registers};
@@ -118,34 +118,25 @@ impl Alert<'_> {
             "{used_mib} of the {limit_mib} MiB that {name} allows are in use, so {outlook}"
         ));
 
-        let mut facts = Text::EMPTY;
-        self.facts(&mut facts, &Quoted(name.as_bytes()), limit, used).ok();
+        let mut resident =
+            memory::own_resident().map(|(kind, bytes)| (Text::of(kind.as_bytes()), bytes));
+        let growth = self.history.before(self.started.elapsed());
+        let mut growth = growth.map(|(age, bytes)| (age.as_millis() as u64, bytes));
         let registers = hold.and_then(|hold| hold.registers(thread)).unwrap_or_else(|| {
             let (sp, pc) = memory::where_blocked(thread).unwrap_or_default();
             Registers::at(cpu::ARCH, pc, sp)
         });
         incident.pressure = Some(Pressure {
-            facts,
+            limit_name: name,
+            limit,
+            used,
+            resident: array::from_fn(|_| resident.next()),
+            growth: array::from_fn(|_| growth.next()),
             headroom: self.gauge.headroom(),
             held: hold.map_or([(0, Address(0)); SEATS], Hold::contexts),
             registers,
             thread_name: memory::thread_name(thread),
             instance: memory::own_instance().unwrap_or(Text::EMPTY),
         });
-    }
-
-    /// A `report::MemoryFacts` in JSON.
-    fn facts(&self, out: &mut dyn Write, name: &Quoted<'_>, limit: u64, used: u64) -> fmt::Result {
-        let comma = |index| if index == 0 { "" } else { "," };
-        write!(out, r#"{{"limit":{{"name":{name},"bytes":{limit},"used":{used}}},"resident":{{"#)?;
-        for (index, (kind, bytes)) in memory::own_resident().enumerate() {
-            write!(out, r#"{}"{kind}":{bytes}"#, comma(index))?;
-        }
-        write!(out, r#"}},"growth":["#)?;
-        for (index, (age, bytes)) in self.history.before(self.started.elapsed()).enumerate() {
-            let age = age.as_millis() as u64;
-            write!(out, r#"{}{{"milliseconds_before":{age},"bytes":{bytes}}}"#, comma(index))?;
-        }
-        write!(out, "]}}")
     }
 }

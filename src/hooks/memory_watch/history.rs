@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-const CAPACITY: usize = 24;
+const CAPACITY: usize = crate::handler::pressure::GROWTH_SAMPLES;
 const SMALLEST_CHANGE: u64 = 1 << 20;
 
 #[derive(Default)]
