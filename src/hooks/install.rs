@@ -58,7 +58,7 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     alt_stacks::prepare();
     interpose::install();
     crate::sys::vm_stdio::install();
-    alt_stacks::serve_running_threads(&alt_stacks::other_threads());
+    alt_stacks::serve_running_threads();
     exit::install();
     // SAFETY: our library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };

@@ -1,19 +1,22 @@
 //! Which thread a snapshot from outside is most likely about.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{alt_stacks, stat_field};
+use super::proc_files::{other_threads, stat_field, thread_name};
 
 const WATCHED_FOR: Duration = Duration::from_millis(20);
 
-/// Of the other threads, the running one that works hardest; if none runs, the one that has worked most.
+/// Of the host's threads, the running one that works hardest; if none runs, the one that has worked most.
 pub(crate) fn busiest_thread() -> Option<u64> {
-    let threads = alt_stacks::other_threads();
+    let dir = |id: u64| PathBuf::from(format!("/proc/self/task/{id}"));
+    let mut threads = other_threads();
+    threads.retain(|&id| !thread_name(&dir(id)).is_some_and(|name| name.starts_with("lastgasp-")));
     let before: Vec<_> = threads.iter().map(|&id| cpu_time(id)).collect();
     std::thread::sleep(WATCHED_FOR);
     let activity = |&(id, before): &(u64, Duration)| {
-        let stat = fs::read(format!("/proc/self/task/{id}/stat")).unwrap_or_default();
+        let stat = fs::read(dir(id).join("stat")).unwrap_or_default();
         let (is_running, total) = (stat_field(&stat, 3) == Some("R"), cpu_time(id));
         (is_running.then(|| total.saturating_sub(before)), total)
     };

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE};
+use once_cell::sync::OnceCell;
 
 use super::loaded::{self, Mapped};
 use crate::handler::modules::Image;
@@ -97,7 +98,12 @@ pub(super) fn defined_in(image: &Image, name: &CStr) -> Option<(Address, u64)> {
 }
 
 /// The modules that make up the C library, in load order.
-pub(super) fn c_library() -> Vec<Image> {
+pub(super) fn c_library() -> &'static [Image] {
+    static IMAGES: OnceCell<Vec<Image>> = OnceCell::new();
+    IMAGES.get_or_init(find_c_library)
+}
+
+fn find_c_library() -> Vec<Image> {
     let mut images = Vec::new();
     loaded::each(|path, image| {
         let name = std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();

@@ -9,8 +9,10 @@ pub(crate) mod interpose;
 pub(crate) mod loaded;
 mod maps;
 pub(crate) mod memory;
+mod proc_files;
 mod remote;
 pub(crate) mod reporter;
+mod running_threads;
 mod target;
 mod threads;
 
@@ -20,6 +22,7 @@ use std::path::Path;
 use crate::handler::text::Text;
 
 pub(crate) use busiest::busiest_thread;
+pub(crate) use proc_files::{stat_field, status_field};
 pub(crate) use target::Target;
 pub(crate) use threads::Stopped;
 
@@ -42,20 +45,7 @@ fn instance_at(proc_dir: &Path) -> Option<String> {
 fn instance_from(stat: &[u8]) -> Option<Text<64>> {
     let has_ended = ["Z", "X"].contains(&stat_field(stat, 3)?) && stat_field(stat, 20)? == "1";
     let mut buffer = [0; 64];
-    let boot = alt_stacks::read_once(Path::new("/proc/sys/kernel/random/boot_id"), &mut buffer)?;
+    let boot = proc_files::read_once(Path::new("/proc/sys/kernel/random/boot_id"), &mut buffer)?;
     let boot = str::from_utf8(boot).ok().filter(|_| !has_ended)?;
     Some(Text::formatted(format_args!("{}/{}", boot.trim(), stat_field(stat, 22)?)))
-}
-
-/// A field of a `stat` file, numbered as in proc(5). The second, the name, may hold any byte.
-pub(crate) fn stat_field(stat: &[u8], number: usize) -> Option<&str> {
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_ascii_whitespace().nth(number.checked_sub(3)?)
-}
-
-/// The value of a `Name: value` line, as in a `status` file.
-pub(crate) fn status_field<'a>(status: &'a [u8], name: &str) -> Option<&'a str> {
-    let mut lines = status.split(|&byte| byte == b'\n');
-    let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
-    str::from_utf8(value).ok().map(str::trim)
 }

@@ -13,8 +13,7 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use super::alt_stacks::read_once;
-use super::status_field;
+use super::proc_files::{status_field, thread_name};
 use crate::handler::incident::Incident;
 use crate::handler::os::{self, syscall};
 use crate::process::{Address, Registers, Thread};
@@ -93,11 +92,9 @@ impl Stopped {
                 }
             }
             // Read while they come to a stop.
-            threads.extend(
-                new.iter().map(|(id, dir)| {
-                    (*id, Thread { id: *id, name: name(dir), ..Thread::default() })
-                }),
-            );
+            threads.extend(new.iter().map(|(id, dir)| {
+                (*id, Thread { id: *id, name: thread_name(dir), ..Thread::default() })
+            }));
             stopped.collect(seized, &mut threads);
         }
 
@@ -184,12 +181,6 @@ fn read(id: Pid, stopped_by_us: bool) -> Option<(Registers, Address)> {
         traced::hide_interruption(id);
     }
     traced::registers(id)
-}
-
-fn name(dir: &Path) -> Option<String> {
-    let mut buffer = [0; 64];
-    let name = read_once(&dir.join("comm"), &mut buffer)?;
-    Some(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(name)).into_owned())
 }
 
 /// The calls that answer EINTR after a mere stop, and are safe to make again (signal(7)).

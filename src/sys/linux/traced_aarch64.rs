@@ -34,7 +34,7 @@ pub(super) fn hide_interruption(id: Pid) -> Option<()> {
     let is_cut_short =
         values[0] as i64 == -i64::from(libc::EINTR) && super::is_repeatable(values[8] as i64);
     let dir = is_cut_short.then(|| format!("/proc/{id}"))?;
-    let call = super::super::alt_stacks::blocked_call(dir.as_ref())?;
+    let call = super::super::proc_files::blocked_call(dir.as_ref())?;
     (values[0], values[32]) = (call.arguments[0], values[32] - 4);
     transfer(libc::PTRACE_SETREGSET as _, id, NT_PRSTATUS, values).map(drop)
 }

@@ -48,18 +48,12 @@ extern "C" fn on_thread_event(
     }
 }
 
-/// Rights to all threads, for [`serve_running_threads`] to give back.
-pub(crate) fn other_threads() -> Vec<Port> {
-    let mut ports = Vec::new();
-    mach::each_thread(|port| ports.push(port));
-    ports
-}
-
-/// Asks each of `threads` to set its stack. There is no need to wait: a thread takes its pending
-/// signal before it runs any more of its own code.
-pub(crate) fn serve_running_threads(threads: &[Port]) {
+/// There is no need to wait: a thread takes its pending signal before it runs any more of its own code.
+pub(crate) fn serve_running_threads() {
     /// XNU 11417, bsd/sys/proc_info.h.
     const PROC_FLAG_TRACED: u32 = 2;
+    let mut threads = Vec::new();
+    mach::each_thread(|port| threads.push(port));
     // A debugger would stop at the signal as if it were a crash.
     let is_alone = super::process_info(os::process_id())
         .is_some_and(|info| info.pbi_flags & PROC_FLAG_TRACED == 0);
