@@ -195,7 +195,7 @@ fn arguments_are_shown_only_on_request() {
     for beam in Beam::all() {
         let script =
             format!("second:load({library:?}), scenes:say(\"~p\", [self()]), second:crash({term})");
-        let outcome = beam.eval(&script).env("LASTGASP_KEEP_ARGUMENTS", "1").finish();
+        let outcome = beam.eval(&script).env("LASTGASP_KEEP_NIF_ARGUMENTS", "1").finish();
         let (pid, part) = (&outcome.stdout, "x".repeat(64));
         let expected = format!(
             "[{{hush, [-1, 2.5 | {pid}], <<\"hunter2\">>, <<\"{part}\"... 70 bytes>>, #{{...}}}}]"

@@ -35,7 +35,7 @@ pub(crate) struct Settings {
     pub keep_environment: bool,
     pub keep_command_line: bool,
     pub scrub_stacks: bool,
-    pub keep_arguments: bool,
+    pub keep_nif_arguments: bool,
     pub any_lean_version: bool,
     pub watch_memory: bool,
     pub memory_limit: Option<u64>,
@@ -52,7 +52,7 @@ impl Default for Settings {
             keep_environment: false,
             keep_command_line: false,
             scrub_stacks: false,
-            keep_arguments: false,
+            keep_nif_arguments: false,
             any_lean_version: false,
             watch_memory: true,
             memory_limit: None,
@@ -125,9 +125,9 @@ impl Config {
         self
     }
 
-    /// Keeps the Erlang terms that a NIF was called with (`LASTGASP_KEEP_ARGUMENTS`).
-    pub fn keep_arguments(mut self, keep: bool) -> Self {
-        self.settings.keep_arguments = keep;
+    /// Keeps the Erlang terms that a NIF was called with (`LASTGASP_KEEP_NIF_ARGUMENTS`).
+    pub fn keep_nif_arguments(mut self, keep: bool) -> Self {
+        self.settings.keep_nif_arguments = keep;
         self
     }
 
@@ -188,7 +188,11 @@ impl Config {
         environment.read("LASTGASP_KEEP_ENVIRONMENT", &mut s.keep_environment, parse::switch)?;
         environment.read("LASTGASP_KEEP_COMMAND_LINE", &mut s.keep_command_line, parse::switch)?;
         environment.read("LASTGASP_SCRUB_STACKS", &mut s.scrub_stacks, parse::switch)?;
-        environment.read("LASTGASP_KEEP_ARGUMENTS", &mut s.keep_arguments, parse::switch)?;
+        environment.read(
+            "LASTGASP_KEEP_NIF_ARGUMENTS",
+            &mut s.keep_nif_arguments,
+            parse::switch,
+        )?;
         environment.read("LASTGASP_ANY_LEAN_VERSION", &mut s.any_lean_version, parse::switch)?;
         environment.read("LASTGASP_WATCH_MEMORY", &mut s.watch_memory, parse::switch)?;
         environment.read("LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, parse::limit)?;

@@ -104,9 +104,15 @@ impl Inspector {
             let (id, crashed) = (thread.id, thread.id == scene.crashed_thread);
             let scheduler = thread.thread_pointer.and_then(|at| known.of_thread(terms.memory, at));
             if let Some(scheduler) = scheduler {
-                let keep_arguments = scene.settings.keep_arguments;
-                let thread =
-                    SchedulerThread { vm: self, terms, scheduler, native, crashed, keep_arguments };
+                let keep_nif_arguments = scene.settings.keep_nif_arguments;
+                let thread = SchedulerThread {
+                    vm: self,
+                    terms,
+                    scheduler,
+                    native,
+                    crashed,
+                    keep_nif_arguments,
+                };
                 let thread = thread.inspect(id, &mut code, &mut found.missing);
                 found.threads.push(thread);
             } else if crashed {

@@ -25,7 +25,7 @@ pub(super) struct SchedulerThread<'a> {
     pub scheduler: Scheduler,
     pub native: &'a Stack,
     pub crashed: bool,
-    pub keep_arguments: bool,
+    pub keep_nif_arguments: bool,
 }
 
 impl SchedulerThread<'_> {
@@ -63,7 +63,7 @@ impl SchedulerThread<'_> {
     fn process_facts(&self, process: &ErlangProcess<'_>) -> Vec<Fact> {
         let nif = process.current_function().filter(|_| self.scheduler.in_nif);
         let (nif, arity) = nif.unzip();
-        let arguments = arity.zip(self.scheduler.process).filter(|_| self.keep_arguments);
+        let arguments = arity.zip(self.scheduler.process).filter(|_| self.keep_nif_arguments);
         let arguments = arguments.map(|(arity, process)| {
             let jit = self.vm.emulator.build.jit;
             arguments::describe(self.terms, jit, self.scheduler.registers, process, arity)
