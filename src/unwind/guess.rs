@@ -18,6 +18,8 @@ const LONGEST_FUNCTION: u64 = 64 << 10;
 /// How large a frame is searched for the call that made it, and how near that call must land.
 const OWN_FRAME_BYTES: u64 = 8 << 10;
 const OWN_CALL_REACH: u64 = 2 << 10;
+/// How many code addresses in it are tried. Each costs reads of the process.
+const OWN_CALL_TRIES: u32 = 24;
 /// The smallest piece of a stack that is looked for beyond a gap, and the widest gap.
 const PROBE_BYTES: u64 = 4096;
 const WIDEST_GAP: u64 = 16 << 30;
@@ -43,7 +45,7 @@ impl Stepper<'_, '_> {
             _ => self.by_frame_pointer(frame),
         };
         nearby
-            .or_else(|| self.by_scan(frame.sp, SCAN_BYTES, frame.fp, &|_| true))
+            .or_else(|| self.by_scan(frame.sp, SCAN_BYTES, frame.fp, &mut |_| Some(true)))
             .or_else(|| self.past_gap(frame))
             .ok_or(match stop {
                 // The ABIs mark a thread's first frame so, and musl's have no table.
@@ -97,23 +99,25 @@ impl Stepper<'_, '_> {
         let code = self.code;
         process::module_at(code.modules, frame.pc)?;
         let calls = MachineCode { arch: code.arch, memory: code };
-        self.by_scan(frame.sp, size, frame.fp, &|pc| {
-            calls.callee(&RawFrame { pc, found_by: FoundBy::Scan, ..*frame }).is_some_and(
-                |target| {
-                    target.0.abs_diff(frame.pc.0) < OWN_CALL_REACH
-                        && matches!(*code.rule_on_return(target + 1), Rule::Unknown)
-                },
-            )
+        let mut tries = OWN_CALL_TRIES;
+        self.by_scan(frame.sp, size, frame.fp, &mut |pc| {
+            tries = tries.checked_sub(1)?;
+            let target = calls.callee(&RawFrame { pc, found_by: FoundBy::Scan, ..*frame });
+            Some(target.is_some_and(|target| {
+                target.0.abs_diff(frame.pc.0) < OWN_CALL_REACH
+                    && matches!(*code.rule_on_return(target + 1), Rule::Unknown)
+            }))
         })
     }
 
-    /// The first believable return address that `is_wanted`, in `size` bytes of stack.
+    /// The first believable return address that `is_wanted`, in `size` bytes of stack. An answer of
+    /// `None` ends the search.
     fn by_scan(
         &mut self,
         from: Address,
         size: u64,
         fp: Address,
-        is_wanted: &dyn Fn(Address) -> bool,
+        is_wanted: &mut dyn FnMut(Address) -> Option<bool>,
     ) -> Option<Cursor> {
         let from = Address(from.0 & !7);
         let slots = (0..size).step_by(8).map(|offset| from + offset);
@@ -130,7 +134,11 @@ impl Stepper<'_, '_> {
             // The callee either pushed the caller's fp next to the return address, or left it alone.
             let pushed = below.replace(word).map(|word| self.code.masks.data(word));
             let pc = self.code.masks.code(word);
-            if !self.code.is_executable(pc) || !is_wanted(pc) {
+            if !self.code.is_executable(pc) {
+                continue;
+            }
+            if !is_wanted(pc)? {
+                self.work += 2;
                 continue;
             }
             let pushed = pushed.filter(|&pushed| pushed > slot).unwrap_or(fp);
@@ -166,7 +174,7 @@ impl Stepper<'_, '_> {
     }
 
     fn resume_at(&mut self, start: Address, frame: &RawFrame) -> Option<Cursor> {
-        let mut caller = self.by_scan(start, SCAN_BYTES, Address(0), &|_| true)?;
+        let mut caller = self.by_scan(start, SCAN_BYTES, Address(0), &mut |_| Some(true))?;
         caller.frame.found_by = FoundBy::PastGap { bytes: caller.frame.sp - frame.sp };
         Some(caller)
     }
