@@ -49,15 +49,17 @@ unsafe impl GlobalAlloc for Switch {
 
 /// Parses JSON into a tree and prints it again.
 fn json(text: &str) {
-    let tree: serde_json::Value = serde_json::from_str(text).expect("valid JSON");
-    black_box(tree.to_string());
+    for _ in 0..4 {
+        let tree: serde_json::Value = serde_json::from_str(text).expect("valid JSON");
+        black_box(tree.to_string());
+    }
 }
 
 /// Builds an index from formatted words to growing lists of strings.
 fn index() {
     let (mut random, mut index) = (Random(1), BTreeMap::<String, Vec<String>>::new());
-    for number in 0..5000 {
-        let word = format!("word{}", random.below(500));
+    for number in 0..20_000 {
+        let word = format!("word{}", random.below(2000));
         index.entry(word).or_default().push(number.to_string());
     }
     black_box(index);
@@ -65,7 +67,7 @@ fn index() {
 
 /// The worst case: nothing but the allocator's fastest path.
 fn bare() {
-    for number in 0..100_000 {
+    for number in 0..400_000 {
         black_box(Vec::<u8>::with_capacity(16 + number % 8 * 16));
     }
 }
@@ -95,7 +97,7 @@ fn compare(work: &dyn Fn()) -> (Vec<f64>, f64) {
     };
     let (mut ratios, mut plain) = (Vec::with_capacity(8192), Vec::with_capacity(8192));
     let start = Instant::now();
-    while start.elapsed() < Duration::from_secs(5) {
+    while start.elapsed() < Duration::from_secs(10) {
         // This order cancels a drift in the machine's speed.
         let times = [false, true, true, false].map(time);
         ratios.push((times[1] + times[2]) / (times[0] + times[3]));
@@ -113,7 +115,7 @@ fn overhead() {
         ("parse and print JSON", &|| json(&text)),
         ("the same on two threads", &|| on_two_threads(|| json(&text))),
         ("index of strings", &index),
-        ("100,000 bare malloc and free", &bare),
+        ("400,000 bare malloc and free", &bare),
     ];
     println!("| Workload | Plain round | Overhead: median (95% interval) |\n|---|---|---|");
     for (name, work) in workloads {

@@ -101,8 +101,9 @@ fn shown(outcome: &Outcome) -> Option<serde_json::Value> {
 
 /// Runs the cases side by side, and reads the scheduler's own account of each watcher.
 fn costs(span: Duration, cases: &[(u64, &str, &str)], pastime: &str) {
-    const SETTLE: Duration = Duration::from_secs(3);
-    let lifetime = (span + SETTLE * 3 / 2).as_millis();
+    // By then the limits are read at their slowest rate, and the kernel has its threshold.
+    const SETTLE: Duration = Duration::from_secs(17);
+    let lifetime = (span + SETTLE + Duration::from_secs(2)).as_millis();
     let start = |&(limit, _, steps): &(u64, &str, &str)| {
         let cgroup = cgroup(limit);
         (cgroup.confine(glutton(&format!("{steps}{pastime}={lifetime}"))).start(), cgroup)

@@ -9,7 +9,7 @@
 
 use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use super::os::{self, File, syscall};
@@ -42,6 +42,8 @@ static WIRES: [Wire; 128] = unsafe { mem::zeroed() };
 /// The process whose threads are wired, or 0, and its watcher. A forked child has no timers.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 static WATCHER: AtomicU32 = AtomicU32::new(0);
+/// The eventfd that the watcher may be waiting on instead of its signal, or -1.
+pub(crate) static WATCHER_EVENT: AtomicI32 = AtomicI32::new(-1);
 static IS_COMPLETE: AtomicBool = AtomicBool::new(false);
 /// Anonymous bytes: when last read, at which a thread stops, and by which it may overshoot that.
 static SEEN: AtomicU64 = AtomicU64::new(0);
@@ -161,6 +163,18 @@ fn leash() -> u64 {
 
 pub(super) fn call_watcher() {
     syscall!(SYS_tgkill, os::process_id(), WATCHER.load(SeqCst), WATCHER_SIGNAL).ok();
+    let (event, one) = (WATCHER_EVENT.load(SeqCst), 1u64);
+    if is_marked(event) {
+        syscall!(SYS_write, event, &raw const one, 8).ok();
+    }
+}
+
+/// Whether a descriptor is the watcher's, and not one that the host has put in its place. The mark
+/// is the file's I/O signal, which is never sent.
+pub(crate) fn is_marked(fd: i32) -> bool {
+    /// From include/uapi/asm-generic/fcntl.h, Linux 6.1.
+    const F_GETSIG: i32 = 11;
+    syscall!(SYS_fcntl, fd, F_GETSIG) == Ok(WATCHER_SIGNAL as usize)
 }
 
 fn is_on() -> bool {

@@ -16,7 +16,7 @@ use super::descriptor::Kept;
 use super::limits::Limits;
 use crate::handler::os::{self, syscall};
 use crate::handler::text::Text;
-use crate::handler::tripwire::{WATCHER_SIGNAL, new_timer, set_timer};
+use crate::handler::tripwire::{WATCHER_EVENT, WATCHER_SIGNAL, new_timer, set_timer};
 use crate::sys::alt_stacks::REAL_PTHREAD_CREATE;
 use crate::sys::stat_field;
 
@@ -114,16 +114,14 @@ impl Waiter {
         set_timer(timer, Duration::ZERO);
     }
 
-    /// Sleeps until the mark is passed, or for `timeout`. `None` if the host closed a descriptor.
-    pub fn until_passed(&self, threshold: &Threshold, timeout: Duration) -> Option<()> {
-        let watch = |kept: &Kept| {
-            Some(libc::pollfd { fd: kept.get()?.as_raw_fd(), events: libc::POLLIN, revents: 0 })
-        };
-        let mut ready = [watch(&threshold.event)?, watch(&threshold.calls)?];
+    /// Sleeps until the mark is passed, or for `timeout`. `None` if the host closed the descriptor.
+    pub fn until_passed(&self, Threshold(event): &Threshold, timeout: Duration) -> Option<()> {
+        let mut ready =
+            libc::pollfd { fd: event.get()?.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         // SAFETY: `ready` outlives the call.
-        if unsafe { libc::poll(ready.as_mut_ptr(), 2, timeout.as_millis() as i32) } > 0 {
+        if unsafe { libc::poll(&mut ready, 1, timeout.as_millis() as i32) } > 0 {
             self.sleep(Duration::ZERO);
-            threshold.event.get()?.read_exact(&mut [0; 8]).ok();
+            event.get()?.read_exact(&mut [0; 8]).ok();
         }
         Some(())
     }
@@ -146,11 +144,7 @@ fn ask_for_short_slices() {
 }
 
 /// The kernel's promise to wake us when a version 1 cgroup's charge passes a mark.
-pub(crate) struct Threshold {
-    event: Kept,
-    /// Readable while the watcher's signal is pending.
-    calls: Kept,
-}
+pub(crate) struct Threshold(Kept);
 
 impl Threshold {
     /// This blocks for some milliseconds. `None` on version 2, and where the tree is read-only.
@@ -158,17 +152,17 @@ impl Threshold {
         let directory = limits.notifying_directory(scope)?;
         let mut control = directory.with("/cgroup.event_control").open(OFlag::O_WRONLY)?;
         let usage = directory.with("/memory.usage_in_bytes").open(OFlag::O_RDONLY)?;
-        // SAFETY: the set outlives its call, and nothing else owns the new descriptors.
-        let [event, calls] = unsafe {
-            let event = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
-            let calls = libc::signalfd(-1, &os::set_of(CALLS), libc::SFD_CLOEXEC);
-            [event, calls].map(|fd| (fd >= 0).then(|| File::from_raw_fd(fd)))
+        // SAFETY: `eventfd` takes no pointer, and nothing else owns what it returns.
+        let event = unsafe {
+            let fd = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
+            (fd >= 0).then(|| File::from_raw_fd(fd))?
         };
-        let (event, calls) = (event?, Kept::new(&calls?));
-        let threshold = Self { event: Kept::new(&event), calls };
+        let kept = Kept::new(&event);
+        // Before the wait below, so that no tripwire's call is lost in it.
+        WATCHER_EVENT.store(kept.get()?.as_raw_fd(), SeqCst);
         let (event, usage) = (event.as_raw_fd(), usage.as_raw_fd());
         let request = Text::<64>::formatted(format_args!("{event} {usage} {charge}"));
         control.write_all(request.as_bytes()).ok()?;
-        Some(threshold)
+        Some(Self(kept))
     }
 }
