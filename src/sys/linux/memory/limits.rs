@@ -96,7 +96,7 @@ impl Limits {
     }
 
     /// Whether a scope's [`Reading`] can be 2 s old. When a child's counters race with a reader of its
-    /// parent's, the kernel stops adding them up until its own periodic flush (mm/memcontrol.c).
+    /// parent's, the kernel stops adding them up until its own periodic flush (seen on Linux 7.3).
     pub fn may_lag(&self, scope: usize) -> bool {
         self.cgroup.as_ref().is_some_and(|cgroup| scope > 0 && cgroup.is_ancestor(scope - 1))
     }
