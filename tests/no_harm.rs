@@ -92,8 +92,7 @@ fn blocked_calls_are_not_interrupted() {
         let outcome = running.finish();
         assert!(
             outcome.stdout.contains("all waits ended") && !outcome.stdout.contains("disturbed"),
-            "{steps}: {}",
-            outcome.stdout
+            "{steps}: {outcome:?}"
         );
     }
 }
