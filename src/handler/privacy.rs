@@ -133,8 +133,7 @@ impl Secrets {
 
 /// The secret parts of `strings`. An argument cannot be told from a variable when it has a `=`.
 fn values<'a>(strings: &'a [u8], settings: &Settings) -> impl Iterator<Item = &'a [u8]> {
-    let (keep_variables, keep_nif_arguments) =
-        (settings.keep_environment, settings.keep_command_line);
+    let (keep_variables, keep_arguments) = (settings.keep_environment, settings.keep_command_line);
     strings.split(|&byte| byte == 0).filter_map(move |string| {
         let is_name =
             |name: &[u8]| name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_');
@@ -142,10 +141,8 @@ fn values<'a>(strings: &'a [u8], settings: &Settings) -> impl Iterator<Item = &'
             Some((name, value)) if is_name(name) && !value.iter().all(|&byte| byte == b'=') => {
                 (!keep_variables && !is_allowed(name)).then_some(value)
             }
-            Some((option, value)) if option.starts_with(b"-") => {
-                (!keep_nif_arguments).then_some(value)
-            }
-            _ => (!keep_nif_arguments).then_some(string),
+            Some((option, value)) if option.starts_with(b"-") => (!keep_arguments).then_some(value),
+            _ => (!keep_arguments).then_some(string),
         }
     })
 }
