@@ -30,6 +30,7 @@ static TABLE: [Seat; SEATS] =
     [const { Seat { thread: AtomicU32::new(0), context: AtomicPtr::new(ptr::null_mut()) } }; SEATS];
 static LONGEST_STAY_SECONDS: AtomicU32 = AtomicU32::new(SHORT_STAY_SECONDS);
 static ARRIVALS: AtomicU32 = AtomicU32::new(0);
+static RESUMING: AtomicU32 = AtomicU32::new(0);
 
 /// A signal that has our handler until this is dropped.
 pub(crate) struct Loan {
@@ -147,6 +148,11 @@ pub(crate) fn is_held(thread: u32) -> bool {
     seat_of(thread).is_some()
 }
 
+/// Whether a thread is finishing, inside our handler, a sleep that we cut short.
+pub(crate) fn is_anyone_resuming() -> bool {
+    RESUMING.load(SeqCst) != 0
+}
+
 pub(crate) fn release_all() {
     TABLE.iter().filter(|seat| seat.thread.load(SeqCst) != 0).for_each(Seat::clear);
 }
@@ -199,8 +205,10 @@ extern "C" fn on_signal(_signal: i32, info: *mut libc::siginfo_t, context: *mut 
     let is_our_doing = code != libc::SI_TIMER || tripwire::trip(thread, was_asleep, wait);
     stay(thread, context);
     if is_our_doing {
+        RESUMING.fetch_add(1, SeqCst);
         // SAFETY: the kernel passed a real context, which the watcher no longer reads.
         adopt::resume(&BlockedCall::default(), unsafe { &mut *context });
+        RESUMING.fetch_sub(1, SeqCst);
     }
 }
 

@@ -48,7 +48,12 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
             census.fade();
         }
         if !patience.lasts(gauge) {
-            stop(&leader);
+            // A raw record of such a thread would show our handler and no more.
+            let limit = Instant::now() + PATIENCE;
+            while hold::is_anyone_resuming() && Instant::now() < limit {
+                std::thread::sleep(BETWEEN_COUNTS);
+            }
+            stop(&leader.again().unwrap_or(leader));
             break leader;
         }
     };
