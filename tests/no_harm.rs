@@ -71,6 +71,7 @@ fn a_signal_that_the_host_survives_is_no_crash() {
         "abort_handler=nothing raise=6",
         "ignore_signal=6 raise=6",
         "ignore_signal=11 kill_self=11",
+        "block_signals kill_self=6 fill_memory=64",
         "become_pid_1 kill_self=11",
     ] {
         if steps.starts_with("become") && !hosts::is_root() {

@@ -42,9 +42,9 @@ pub(crate) fn spawn_watcher(name: &std::ffi::CStr, main: Main) -> io::Result<()>
         let create = create.unwrap_or(libc::pthread_create);
         let (mut blocked, mut before) = (mem::zeroed(), mem::zeroed());
         libc::sigfillset(&mut blocked);
-        for fault in os::FATAL_SIGNALS {
-            libc::sigdelset(&mut blocked, fault);
-        }
+        // A fatal signal sent to the process must stop a thread of the host's, which could else exit
+        // first. Only seccomp's stays open, since the host may answer it.
+        libc::sigdelset(&mut blocked, libc::SIGSYS);
         let (mut attributes, mut thread) = (mem::zeroed(), mem::zeroed());
         libc::pthread_attr_init(&mut attributes);
         libc::pthread_attr_setdetachstate(&mut attributes, libc::PTHREAD_CREATE_DETACHED);
