@@ -171,6 +171,9 @@ impl Config {
             crate::hooks::allocator::trace::stop();
             return Ok(());
         }
+        // The caller of a setuid program must not choose where it writes, or what it keeps.
+        #[cfg(backend)]
+        let lookup = |name: &str| lookup(name).filter(|_| !crate::sys::is_setuid());
         crate::hooks::install(self.resolve(&lookup)?, &lookup)
     }
 

@@ -82,7 +82,7 @@ pub(super) const ROWS: &[Row] = &[
     row("An ordinary user, not dumpable", "idle_threads=1 load become_nobody init null_write").leaves(Left::Fork, "not dumpable").needing_root(),
     row("Root dropped after `init`", "load init become_nobody null_write").falls_back().leaves(Left::Fork, "the usual directory").needing_root(),
     row("Real and effective user differ", "load effective_nobody init null_write").leaves(Left::Fork, "exec was denied").needing_root(),
-    row("A setuid executable", "restart_setuid load init null_write").leaves(Left::Fork, "exec was denied").needing_root(),
+    row("A setuid executable", "restart_setuid load init_in=own null_write").under("own", ", where its code says").leaves(Left::Fork, "exec was denied").needing_root(),
     // Namespaces.
     row("No `/proc`", "hide_proc idle_threads=1 load init null_write").leaves(Left::Fork, "/proc is not mounted").needing_root(),
     row("`chroot` after `init`", "load_by_full_path init enter_jail null_write").leaves(Left::Unnamed, "/proc is not mounted").under("jail", ", inside the new root").needing_root(),

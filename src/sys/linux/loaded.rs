@@ -116,7 +116,7 @@ pub(super) fn page_size() -> u64 {
     auxiliary(libc::AT_PAGESZ).0
 }
 
-fn auxiliary(key: libc::c_ulong) -> Address {
+pub(super) fn auxiliary(key: libc::c_ulong) -> Address {
     // SAFETY: it only reads the process's auxiliary vector.
     Address(unsafe { libc::getauxval(key) })
 }

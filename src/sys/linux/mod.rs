@@ -26,6 +26,12 @@ pub(crate) use proc_files::{stat_field, status_field};
 pub(crate) use target::Target;
 pub(crate) use threads::Stopped;
 
+/// Whether the program was started with another user's or group's rights. File capabilities do not count.
+pub(crate) fn is_setuid() -> bool {
+    let differ = |real, effective| loaded::auxiliary(real) != loaded::auxiliary(effective);
+    differ(libc::AT_UID, libc::AT_EUID) || differ(libc::AT_GID, libc::AT_EGID)
+}
+
 /// Whether this process may make files in a directory.
 pub(crate) fn check_writable(dir: &std::ffi::CStr) -> std::io::Result<()> {
     use nix::unistd::{AccessFlags, eaccess};

@@ -50,3 +50,9 @@ fn sysctl(name: &CStr) -> Option<Vec<u8>> {
     value.truncate(len);
     (result == 0).then_some(value)
 }
+
+/// Whether the program was started with another user's or group's rights.
+pub(crate) fn is_setuid() -> bool {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::issetugid() != 0 }
+}
