@@ -88,7 +88,7 @@ fn running_out_of_memory_is_reported() {
     refused.frame("ask_for");
     let killed = report("killed", libc::SIGKILL);
     assert_eq!(killed.kind(), "memory_pressure");
-    killed.frame("leak_a_little");
+    killed.frame("grow_without_end");
 }
 
 #[test]
