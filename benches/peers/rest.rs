@@ -23,6 +23,8 @@ pub fn footprint(handler: Handler) -> Footprint {
     std::thread::sleep(SETTLED);
     let sizes = sizes_in_group(running.child.id());
     drop(running.child.stdin.take());
+    // Not by `finish` alone, which minds that minidumper stops the process.
+    trial::wait_for_exit(running.child.id());
     running.finish();
     Footprint {
         resident: sizes.iter().map(|[resident, _]| resident).sum(),

@@ -151,7 +151,7 @@ fn limit_core(run: &mut Run, size: libc::rlim_t) {
 }
 
 /// Returns the peak resident KiB, and leaves the process to be reaped.
-fn wait_for_exit(pid: u32) -> f64 {
+pub fn wait_for_exit(pid: u32) -> f64 {
     // SAFETY: both structures are plain data and outlive the call. glibc's wrapper has no fifth argument.
     unsafe {
         let (mut info, mut usage): (libc::siginfo_t, libc::rusage) = std::mem::zeroed();
