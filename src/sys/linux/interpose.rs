@@ -69,7 +69,8 @@ pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
     for image in loaded::own_image().iter().chain(runtime.iter().flatten()) {
         imports::rebind(image, |bound, name| {
             let replacement = replace(name())?;
-            if let Some(loader) = loader.as_ref().filter(|_| bound != 0) {
+            // musl's loader is its C library, whose imports this very loop replaces.
+            if let Some(loader) = loader.as_ref().filter(|it| bound != 0 && it.base != image.base) {
                 imports::repoint(loader, bound, replacement);
             }
             Some(replacement)
