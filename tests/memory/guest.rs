@@ -12,7 +12,7 @@ fn require_guest() {
 #[ignore = "exhausts the machine"]
 fn the_machine_is_a_limit_too() {
     require_guest();
-    let Some(cgroup) = Cgroup::new(4096) else { return };
+    let Some(cgroup) = lone_cgroup(4096) else { return };
     let report = pressure_report(&finish_in(&cgroup, glutton("grow")));
     assert_eq!(limit_name(&report), "the machine's memory");
     report.frame("grow_without_end");
@@ -22,7 +22,7 @@ fn the_machine_is_a_limit_too() {
 #[ignore = "changes the machine's overcommit mode"]
 fn strict_overcommit_is_named() {
     require_guest();
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     for steps in ["ask=600", "exhaust"] {
         fs::write("/proc/sys/vm/overcommit_memory", "2").unwrap();
         let outcome = finish_in(&cgroup, glutton(steps));
@@ -37,7 +37,7 @@ fn strict_overcommit_is_named() {
 #[ignore = "turns swap on"]
 fn swap_is_headroom() {
     require_guest();
-    let Some(cgroup) = Cgroup::new(64) else { return };
+    let Some(cgroup) = lone_cgroup(64) else { return };
     cgroup.limit(64, 96).unwrap();
     build::succeed(Command::new("sh").args(["-c", "mkswap /dev/ram1 && swapon /dev/ram1"]));
     let swapping = finish_in(&cgroup, glutton("take=100"));
@@ -56,7 +56,7 @@ fn swap_is_headroom() {
 #[ignore = "changes the machine's ptrace scope"]
 fn yama_at_its_strictest_costs_only_the_other_threads() {
     require_guest();
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     fs::write("/proc/sys/kernel/yama/ptrace_scope", "3").unwrap();
     let outcome = finish_in(&cgroup, glutton("ask=100000000"));
     let report = outcome.report();

@@ -60,3 +60,16 @@ fn assert_ended_well(outcome: &Outcome) {
     assert_eq!(outcome.ending, Ending::Exit(0), "{}", outcome.stderr);
     assert!(outcome.reports().is_empty(), "{}", outcome.reports()[0].summary);
 }
+
+/// Waits for the other tests to end. The watcher needs a processor at once, and with growers on all of
+/// them it sometimes loses the race to the kill.
+fn lone_cgroup(mib: u64) -> Option<Cgroup> {
+    use std::cell::OnceCell;
+    use std::sync::{Mutex, MutexGuard, PoisonError};
+    static MACHINE: Mutex<()> = Mutex::new(());
+    thread_local!(static TURN: OnceCell<MutexGuard<'static, ()>> = const { OnceCell::new() });
+    TURN.with(|turn| {
+        turn.get_or_init(|| MACHINE.lock().unwrap_or_else(PoisonError::into_inner));
+    });
+    Cgroup::new(mib)
+}

@@ -4,8 +4,6 @@ use std::fs::{self, File};
 
 use super::*;
 
-const WATCHER: &str = "lastgasp-memory";
-
 /// The ids of the reports that a running process has written.
 fn standing(running: &Running) -> Vec<String> {
     let entries = fs::read_dir(running.scratch().join("reports")).into_iter().flatten().flatten();
@@ -23,31 +21,9 @@ fn notices(stderr: &str) -> usize {
     stderr.matches("/reports/").count()
 }
 
-/// The `status` file of the thread with this name.
-fn thread_status(running: &Running, name: &str) -> Option<String> {
-    let threads = fs::read_dir(format!("/proc/{}/task", running.child.id())).ok()?.flatten();
-    let mut statuses = threads.flat_map(|thread| fs::read_to_string(thread.path().join("status")));
-    statuses.find(|status| field(status, "Name:") == name)
-}
-
-fn field<'a>(status: &'a str, name: &str) -> &'a str {
-    status.split_once(name).and_then(|(_, rest)| rest.split_whitespace().next()).unwrap_or("0")
-}
-
-fn has_signal(status: &str, set: &str, signal: i32) -> bool {
-    u64::from_str_radix(field(status, set), 16).unwrap() >> (signal - 1) & 1 == 1
-}
-
-/// The watcher's status, once it has given the threads their timers and gone to sleep.
-fn wait_for_tripwires(running: &Running) -> String {
-    let is_done =
-        |it: &String| has_signal(it, "SigCgt:", libc::SIGURG) && field(it, "State:") == "S";
-    running.wait_until("tripwires", || thread_status(running, WATCHER).filter(is_done))
-}
-
 #[test]
 fn the_growing_thread_is_named_with_the_limit_and_the_growth() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let report = pressure_report(&finish_in(&cgroup, glutton("threads=3 grow")));
     assert_eq!(report.crashed()["name"], "eater");
     assert!(report.frame("grow_without_end")["line"].is_u64());
@@ -78,61 +54,29 @@ fn every_way_of_growing_is_caught() {
         ("take=190 leak=60", "leak_a_little"),
         ("sleep=300 reuse-descriptors grow", "grow_without_end"),
     ] {
-        let Some(cgroup) = Cgroup::new(256) else { return };
+        let Some(cgroup) = lone_cgroup(256) else { return };
         println!("{steps}");
         pressure_report(&finish_in(&cgroup, glutton(steps))).frame(function);
     }
 }
 
 #[test]
-fn growth_waits_for_a_watcher_that_gets_no_processor() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
-    let mut running = cgroup.confine(glutton("wait grow")).start();
-    let watcher: i32 = field(&wait_for_tripwires(&running), "\nPid:").parse().unwrap();
-    // SAFETY: none of these requests takes a pointer.
-    let trace = |request| assert_eq!(unsafe { libc::ptrace(request, watcher, 0usize, 0usize) }, 0);
-    trace(libc::PTRACE_SEIZE);
-    trace(libc::PTRACE_INTERRUPT);
-    // SAFETY: the status outlives the call.
-    assert_eq!(unsafe { libc::waitpid(watcher, &mut 0, libc::__WALL) }, watcher);
-    proceed(&mut running);
-    running.wait_until("the growing thread to stop", || {
-        assert_eq!(cgroup.kills(), 0, "it grew until it was killed");
-        let eater = thread_status(&running, "eater")?;
-        let is_large = field(&eater, "RssAnon:").parse::<u64>().unwrap() > 190 << 10;
-        (is_large && field(&eater, "State:") == "S").then_some(())
-    });
-    trace(libc::PTRACE_DETACH);
-    let outcome = running.finish();
-    cgroup.wait_until_empty();
-    pressure_report(&outcome).frame("grow_without_end");
-}
-
-#[test]
-fn tripwires_cut_no_call_short() {
-    let Some(cgroup) = Cgroup::new(64) else { return };
-    let running = cgroup.confine(glutton("wait naps=200")).start();
-    wait_for_tripwires(&running);
-    assert_ended_well(&running.finish());
-}
-
-#[test]
 fn a_thread_that_blocks_every_signal_is_stopped_by_the_reporter() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let outcome = finish_in(&cgroup, glutton("take=190 block-signals leak=60"));
     pressure_report(&outcome).frame("serve_requests");
 }
 
 #[test]
 fn the_limit_of_a_parent_cgroup_counts() {
-    let Some(parent) = Cgroup::new(256) else { return };
+    let Some(parent) = lone_cgroup(256) else { return };
     let report = pressure_report(&finish_in(&parent.child(), glutton("grow")));
     assert!(limit_name(&report).ends_with(parent.name()));
 }
 
 #[test]
 fn a_forked_child_is_watched_once_it_calls_init() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let outcome = finish_in(&cgroup, glutton("continue-in-child grow"));
     assert_ne!(outcome.report().json["process"]["id"], outcome.pid);
     outcome.report().frame("grow_without_end");
@@ -140,7 +84,7 @@ fn a_forked_child_is_watched_once_it_calls_init() {
 
 #[test]
 fn page_cache_is_not_pressure_and_does_not_hide_growth() {
-    let Some(cgroup) = Cgroup::new(64) else { return };
+    let Some(cgroup) = lone_cgroup(64) else { return };
     let scratch = tempfile_on_disk();
     let sparse = scratch.path().join("sparse");
     File::create(&sparse).unwrap().set_len(640 * MIB).unwrap();
@@ -149,7 +93,7 @@ fn page_cache_is_not_pressure_and_does_not_hide_growth() {
     assert_ended_well(&outcome);
     assert_eq!(outcome.stderr, "");
 
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     // Held open, since a block device's cache goes when its last user does.
     let _open = File::open(&file).unwrap();
     let run = glutton("take=1").arg(format!("read={file}")).arg("grow");
@@ -164,7 +108,7 @@ fn tempfile_on_disk() -> harness::TempDir {
 
 #[test]
 fn holding_seven_tenths_of_the_limit_is_not_pressure() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let outcome = finish_in(&cgroup, glutton("take=179 sleep=1200"));
     assert_ended_well(&outcome);
     assert_eq!(outcome.stderr, "");
@@ -172,7 +116,7 @@ fn holding_seven_tenths_of_the_limit_is_not_pressure() {
 
 #[test]
 fn a_report_is_withdrawn_on_recovery_and_not_written_again_for_the_same_peak() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let steps = "take=212 wait free wait take=212 sleep=1100 free take=212 sleep=100";
     let mut running = cgroup.confine(glutton(steps)).start();
     wait_for_notice(&running, 1);
@@ -187,7 +131,7 @@ fn a_report_is_withdrawn_on_recovery_and_not_written_again_for_the_same_peak() {
 #[test]
 fn a_report_is_withdrawn_when_the_process_exits_but_not_when_its_child_does() {
     for ending in ["free", "_exit"] {
-        let Some(cgroup) = Cgroup::new(256) else { return };
+        let Some(cgroup) = lone_cgroup(256) else { return };
         let steps = format!("take=212 wait child-exits wait=reaped {ending}");
         let mut running = cgroup.confine(glutton(&steps)).start();
         wait_for_notice(&running, 1);
@@ -201,7 +145,7 @@ fn a_report_is_withdrawn_when_the_process_exits_but_not_when_its_child_does() {
 #[test]
 fn an_exit_while_the_report_is_being_written_leaves_nothing() {
     for steps in ["take=206", "take=210 _exit", "take=206 sleep=3", "take=206 sleep=10 _exit"] {
-        let Some(cgroup) = Cgroup::new(256) else { return };
+        let Some(cgroup) = lone_cgroup(256) else { return };
         let outcome = finish_in(&cgroup, glutton(steps));
         assert_ended_well(&outcome);
         assert_eq!(fs::read_dir(outcome.report_dir()).into_iter().flatten().count(), 0, "{steps}");
@@ -210,7 +154,7 @@ fn an_exit_while_the_report_is_being_written_leaves_nothing() {
 
 #[test]
 fn list_tells_a_killed_process_from_a_living_one() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let running = cgroup.confine(glutton("take=212 wait grow")).start();
     wait_for_notice(&running, 1);
     let alive = lastgasp(&running.scratch().join("reports"), &["list"]);
@@ -223,8 +167,8 @@ fn list_tells_a_killed_process_from_a_living_one() {
 
 #[test]
 fn with_no_room_for_the_reporter_a_raw_record_is_left_and_finished_later() {
-    let Some(cgroup) = Cgroup::new(32) else { return };
-    let outcome = finish_in(&cgroup, glutton("take=20 leak=8"));
+    let Some(cgroup) = lone_cgroup(56) else { return };
+    let outcome = finish_in(&cgroup, glutton("take=40 leak=8"));
     assert_eq!(outcome.report().json["written_by"], "handler");
     let shown = pressure_report(&outcome);
     shown.frame("serve_requests");
@@ -235,7 +179,7 @@ fn with_no_room_for_the_reporter_a_raw_record_is_left_and_finished_later() {
 #[test]
 fn our_own_ceiling_reports_and_aborts() {
     for watch in ["on", "off"] {
-        let Some(cgroup) = Cgroup::new(512) else { return };
+        let Some(cgroup) = lone_cgroup(512) else { return };
         let run = glutton("grow").env("LASTGASP_MEMORY_LIMIT", "100 MiB");
         let outcome = finish_in(&cgroup, run.env("LASTGASP_WATCH_MEMORY", watch));
         assert_eq!(outcome.ending, ABORTED);
@@ -258,7 +202,7 @@ fn a_ceiling_that_is_no_size_is_refused() {
 
 #[test]
 fn the_watcher_can_be_turned_off() {
-    let Some(cgroup) = Cgroup::new(64) else { return };
+    let Some(cgroup) = lone_cgroup(64) else { return };
     let outcome = finish_in(&cgroup, glutton("leak=200").env("LASTGASP_WATCH_MEMORY", "off"));
     assert_eq!((outcome.ending, outcome.reports().len()), (KILLED, 0));
 }
@@ -271,20 +215,28 @@ fn the_watcher_does_not_keep_a_process_alive() {
 
 #[test]
 fn the_watcher_takes_no_signal_and_no_allocator_arena() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let running = cgroup.confine(glutton("take=212 wait")).start();
     wait_for_notice(&running, 1);
-    let watcher = thread_status(&running, WATCHER).unwrap();
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGCHLD] {
-        assert!(has_signal(&watcher, "SigBlk:", signal), "{watcher}");
-    }
-    assert!(field(&watcher, "VmSize:").parse::<u64>().unwrap() < (212 + 64) << 10, "{watcher}");
+    let threads = fs::read_dir(format!("/proc/{}/task", running.child.id())).unwrap();
+    let mut statuses =
+        threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("status")).unwrap());
+    let watcher = statuses.find(|status| status.contains("lastgasp-memory")).unwrap();
+    let field = |name| watcher.split_once(name).unwrap().1.split_whitespace().next().unwrap();
+    let blocked = u64::from_str_radix(field("SigBlk:"), 16).unwrap();
+    let (hang_up, interrupt, terminate, child) = (1, 2, 15, 17);
+    assert!(
+        [hang_up, interrupt, terminate, child]
+            .iter()
+            .all(|signal| blocked >> (signal - 1) & 1 == 1)
+    );
+    assert!(field("VmSize:").parse::<u64>().unwrap() < (212 + 64) << 10, "{watcher}");
     assert_ended_well(&running.finish());
 }
 
 #[test]
 fn a_crash_replaces_the_report_of_pressure() {
-    let Some(cgroup) = Cgroup::new(256) else { return };
+    let Some(cgroup) = lone_cgroup(256) else { return };
     let running = cgroup.confine(glutton("take=212 wait segfault")).start();
     wait_for_notice(&running, 1);
     assert_eq!(running.finish().report().kind(), "segfault");

@@ -150,18 +150,16 @@ pub(super) fn was_cut_short(context: &Context) -> bool {
     context.syscall_result().wrapping_neg() == i64::from(libc::EINTR)
 }
 
-/// Whether the thread is on its way back from a system call.
-pub(super) fn is_after_call(context: &Context) -> bool {
-    let instruction = (context.pc() - SYSCALL_INSTRUCTION.len() as u64).0
-        as *const [u8; SYSCALL_INSTRUCTION.len()];
-    // SAFETY: the bytes are on the page that the thread is running.
-    context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION
-}
-
 /// Carries on the system call, if any, that our signal interrupted.
 pub(super) fn resume(seen: &BlockedCall, context: &mut Context) {
+    let instruction = (context.pc() - SYSCALL_INSTRUCTION.len() as u64).0
+        as *const [u8; SYSCALL_INSTRUCTION.len()];
     let is_where_seen = (seen.pc, seen.sp) == (context.pc(), context.sp());
-    if !was_cut_short(context) || !(is_where_seen || is_after_call(context)) {
+    let is_after_call = || {
+        // SAFETY: the bytes are on the page that the thread is running.
+        context.pc().0 % 4096 >= 8 && unsafe { instruction.read() } == SYSCALL_INSTRUCTION
+    };
+    if !was_cut_short(context) || !(is_where_seen || is_after_call()) {
         return;
     }
     let call = match is_where_seen {

@@ -12,6 +12,5 @@ pub(crate) mod names;
 pub(crate) mod os;
 pub(crate) mod signals;
 pub(crate) mod tables;
-pub(crate) mod tripwire;
 
 pub(crate) use launch::Launcher;

@@ -18,7 +18,7 @@ pub(super) struct Gauge {
     /// What this process holds.
     pub own: u64,
     /// Its anonymous bytes and all its resident bytes.
-    pub sizes: [u64; 2],
+    sizes: [u64; 2],
 }
 
 struct Survey {

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::gauge::Gauge;
-use crate::handler::hold::{self, Hold};
-use crate::handler::{os, tripwire};
+use crate::handler::hold::Hold;
+use crate::handler::os;
 use crate::sys::memory::{Census, Suspect};
 
 /// How long a slow leak is watched for, at most, in the hope of seeing it take a page.
@@ -14,7 +14,7 @@ const HURRY: f64 = (256u64 << 20) as f64;
 const ONE_WATCH: Duration = Duration::from_millis(3);
 const BETWEEN_COUNTS: Duration = Duration::from_micros(50);
 
-/// Returns the growing thread. It is held if it was running, and so is every other that is.
+/// Returns the growing thread. It is held if it was running, and so is every other that is growing.
 ///
 /// A sleeping thread is not signalled, since its call would fail with `EINTR`.
 pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Option<&Hold>) -> u32 {
@@ -26,16 +26,11 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
         is_running
     };
     let (patience, mut is_first) = (Patience::new(gauge), true);
-    if rate <= HURRY {
-        // A slow leak's thread does much else, so where it tripped says little.
-        tripwire::allow(gauge.sizes, gauge.headroom() - patience.least_headroom, 0);
-        hold::release_all();
-    }
     census.fade();
     let leader = loop {
         census.count(gauge.own);
         let Some(leader) = census.leader() else { return os::process_id() };
-        if hold::is_held(leader.id) || (rate > HURRY && stop(&leader)) {
+        if rate > HURRY && stop(&leader) {
             break leader;
         }
         let may_watch = !is_first && (rate <= HURRY || census.all().all(|thread| !thread.running));
@@ -48,17 +43,14 @@ pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Opt
             census.fade();
         }
         if !patience.lasts(gauge) {
-            // A raw record of such a thread would show our handler and no more.
-            let limit = Instant::now() + PATIENCE;
-            while hold::is_anyone_resuming() && Instant::now() < limit {
-                std::thread::sleep(BETWEEN_COUNTS);
-            }
-            stop(&leader.again().unwrap_or(leader));
+            stop(&leader);
             break leader;
         }
     };
-    // One that has only waited for a processor so far may be growing too.
-    census.all().for_each(|thread| _ = stop(&thread));
+    // With no earlier count to compare, any running thread may be growing.
+    for thread in census.all().filter(|thread| thread.score > 0 || leader.score == 0) {
+        stop(&thread);
+    }
     // A thread that waits for a processor takes nothing meanwhile, and is worth waiting for.
     let patience = Patience::new(gauge);
     while hold.is_some_and(|hold| !hold.wait_for(leader.id, Duration::from_micros(500)))
@@ -78,7 +70,7 @@ fn catch_in_the_act(thread: &Suspect, hold: Option<&Hold>) -> bool {
             let Some(hold) = hold else { return true };
             hold.add(now.id, now.blocked_signals);
             hold.wait_for(now.id, PATIENCE / 10);
-            return !hold.let_go_if_waiting(now.id);
+            return !hold.let_go_if_in_a_call(now.id);
         }
         seen = now;
     }

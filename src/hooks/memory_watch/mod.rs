@@ -9,7 +9,6 @@ mod grower;
 mod history;
 mod pace;
 mod watcher;
-mod wires;
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU32;

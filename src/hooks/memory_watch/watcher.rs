@@ -7,10 +7,9 @@ use super::alert::{Alert, Limit, Standing};
 use super::gauge::Gauge;
 use super::history::History;
 use super::pace::{Pace, REST};
-use super::wires::Wires;
 use crate::config::Settings;
-use crate::handler::{pressure, tripwire};
-use crate::sys::memory::{Census, Reading, SCOPES, is_last_thread};
+use crate::handler::pressure;
+use crate::sys::memory::{Census, SCOPES, is_last_thread};
 
 /// Limits are read again after this long at first, since a new process may still be moved into its
 /// cgroup, and then ever more seldom.
@@ -35,7 +34,6 @@ pub(super) struct Watcher {
     /// The nearness at the last census, while the process is near a limit.
     counted_at: Option<u64>,
     pace: Pace,
-    wires: Wires,
     standing: Option<Standing>,
     deadline: Duration,
 }
@@ -48,7 +46,6 @@ impl Watcher {
             started: Instant::now(),
             next_refresh: FIRST_REFRESH,
             pace: Pace::new(),
-            wires: Wires::default(),
             gauge: Gauge::new(),
             alarms: Default::default(),
             history: History::default(),
@@ -65,7 +62,7 @@ impl Watcher {
             let period = if self.gauge.limits.has_swap() { SWAP_SURVEY } else { REST * 9 / 10 };
             let mut survey = self.gauge.since_survey() >= period;
             if survey && is_last_thread() {
-                return self.wires.remove();
+                return;
             }
             if !survey {
                 self.gauge.glance();
@@ -86,7 +83,6 @@ impl Watcher {
             self.history.record(self.started.elapsed(), self.gauge.own);
             self.follow_threads();
             if !(survey && self.judge()) {
-                self.wires.update(&self.gauge, self.room(), survey);
                 self.sleep();
             }
         }
@@ -106,39 +102,24 @@ impl Watcher {
         if is_first {
             crate::sys::footprint::shrink();
         }
-        self.wires.review();
         let nearest = self.gauge.all().skip(1).min_by_key(|(_, reading)| reading.headroom);
         if let Some((scope, reading)) = nearest
             && self.watch_kernel
             && !self.gauge.limits.has_swap()
             && self.history.rate() * CALM < reading.headroom as f64
         {
-            self.pace.delegate(&self.gauge.limits, scope, &reading, self.wires.are_set());
+            self.pace.delegate(&self.gauge.limits, scope, &reading);
         }
-    }
-
-    /// The limits at which the kernel kills, unless only our own ceiling is watched.
-    fn watched(&self) -> impl Iterator<Item = (usize, Reading)> + use<> {
-        let is_watched = self.watch_kernel;
-        self.gauge.all().filter(move |_| is_watched)
-    }
-
-    /// The slack and the leash of the limit at which the next report falls due.
-    fn room(&self) -> Option<(u64, u64)> {
-        let room = |(scope, reading): (usize, Reading)| {
-            let (alarm, own) = (&self.alarms[scope], self.gauge.own);
-            alarm.slack(&reading, own).zip(alarm.leash(&reading, own))
-        };
-        self.watched().filter_map(room).min()
     }
 
     /// How far the next report is, in quarters of its limit's margin, rounded up.
     fn nearness(&self) -> Option<u64> {
         let quarters = |slack: u64, limit| slack.div_ceil((margin(limit) / 4).max(1));
         let own = self.gauge.own;
-        let kernel = self.watched().filter_map(|(scope, reading)| {
-            Some(quarters(self.alarms[scope].slack(&reading, own)?, reading.limit))
-        });
+        let kernel =
+            self.gauge.all().filter(|_| self.watch_kernel).filter_map(|(scope, reading)| {
+                Some(quarters(self.alarms[scope].slack(&reading, own)?, reading.limit))
+            });
         kernel.chain(self.ceiling.map(|limit| quarters(limit.saturating_sub(own), limit))).min()
     }
 
@@ -163,7 +144,7 @@ impl Watcher {
     fn judge(&mut self) -> bool {
         let (now, own) = (self.started.elapsed(), self.gauge.own);
         let mut due = None;
-        for (scope, reading) in self.watched() {
+        for (scope, reading) in self.gauge.all().filter(|_| self.watch_kernel) {
             if self.alarms[scope].update(&reading, own, now) {
                 due = due.or(Some(Limit::Kernel(scope)));
             }
@@ -195,16 +176,13 @@ impl Watcher {
         let own = self.gauge.own;
         let ceiling = self.ceiling.map(|limit| limit.saturating_sub(own) + CEILING_OVERSHOOT);
         let mut leashes = [ceiling.unwrap_or(u64::MAX); 2];
-        for (scope, reading) in self.watched() {
+        for (scope, reading) in self.gauge.all().filter(|_| self.watch_kernel) {
             let leash = self.alarms[scope].leash(&reading, own).unwrap_or(u64::MAX);
             leashes[0] = leashes[0].min(leash);
             if !self.pace.is_delegated(scope, &reading) {
                 leashes[1] = leashes[1].min(leash);
             }
         }
-        // The wires know nothing of our ceiling, and do not see growth into swap.
-        let is_self_watching =
-            tripwire::is_complete() && ceiling.is_none() && !self.gauge.limits.has_swap();
-        self.pace.sleep(leashes[0], leashes[1], is_self_watching);
+        self.pace.sleep(leashes[0], leashes[1]);
     }
 }

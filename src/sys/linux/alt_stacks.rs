@@ -36,7 +36,6 @@ pub(super) unsafe extern "C" fn host_pthread_create(
             let (main, argument) = start.cast::<(ThreadMain, *mut c_void)>().read();
             libc::free(start);
             thread_start::serve_new_thread();
-            crate::handler::tripwire::wire_new_thread();
             main(argument)
         }
     }

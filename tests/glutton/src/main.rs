@@ -33,7 +33,6 @@ fn main() {
             "exhaust" => on_threads(1, exhaust),
             "sleep" => thread::sleep(Duration::from_millis(number() as u64)),
             "spin" => spin(Duration::from_millis(number() as u64)),
-            "naps" => (0..number()).for_each(|_| work_and_nap()),
             "threads" => (0..number()).for_each(|_| drop(thread::spawn(idle))),
             "wait" => wait(text),
             "abort" => std::process::abort(),
@@ -95,14 +94,6 @@ fn wait(label: &str) {
 fn spin(time: Duration) {
     let started = Instant::now();
     while started.elapsed() < time {}
-}
-
-/// Fails if a signal cuts the nap short.
-fn work_and_nap() {
-    drop(take(MIB / 4));
-    spin(Duration::from_millis(1));
-    // SAFETY: there are no descriptors to point to.
-    assert_eq!(unsafe { libc::poll(std::ptr::null_mut(), 0, 1) }, 0);
 }
 
 /// One write a page is the fastest way to take memory.

@@ -1,9 +1,6 @@
 //! Which threads are taking memory. The kernel keeps no size per thread, but it counts page faults.
 
-use std::os::unix::fs::MetadataExt;
-
 use super::text::{FixedPath, number, words};
-use crate::handler::hold;
 use crate::handler::names::each_entry;
 use crate::handler::os::{self, File};
 use crate::handler::text::Text;
@@ -101,10 +98,9 @@ impl Census {
         }
     }
 
-    /// The thread that took the most of late. One that stopped at its tripwire was taking pages.
+    /// The thread that took the most of late.
     pub fn leader(&self) -> Option<Suspect> {
-        let rank = |it: &Suspect| (it.score, hold::is_held(it.id), it.running, it.faults);
-        self.all().max_by_key(rank)
+        self.all().max_by_key(|thread| (thread.score, thread.running, thread.faults))
     }
 
     pub fn all(&self) -> impl Iterator<Item = Suspect> {
@@ -113,7 +109,7 @@ impl Census {
 }
 
 /// Visits the threads of this process, other than the caller.
-pub(crate) fn each_other_thread(mut visit: impl FnMut(Suspect)) {
+fn each_other_thread(mut visit: impl FnMut(Suspect)) {
     let Ok(tasks) = File::open(libc::AT_FDCWD, c"/proc/self/task", libc::O_DIRECTORY) else {
         return;
     };
@@ -122,12 +118,6 @@ pub(crate) fn each_other_thread(mut visit: impl FnMut(Suspect)) {
         let id = number(name).filter(|&id| id != caller);
         id.and_then(|id| observe(id as u32)).map(&mut visit);
     });
-}
-
-/// With the caller, and with a main thread that has ended.
-pub(crate) fn thread_count() -> Option<u64> {
-    // The directory has two links, and one for each thread.
-    std::fs::metadata("/proc/self/task").ok()?.nlink().checked_sub(2)
 }
 
 pub(super) fn thread_file(id: u32, name: &str) -> FixedPath {

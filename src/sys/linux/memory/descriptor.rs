@@ -8,10 +8,13 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::OFlag;
 
 use super::text::FixedPath;
-use crate::handler::tripwire::{WATCHER_SIGNAL, is_marked};
 
-/// From include/uapi/asm-generic/fcntl.h, Linux 6.1.
+// From include/uapi/asm-generic/fcntl.h, Linux 6.1.
 const F_SETSIG: i32 = 10;
+const F_GETSIG: i32 = 11;
+/// Set as each file's I/O signal, which is never sent. Every eventfd has the same inode, so only
+/// this tells ours from the host's. The C library keeps this number from programs.
+const MARK: i32 = 32;
 /// Above the numbers that shell scripts and socket activation count on, and low enough that the
 /// kernel need not grow the table, which stalls every thread that opens a file meanwhile.
 const LOWEST: RawFd = 32;
@@ -27,7 +30,7 @@ impl Kept {
         // SAFETY: these commands take integers, and the second acts on our own duplicate.
         let fd = unsafe {
             let fd = libc::fcntl(file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, LOWEST);
-            libc::fcntl(fd, F_SETSIG, WATCHER_SIGNAL);
+            libc::fcntl(fd, F_SETSIG, MARK);
             fd
         };
         Self(inode(fd).map(|inode| (fd, inode)))
@@ -37,8 +40,8 @@ impl Kept {
     #[inline(never)]
     pub fn get(&self) -> Option<ManuallyDrop<File>> {
         let (fd, identity) = self.0?;
-        // Every eventfd has the same inode, so that alone would not do.
-        let ours = is_marked(fd) && inode(fd) == Some(identity);
+        // SAFETY: the command takes no argument and changes nothing.
+        let ours = unsafe { libc::fcntl(fd, F_GETSIG) } == MARK && inode(fd) == Some(identity);
         // SAFETY: the descriptor is open and ours, and the `File` will not close it.
         ours.then(|| ManuallyDrop::new(unsafe { File::from_raw_fd(fd) }))
     }

@@ -12,9 +12,7 @@ mod own;
 mod text;
 mod wait;
 
-pub(crate) use census::{
-    Census, Suspect, each_other_thread, thread_count, thread_name, where_blocked,
-};
+pub(crate) use census::{Census, Suspect, thread_name, where_blocked};
 pub(crate) use limits::{Limits, Reading, SCOPES, is_overcommit_strict};
 pub(crate) use own::{Footprint, limit_own_growth, own_instance, own_resident};
 pub(crate) use wait::{Threshold, Waiter, is_last_thread, process_cpu_time, spawn_watcher};

@@ -1,9 +1,9 @@
 //! The size of this process.
 
 use super::descriptor::Kept;
-use super::text::{Buffer, FixedPath, field, sum};
+use super::text::{Buffer, FixedPath, field, number, sum, words};
+use crate::handler::os;
 use crate::handler::text::Text;
-use crate::handler::{os, tripwire};
 
 /// `/proc/self` would read zero once the main thread ends.
 const STATUS: &str = "/proc/thread-self/status";
@@ -26,7 +26,12 @@ impl Footprint {
     /// Anonymous bytes and all resident bytes, at a fraction of the cost of [`held`](Self::held).
     pub fn glance(&mut self) -> Option<[u64; 2]> {
         let mut buffer = [0; 128];
-        tripwire::sizes(self.statm.read(|| FixedPath::new("/proc/thread-self/statm"), &mut buffer)?)
+        let statm = self.statm.read(|| FixedPath::new("/proc/thread-self/statm"), &mut buffer)?;
+        let mut pages = words(statm).skip(1).filter_map(number);
+        let (resident, not_anonymous) = (pages.next()?, pages.next()?);
+        // SAFETY: `sysconf` takes no pointer.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        Some([resident.saturating_sub(not_anonymous) * page, resident * page])
     }
 }
 

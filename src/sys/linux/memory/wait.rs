@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{mem, ptr};
@@ -11,18 +12,19 @@ use std::{mem, ptr};
 use nix::fcntl::OFlag;
 use nix::sys::time::TimeSpec;
 
-use super::census::{thread_count, thread_file};
+use super::census::thread_file;
 use super::descriptor::Kept;
 use super::limits::Limits;
-use crate::handler::os::{self, syscall};
 use crate::handler::text::Text;
-use crate::handler::tripwire::{WATCHER_EVENT, WATCHER_SIGNAL, new_timer, set_timer};
 use crate::sys::alt_stacks::REAL_PTHREAD_CREATE;
 use crate::sys::stat_field;
 
 /// Address space only: the watcher touches a few pages of it until it writes a report.
 const STACK: usize = 512 << 10;
-const CALLS: u64 = os::bit(WATCHER_SIGNAL);
+/// The C library keeps this signal for its own timers and sends it only to threads it chooses, so
+/// waiting for it takes nothing from the host (glibc 2.36, sysdeps/unix/sysv/linux/internal-signals.h).
+const TIMER_SIGNAL: i32 = 32;
+const TIMER_SET: u64 = 1 << (TIMER_SIGNAL - 1);
 
 type Main = extern "C" fn(*mut c_void) -> *mut c_void;
 
@@ -70,9 +72,10 @@ pub(crate) fn spawn_watcher(name: &std::ffi::CStr, main: Main) -> io::Result<()>
 
 /// Whether every thread of the host has ended by `pthread_exit`, so that only we keep it alive.
 pub(crate) fn is_last_thread() -> bool {
+    // The directory has two links, and one for each thread. An ended main thread is still listed.
+    let two_threads = std::fs::metadata("/proc/self/task").is_ok_and(|tasks| tasks.nlink() == 4);
     let main = thread_file(std::process::id(), "stat");
-    thread_count() == Some(2)
-        && main.read(&mut [0; 1024]).and_then(|stat| stat_field(stat, 3)) == Some("Z")
+    two_threads && main.read(&mut [0; 1024]).and_then(|stat| stat_field(stat, 3)) == Some("Z")
 }
 
 /// The processor time that all threads have used.
@@ -83,47 +86,50 @@ pub(crate) fn process_cpu_time() -> Duration {
     TimeSpec::from(time).into()
 }
 
-/// Sleeps on behalf of the thread that made it. A thread at its tripwire ends any sleep.
+/// Sleeps on behalf of the thread that made it.
 pub(crate) struct Waiter {
-    cpu_timer: Option<u32>,
+    cpu_timer: Option<libc::c_int>,
 }
 
 impl Waiter {
     /// Asks that this thread run as soon as it wakes.
     pub fn new() -> Self {
-        ask_for_short_slices();
-        // For good, since the signal would end the process.
-        os::mask_signals(libc::SIG_BLOCK, CALLS);
-        let thread = os::thread_id() as u32;
-        Self { cpu_timer: new_timer(libc::CLOCK_PROCESS_CPUTIME_ID, thread, WATCHER_SIGNAL) }
-    }
-
-    pub fn sleep(&self, time: Duration) {
-        let (calls, mut time) = (CALLS, os::timespec(time));
-        // Calls queue up, and one look answers them all.
-        while syscall!(SYS_rt_sigtimedwait, &raw const calls, 0, &raw const time, 8).is_ok() {
-            time = os::timespec(Duration::ZERO);
+        // SAFETY: every pointer is to a live, initialised value of the type that the call takes.
+        unsafe {
+            ask_for_short_slices();
+            let mut event: libc::sigevent = mem::zeroed();
+            event.sigev_notify = libc::SIGEV_THREAD_ID;
+            event.sigev_signo = TIMER_SIGNAL;
+            event.sigev_notify_thread_id = nix::unistd::gettid().as_raw();
+            let (clock, mut timer) = (libc::CLOCK_PROCESS_CPUTIME_ID, 0);
+            let made = libc::syscall(libc::SYS_timer_create, clock, &event, &mut timer) == 0;
+            Self { cpu_timer: made.then_some(timer) }
         }
     }
 
     /// Sleeps until the process has used `budget` of processor time, or `timeout` has passed.
     pub fn until_busy(&self, budget: Duration, timeout: Duration) {
-        let Some(timer) = self.cpu_timer else { return self.sleep(budget.min(timeout)) };
-        set_timer(timer, budget);
-        self.sleep(timeout);
-        set_timer(timer, Duration::ZERO);
-    }
-
-    /// Sleeps until the mark is passed, or for `timeout`. `None` if the host closed the descriptor.
-    pub fn until_passed(&self, Threshold(event): &Threshold, timeout: Duration) -> Option<()> {
-        let mut ready =
-            libc::pollfd { fd: event.get()?.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: `ready` outlives the call.
-        if unsafe { libc::poll(&mut ready, 1, timeout.as_millis() as i32) } > 0 {
-            self.sleep(Duration::ZERO);
-            event.get()?.read_exact(&mut [0; 8]).ok();
+        let Some(timer) = self.cpu_timer else {
+            return std::thread::sleep(budget.min(timeout));
+        };
+        let (none, set) = (ptr::null_mut::<c_void>(), &TIMER_SET);
+        // SAFETY: every pointer is null or to a live value of the type that the call takes. The
+        // signal is blocked before the timer is armed, and none is left pending afterwards.
+        unsafe {
+            let arm = |time: Duration| {
+                let times = [TimeSpec::new(0, 0), time.into()];
+                libc::syscall(libc::SYS_timer_settime, timer, 0, &times, none)
+            };
+            let wait = |time: Duration| {
+                libc::syscall(libc::SYS_rt_sigtimedwait, set, none, &TimeSpec::from(time), 8usize)
+            };
+            libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, set, none, 8usize);
+            arm(budget);
+            if wait(timeout) < 0 {
+                arm(Duration::ZERO);
+                wait(Duration::ZERO);
+            }
         }
-        Some(())
     }
 }
 
@@ -158,11 +164,20 @@ impl Threshold {
             (fd >= 0).then(|| File::from_raw_fd(fd))?
         };
         let kept = Kept::new(&event);
-        // Before the wait below, so that no tripwire's call is lost in it.
-        WATCHER_EVENT.store(kept.get()?.as_raw_fd(), SeqCst);
         let (event, usage) = (event.as_raw_fd(), usage.as_raw_fd());
         let request = Text::<64>::formatted(format_args!("{event} {usage} {charge}"));
         control.write_all(request.as_bytes()).ok()?;
         Some(Self(kept))
+    }
+
+    /// Sleeps until the mark is passed, or for `timeout`. `None` if the host closed the descriptor.
+    pub fn wait(&self, timeout: Duration) -> Option<()> {
+        let mut ready =
+            libc::pollfd { fd: self.0.get()?.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: `ready` outlives the call.
+        if unsafe { libc::poll(&mut ready, 1, timeout.as_millis() as i32) } > 0 {
+            self.0.get()?.read_exact(&mut [0; 8]).ok();
+        }
+        Some(())
     }
 }
