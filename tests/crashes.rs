@@ -363,6 +363,14 @@ fn frames_and_lines_agree_with_gdb() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn without_exec_a_fork_writes_the_full_report() {
+    let report = host("load init deny=execve null_write").finish().report();
+    assert_eq!(report.json["written_by"], "fork", "{}", report.summary);
+    report.frame("store_cell");
+}
+
+#[test]
 fn other_readers_open_the_dump_of_either_stage() {
     let (Some(stackwalk), Some(lldb)) = (hosts::tool("minidump-stackwalk"), hosts::tool("lldb"))
     else {

@@ -2,7 +2,7 @@
 //!
 //! The lints below refuse the ways to panic, and `tests/no_harm.rs` watches a real crash for
 //! allocations and system calls. Healthy code may call in here; nothing in here calls out, except
-//! for the plain data types and names of `process`, `config` and `report`.
+//! for the plain data types and names of `process`, `config`, `unwind` and `report`.
 #![cfg_attr(
     not(test),
     deny(
