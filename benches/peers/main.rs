@@ -108,40 +108,37 @@ fn beam(targets: &mut Targets) {
 }
 
 fn resident(targets: &mut Targets) {
-    let (small, large) = (crashes(11, SMALL), crashes(5, Subject::Program([5, 0, 4096])));
     let table = Table::start("Added to the death of a process, ms", &HANDLERS);
-    let growth = print_growth(&table, [("Small", &small), ("4 GiB resident", &large)]);
+    let (growth, _) =
+        print_growth(&table, [("Small", [5, 0, 0]), ("4 GiB resident", [5, 0, 4096])]);
     targets.check("Time added at 4 GiB resident, over that in a small process", growth, 1.2);
 }
 
 fn scale(targets: &mut Targets) {
     let table = Table::start("Added to the death of a process, ms", &HANDLERS);
-    let steps = [
+    for step @ [(few, _), (many, _)] in [
         [("50 threads", [50, 0, 0]), ("500 threads", [500, 0, 0])],
         [("100 modules", [5, 100, 0]), ("1,000 modules", [5, 1000, 0])],
-    ];
-    for step in steps {
-        let [(few, of_few), (many, of_many)] =
-            step.map(|(name, sizes)| (name, crashes(5, Subject::Program(sizes))));
-        let growth = print_growth(&table, [(few, &of_few), (many, &of_many)]);
+    ] {
+        let (growth, [before, after]) = print_growth(&table, step);
         targets.check(&format!("{many} over {few}: time added"), growth, 10.0);
-        let [before, after] =
-            [of_few, of_many].map(|trials| trials.figure(Lastgasp, |trial| trial.peak).median);
         let what = format!("{many} over {few}: peak memory ({after} and {before} KiB)");
         targets.check(&what, after / before, 10.0);
     }
 }
 
-/// Prints the time added to each of two subjects, and returns lastgasp's ratio.
-fn print_growth(table: &Table, subjects: [(&str, &Rounds<Trial>); 2]) -> f64 {
-    let added = |trials: &Rounds<Trial>, handler| trials.added(handler, |trial| trial.death);
-    for (name, trials) in subjects {
-        table.row(name, |handler| added(trials, handler));
+/// Crashes two programs in turn and prints the time added to each. Returns lastgasp's ratio and its peaks.
+fn print_growth(table: &Table, programs: [(&str, [usize; 3]); 2]) -> (f64, [f64; 2]) {
+    let pairs = Rounds::take(9, &Handler::ALL, |handler| {
+        programs.map(|(_, sizes)| trial::crash(handler, Subject::Program(sizes)))
+    });
+    let added = |which: usize, handler| pairs.added(handler, |pair| pair[which].death);
+    for (which, (name, _)) in programs.into_iter().enumerate() {
+        table.row(name, |handler| added(which, handler));
     }
-    let ratio =
-        |handler| added(subjects[1].1, handler).median / added(subjects[0].1, handler).median;
+    let ratio = |handler| added(1, handler).median / added(0, handler).median;
     table.row("Ratio", |handler| format!("{:.1}", ratio(handler)));
-    ratio(Lastgasp)
+    (ratio(Lastgasp), [0, 1].map(|which| pairs.figure(Lastgasp, |pair| pair[which].peak).median))
 }
 
 fn healthy(targets: &mut Targets) {
