@@ -75,6 +75,11 @@ impl Estimate {
         self.allocations += other.allocations;
         self.variance += other.variance;
     }
+
+    /// Whether it rests on a sample or two, each far heavier than its block.
+    fn is_rough(&self) -> bool {
+        3.0 * self.variance > (self.bytes as f64).powi(2)
+    }
 }
 
 type Stacks = SortedMap<Vec<Address>, Estimate>;
@@ -107,11 +112,38 @@ fn read_sample(memory: &dyn Memory, address: Address, stacks: &mut Stacks) -> Op
 /// Largest first, and with the same total.
 fn condense(stacks: Stacks) -> Vec<HeapStack> {
     let mut kept = Vec::new();
-    let rest = keep_largest(stacks, WHOLE_STACKS, DEPTH, SHORT_DEPTH, &mut kept);
-    let rest = keep_largest(rest, SHORT_STACKS, SHORT_DEPTH, 0, &mut kept);
+    let (stacks, pooled) = pool_rough(stacks);
+    let mut rest = keep_largest(stacks, WHOLE_STACKS, DEPTH, SHORT_DEPTH, &mut kept);
+    for (addresses, estimate) in pooled {
+        rest.get_or_insert_with(addresses, Default::default).add(estimate);
+    }
+    let room = WHOLE_STACKS + SHORT_STACKS - kept.len();
+    let rest = keep_largest(rest, room, SHORT_DEPTH, 0, &mut kept);
     sort_by_key(&mut kept, |stack| Reverse(stack.bytes));
     kept.extend(rest.into_values().map(|rest| heap_stack(&[], Some("smaller stacks"), rest)));
     kept
+}
+
+/// Where not all can be kept, takes out the rough stacks that share their innermost frames, cut to those.
+/// Ranked whole, the ones that chance made heavy would be split off their holder and shown as holders.
+fn pool_rough(stacks: Stacks) -> (Stacks, Vec<(Vec<Address>, Estimate)>) {
+    let stacks: Vec<_> = stacks.into_iter().collect();
+    let innermost = |addresses: &[Address]| addresses[..addresses.len().min(SHORT_DEPTH)].to_vec();
+    let mut sharers = SortedMap::<_, usize>::default();
+    for (addresses, _) in &stacks {
+        *sharers.get_or_insert_with(innermost(addresses), Default::default) += 1;
+    }
+    let is_crowded = stacks.len() > WHOLE_STACKS;
+    let (mut whole, mut pooled) = (Stacks::default(), Vec::new());
+    for (addresses, estimate) in stacks {
+        let inner = innermost(&addresses);
+        if is_crowded && estimate.is_rough() && sharers.get(&inner) > Some(&1) {
+            pooled.push((inner, estimate));
+        } else {
+            whole.get_or_insert_with(addresses, || estimate);
+        }
+    }
+    (whole, pooled)
 }
 
 /// Moves `count` of the stacks, which were cut to `depth`, to `kept`. Returns the rest cut to `next_depth`.
@@ -191,5 +223,22 @@ mod tests {
         assert_eq!((heap[0].bytes, heap[0].frames[0].address), (10_000, Some(Address(7))));
         assert_eq!(heap.iter().map(|stack| stack.bytes).sum::<u64>(), 14_000);
         assert_eq!(heap.len(), WHOLE_STACKS + SHORT_STACKS + 1);
+    }
+
+    #[test]
+    fn a_holder_sampled_once_under_each_of_many_callers_is_not_split() {
+        let stack =
+            |inner, caller| [vec![Address(inner); SHORT_DEPTH], vec![Address(caller)]].concat();
+        let sampled = |bytes: u64, samples: f64| Estimate {
+            bytes,
+            allocations: 1.0,
+            variance: (bytes as f64).powi(2) / samples,
+        };
+        let shared = |callers| (0..callers).map(|caller| (stack(7, caller), sampled(1000, 1.0)));
+        let others = [(stack(7, 500), sampled(900, 9.0)), (stack(8, 0), sampled(800, 1.0))];
+        let heap = condense(shared(100).chain(others).collect());
+        let shown: Vec<_> = heap.iter().map(|it| (it.bytes, it.frames[8].address)).collect();
+        assert_eq!(shown, [(100_000, None), (900, Some(Address(500))), (800, Some(Address(0)))]);
+        assert_eq!(condense(shared(10).collect()).len(), 10, "with room, each keeps its callers");
     }
 }
