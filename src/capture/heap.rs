@@ -127,20 +127,21 @@ fn condense(stacks: Stacks) -> Vec<HeapStack> {
 /// Where not all can be kept, takes out the rough stacks that share their innermost frames, cut to those.
 /// Ranked whole, the ones that chance made heavy would be split off their holder and shown as holders.
 fn pool_rough(stacks: Stacks) -> (Stacks, Vec<(Vec<Address>, Estimate)>) {
-    let stacks: Vec<_> = stacks.into_iter().collect();
+    if stacks.len() <= WHOLE_STACKS {
+        return (stacks, Vec::new());
+    }
     let innermost = |addresses: &[Address]| addresses[..addresses.len().min(SHORT_DEPTH)].to_vec();
     let mut sharers = SortedMap::<_, usize>::default();
-    for (addresses, _) in &stacks {
+    for (addresses, _) in stacks.iter() {
         *sharers.get_or_insert_with(innermost(addresses), Default::default) += 1;
     }
-    let is_crowded = stacks.len() > WHOLE_STACKS;
     let (mut whole, mut pooled) = (Stacks::default(), Vec::new());
     for (addresses, estimate) in stacks {
         let inner = innermost(&addresses);
-        if is_crowded && estimate.is_rough() && sharers.get(&inner) > Some(&1) {
+        if estimate.is_rough() && sharers.get(&inner) > Some(&1) {
             pooled.push((inner, estimate));
         } else {
-            whole.get_or_insert_with(addresses, || estimate);
+            whole.insert(addresses, estimate);
         }
     }
     (whole, pooled)
