@@ -8,6 +8,7 @@ mod heap;
 mod memory;
 #[cfg(backend = "linux")]
 mod pressure;
+mod redact;
 mod stacks;
 
 use std::ffi::OsStr;
@@ -21,7 +22,6 @@ use crate::analysis::Evidence;
 use crate::handler::directory;
 use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::notes::NotesAt;
-use crate::handler::privacy::Secrets;
 use crate::handler::text::Text;
 use crate::hosts::{Inspectors, Scene};
 use crate::process::Process;
@@ -47,7 +47,8 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
     let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
     let mut held = stop_at_once.then_some(stopped);
 
-    dump.redact(&secrets(target, plan), target, &plan.settings);
+    let secrets = redact::collect_secrets(target, plan);
+    dump.redact(&secrets, target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, rung);
     #[cfg(backend = "linux")]
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
@@ -59,6 +60,7 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
             .missing
             .push("the process's size and limits: they are not read on macOS".into());
     }
+    redact::evidence(&mut evidence, &secrets);
     let mut written = None;
     // Names first: they are quick at any size, and they stand if the lines never come.
     for detail in [Detail::Names, Detail::Lines] {
@@ -69,6 +71,7 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
             (None, Some((report, _))) => report,
             (None, None) => continue,
         };
+        redact::paths(&mut report, &secrets);
         if detail == Detail::Names {
             report.missing.push(NO_LINES.into());
         }
@@ -171,22 +174,6 @@ impl Reporter<'_> {
         let stacks = stopped.threads.iter().map(|thread| thread.id).zip(stacks).collect();
         (Evidence { facts, stacks, findings: findings.unwrap_or_default() }, dump, stopped)
     }
-}
-
-fn secrets(target: &Target, plan: &Plan) -> Box<Secrets> {
-    let layout = std::alloc::Layout::new::<Secrets>();
-    // SAFETY: zeros are an empty set. It is too large to pass through the stack.
-    let mut secrets = unsafe {
-        let zeros = std::ptr::NonNull::new(std::alloc::alloc_zeroed(layout));
-        Box::from_raw(
-            zeros
-                .unwrap_or_else(|| std::alloc::handle_alloc_error(layout))
-                .as_ptr()
-                .cast::<Secrets>(),
-        )
-    };
-    secrets.collect(target.memory(), &plan.landmarks, &plan.settings);
-    secrets
 }
 
 /// Returns the report's directory, unless none could be written.

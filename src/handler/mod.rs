@@ -37,6 +37,7 @@ mod posix;
 pub(crate) mod pressure;
 pub(crate) mod privacy;
 mod reading;
+mod secrets;
 pub(crate) mod signal_stacks;
 mod sketch;
 mod small_dump;

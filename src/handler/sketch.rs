@@ -5,8 +5,9 @@ use std::fmt::{self, Write};
 use super::cause::Delivered;
 use super::guard::OwnMemory;
 use super::incident::{Incident, PathText, Plan};
-use super::notes::NotesAt;
+use super::notes::{KEY_BYTES, NotesAt, TEXT_BYTES};
 use super::pressure::Pressure;
+use super::privacy::{Content, Secrets, WITHHELD};
 use super::text::{Plain, Quoted, Text};
 use super::time::Utc;
 use super::walk::Trace;
@@ -21,6 +22,7 @@ pub(super) struct Sketch<'a> {
     pub incident: &'a Incident,
     pub plan: &'a Plan,
     pub trace: &'a Trace,
+    pub secrets: &'a Secrets,
     /// Why there is nothing better.
     pub reason: &'a str,
 }
@@ -32,6 +34,9 @@ impl Sketch<'_> {
     pub fn summary(&self, out: &mut dyn Write) -> fmt::Result {
         self.headline(out, usize::MAX)?;
         writeln!(out, "\nMissing: names and other threads, because {}.", self.reason)?;
+        if !self.secrets.is_complete() {
+            writeln!(out, "Missing: {WITHHELD}.")?;
+        }
         writeln!(out, "Run `lastgasp show` on this directory to name the frames.")
     }
 
@@ -47,7 +52,8 @@ impl Sketch<'_> {
 
     /// With `frames` false, it is the facts that `lastgasp show` starts from.
     pub fn json(&self, out: &mut dyn Write, frames: bool) -> fmt::Result {
-        let Incident { kind, message, time, pid, thread, fault, .. } = self.incident;
+        let Incident { kind, time, pid, thread, fault, .. } = self.incident;
+        let message = self.message();
         let (kind, message) = (kind.name(), Quoted(message.as_bytes()));
         write!(out, r#"{{"format":{FORMAT},"kind":"{kind}","message":{message},"time":"{time}","#)?;
         write!(
@@ -87,12 +93,16 @@ impl Sketch<'_> {
         write!(out, r#"}},"frames":["#)?;
         list(out, self.frames().filter(|_| frames), json_frame)?;
         let lost = if frames { "names, deep frames, host frames" } else { "host frames" };
-        writeln!(out, r#"]}}],"missing":["{lost} and other threads: {}"]}}"#, self.reason)
+        write!(out, r#"]}}],"missing":["{lost} and other threads: {}""#, self.reason)?;
+        if !self.secrets.is_complete() {
+            write!(out, r#","{WITHHELD}""#)?;
+        }
+        writeln!(out, "]}}")
     }
 
     fn headline(&self, out: &mut dyn Write, frames: usize) -> fmt::Result {
-        let Incident { kind, message, thread, pid, .. } = self.incident;
-        writeln!(out, "{}: {}", kind.name(), Plain(message.as_bytes()))?;
+        let Incident { kind, thread, pid, .. } = self.incident;
+        writeln!(out, "{}: {}", kind.name(), Plain(self.message().as_bytes()))?;
         writeln!(
             out,
             "Thread {thread} ({}) of process {pid}",
@@ -109,18 +119,25 @@ impl Sketch<'_> {
         })
     }
 
+    fn message(&self) -> Text<2200> {
+        let Incident { kind, message, .. } = self.incident;
+        self.secrets.redacted(message.as_bytes(), Content::of_message(*kind))
+    }
+
     fn thread_name(&self) -> Text<65> {
-        self.incident
-            .pressure
-            .as_ref()
-            .map_or_else(os::thread_name, |pressure| Text::of(pressure.thread_name.as_bytes()))
+        let pressure = self.incident.pressure.as_ref();
+        let name = pressure.map_or_else(os::thread_name, |it| Text::of(it.thread_name.as_bytes()));
+        self.secrets.redacted(name.as_bytes(), Content::Message)
     }
 
     fn notes(&self, out: &mut dyn Write) -> fmt::Result {
         let copies = || NotesAt::all(&OwnMemory, self.plan.landmarks.notes);
+        let redacted =
+            |text: &[u8]| self.secrets.redacted::<{ TEXT_BYTES + 1 }>(text, Content::Note);
         write!(out, r#""annotations":{{"#)?;
         list(out, copies().flat_map(NotesAt::annotations).take(MOST_NOTES), |out, note| {
-            write!(out, "{}:{}", Quoted(note.key()), Quoted(note.text()))
+            let key = self.secrets.redacted::<{ KEY_BYTES + 1 }>(note.key(), Content::Path);
+            write!(out, "{}:{}", Quoted(key.as_bytes()), Quoted(redacted(note.text()).as_bytes()))
         })?;
         write!(out, r#"}},"breadcrumbs":["#)?;
         // In order without sorting: each round picks the next oldest.
@@ -132,7 +149,8 @@ impl Sketch<'_> {
         let in_order =
             std::iter::successors(after(None), |note| after(Some((note.stamp, note.serial))));
         list(out, in_order.take(MOST_NOTES), |out, note| {
-            write!(out, r#"{{"time":"{}","message":{}}}"#, Utc(note.stamp), Quoted(note.text()))
+            let (time, text) = (Utc(note.stamp), redacted(note.text()));
+            write!(out, r#"{{"time":"{time}","message":{}}}"#, Quoted(text.as_bytes()))
         })?;
         write!(out, "],")
     }
@@ -144,7 +162,7 @@ impl Sketch<'_> {
             let place = module.map(|module| {
                 let name =
                     module.path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-                (Text::of(name), Address(address - module.image.base))
+                (self.secrets.redacted(name, Content::Path), Address(address - module.image.base))
             });
             (address, guess, place)
         })

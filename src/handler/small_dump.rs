@@ -4,7 +4,7 @@
 
 use super::guard::OwnMemory;
 use super::incident::{Incident, Plan};
-use super::privacy::{self, Secrets};
+use super::privacy::{self, Content, Secrets};
 use super::text::{Text, characters, copy};
 use super::{context, modules, os};
 use crate::analysis::EVIDENCE_STREAM;
@@ -60,10 +60,11 @@ impl SmallDump {
         self.stream(15, |dump| dump.words(&[24, 1, incident.pid, 0, 0, 0]));
     }
 
-    pub fn add_modules(&mut self, plan: &Plan) {
+    pub fn add_modules(&mut self, plan: &Plan, secrets: &Secrets) {
         // Half of the cap is left for the stack and the facts.
         let limit = (plan.settings.max_dump_size as usize).min(CAPACITY) / 2;
-        for module in modules::loaded(&OwnMemory, &plan.landmarks) {
+        for mut module in modules::loaded(&OwnMemory, &plan.landmarks) {
+            secrets.blank(module.path.as_bytes_mut(), Content::Path);
             if self.bytes.len().saturating_add(self.module_count.saturating_mul(108)) > limit {
                 break;
             }
@@ -96,13 +97,14 @@ impl SmallDump {
         });
     }
 
-    /// `secrets` is `None` if they could not be collected, and then no memory is copied.
-    pub fn add_thread(&mut self, incident: &Incident, plan: &Plan, secrets: Option<&Secrets>) {
+    /// No memory is copied unless all the secrets are known.
+    pub fn add_thread(&mut self, incident: &Incident, plan: &Plan, secrets: &Secrets) {
         let context =
             self.place(|dump| dump.bytes.push(context::encode(&incident.registers).as_bytes()));
         let [inner, outer] = stack_ends(incident, plan).map(|start| {
-            let copied =
-                start.zip(secrets).map(|(start, secrets)| self.stack(start, plan, secrets));
+            let copied = start
+                .filter(|_| secrets.is_complete())
+                .map(|start| self.stack(start, plan, secrets));
             (start.unwrap_or_default(), copied.unwrap_or_default())
         });
         let descriptor = |dump: &mut Self, (start, location): (Address, Location)| {
@@ -147,7 +149,7 @@ impl SmallDump {
         let offset = self.bytes.len();
         let size = self.bytes.fill((end - start) as usize, |room| {
             let size = OwnMemory.read_some(start, room);
-            secrets.blank(room);
+            secrets.blank(room, Content::Stack);
             if plan.settings.scrub_stacks {
                 privacy::scrub(room, is_address);
             }

@@ -14,7 +14,6 @@ use super::text::Text;
 use super::walk::Trace;
 use super::{Failure, directory, dispositions, launch, os};
 use crate::process::Registers;
-use crate::report::Kind;
 use crate::report::store::{DUMP, JSON, SUMMARY};
 
 pub(crate) use super::small_dump::start_of_stack;
@@ -195,10 +194,9 @@ impl Workspace {
         (self.incident.thread, self.incident.registers) =
             (watcher.marked_thread, pressure.registers);
         let trace = Trace::of(&pressure.registers);
-        let has_secrets =
-            guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
+        guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
         let reason = "too little memory was left for the reporter";
-        guard::attempt(|| self.write_files(plan, &trace, has_secrets, reason));
+        guard::attempt(|| self.write_files(plan, &trace, reason));
         if pressure.headroom < ROOM_FOR_REPORTER
             || launch::run_reporter(&watcher, plan, &mut self.launch).is_err()
         {
@@ -210,7 +208,8 @@ impl Workspace {
 
     fn announce(&mut self, plan: &Plan, trace: &Trace, reason: &str) {
         self.summary.truncate(0);
-        let sketch = Sketch { incident: &self.incident, plan, trace, reason };
+        let sketch =
+            Sketch { incident: &self.incident, plan, trace, reason, secrets: &self.secrets };
         sketch.brief(&mut self.summary, directory::find(plan, &self.incident.id()).as_ref()).ok();
         os::announce(libc::STDERR_FILENO, self.summary.as_bytes());
     }
@@ -218,15 +217,9 @@ impl Workspace {
     fn report_death(&mut self, plan: &Plan) -> Result<PathText, Failure> {
         os::make_room_for_files(&plan.launcher);
         let trace = Trace::of(&self.incident.registers);
-        let has_secrets =
-            guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
-        if has_secrets && self.incident.kind == Kind::Panic {
-            self.secrets.blank_message(self.incident.message.as_bytes_mut());
-        }
+        guard::attempt(|| self.secrets.collect(&OwnMemory, &plan.landmarks, &plan.settings));
         let id = self.incident.id();
-        guard::attempt(|| {
-            self.write_files(plan, &trace, has_secrets, "the reporter did not finish")
-        });
+        guard::attempt(|| self.write_files(plan, &trace, "the reporter did not finish"));
         let first_version = directory::version(plan, &id);
         pressure::withdraw();
 
@@ -234,7 +227,7 @@ impl Workspace {
         let outcome = launch::run_reporter(&self.incident, plan, &mut self.launch);
         if let Err(failure) = outcome {
             if directory::version(plan, &id) == first_version {
-                guard::attempt(|| self.write_files(plan, &trace, has_secrets, failure.reason()));
+                guard::attempt(|| self.write_files(plan, &trace, failure.reason()));
             }
             directory::tidy(plan, &id);
             self.announce(plan, &trace, failure.reason());
@@ -242,12 +235,12 @@ impl Workspace {
         directory::find(plan, &id).ok_or(Failure::NoDirectory)
     }
 
-    fn write_files(&mut self, plan: &Plan, trace: &Trace, has_secrets: bool, reason: &str) {
+    fn write_files(&mut self, plan: &Plan, trace: &Trace, reason: &str) {
         let Self { incident, secrets, dump, json, summary, .. } = self;
-        let sketch = Sketch { incident, plan, trace, reason };
+        let sketch = Sketch { incident, plan, trace, reason, secrets };
         dump.begin(incident);
-        guard::attempt(|| dump.add_modules(plan));
-        guard::attempt(|| dump.add_thread(incident, plan, has_secrets.then_some(&*secrets)));
+        guard::attempt(|| dump.add_modules(plan, secrets));
+        guard::attempt(|| dump.add_thread(incident, plan, secrets));
         json.truncate(0);
         sketch.json(json, false).ok();
         dump.add_evidence(json.as_bytes());

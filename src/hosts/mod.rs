@@ -64,6 +64,12 @@ pub(crate) struct Findings {
 }
 
 impl Findings {
+    /// Visits each text that was read from the process, with the name of its fact or field.
+    pub fn each_text(&mut self, visit: &mut dyn FnMut(&str, &mut String)) {
+        self.beam.iter_mut().for_each(|beam| beam.each_text(visit));
+        self.lean.iter_mut().for_each(|lean| lean.each_text(visit));
+    }
+
     /// Adds frames and facts to a report whose native frames are named, and may correct its cause.
     pub fn explain(&self, report: &mut Report) {
         if let Some(beam) = &self.beam {

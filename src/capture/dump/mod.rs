@@ -3,10 +3,10 @@
 mod encode;
 
 use super::graft::Graft;
-use super::stacks;
+use super::{redact, stacks};
 use crate::config::Settings;
 use crate::handler::incident::{Incident, Plan};
-use crate::handler::privacy::{self, Secrets};
+use crate::handler::privacy::{self, Content, Secrets};
 use crate::process::{self, Address, Module, Process, Thread};
 use crate::sys::Target;
 use crate::sys::reporter::isolate;
@@ -114,8 +114,19 @@ impl Dump {
     }
 
     pub fn redact(&mut self, secrets: &Secrets, target: &Target, settings: &Settings) {
+        let names = self.threads.iter_mut().filter_map(|(thread, _)| thread.name.as_mut());
+        names.for_each(|name| redact::text(name, Content::Message, secrets));
+        for module in &mut self.modules {
+            let mut path = module.path.to_string_lossy().into_owned();
+            redact::text(&mut path, Content::Path, secrets);
+            module.path = path.into();
+        }
+        self.texts.iter_mut().for_each(|(_, text)| secrets.blank(text, Content::Path));
+        if !secrets.is_complete() {
+            self.stacks.clear();
+        }
         for &mut (start, ref mut bytes) in &mut self.stacks {
-            secrets.blank(bytes);
+            secrets.blank(bytes, Content::Stack);
             if settings.scrub_stacks {
                 let stack = process::mapping_at(&target.mappings, start)
                     .map(|mapping| mapping.range.clone());

@@ -54,6 +54,18 @@ pub(super) enum Seam {
 }
 
 impl Findings {
+    pub fn each_text(&mut self, visit: &mut dyn FnMut(&str, &mut String)) {
+        let of_threads = self.threads.iter_mut().flat_map(|thread| &mut thread.facts);
+        self.facts.iter_mut().chain(of_threads).for_each(|fact| visit(&fact.name, &mut fact.value));
+        for thread in &mut self.threads {
+            for frame in thread.running.iter_mut().chain(&mut thread.calls) {
+                frame.function.iter_mut().for_each(|function| visit("function", function));
+                frame.file.iter_mut().for_each(|file| visit("file", file));
+                frame.module.iter_mut().for_each(|module| visit("module", module));
+            }
+        }
+    }
+
     pub fn explain(&self, report: &mut Report) {
         report.hosts.push(HostFacts { name: "beam".to_owned(), facts: self.facts.clone() });
         report.missing.extend_from_slice(&self.missing);

@@ -100,6 +100,13 @@ struct ThreadFindings {
 }
 
 impl Findings {
+    pub fn each_text(&mut self, visit: &mut dyn FnMut(&str, &mut String)) {
+        self.file.iter_mut().for_each(|file| visit("file", file));
+        self.death.iter_mut().for_each(|death| visit("message", &mut death.message));
+        let facts = self.threads.values_mut().flat_map(|thread| &mut thread.facts);
+        facts.for_each(|fact| visit(&fact.name, &mut fact.value));
+    }
+
     pub fn explain(&self, report: &mut Report) {
         let facts = [("version", &self.version), ("file", &self.file)];
         let facts = facts.iter().filter_map(|(name, value)| Some(Fact::new(name, value.as_ref()?)));
