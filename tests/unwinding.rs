@@ -4,11 +4,15 @@
 use harness::{Ending, Outcome, Run, build};
 
 fn crash(source: &str, arguments: &[&str]) -> Outcome {
+    crash_with(source, arguments, |run| run)
+}
+
+fn crash_with(source: &str, arguments: &[&str], adjust: impl Fn(Run) -> Run) -> Outcome {
     let dir = harness::tempdir().unwrap();
     let program = dir.path().join("program");
     build::compile(source, &program, &[]);
     let plugin = build::fixture("liblastgasp_plugin.so");
-    let outcome = Run::new(program).args(arguments).env("LD_PRELOAD", plugin).finish();
+    let outcome = adjust(Run::new(program).args(arguments).env("LD_PRELOAD", plugin)).finish();
     assert_eq!(outcome.ending, Ending::Signal(libc::SIGSEGV), "{}", outcome.stderr);
     outcome
 }
@@ -30,5 +34,23 @@ fn an_overflow_of_any_shape_shows_the_way_in() {
         let unordered = "in no fixed order: apply, bind, irregular, match";
         assert_eq!(report.summary.contains(unordered), shape == "irregular", "{}", report.summary);
         assert!(report.frames().len() < if shape == "irregular" { 1700 } else { 12 });
+    }
+}
+
+#[test]
+fn stacks_too_slow_for_the_deadline_cost_only_their_outer_frames() {
+    for slow_threads in [0, 24] {
+        let (source, count) = ("tests/fixtures/unwind/slow.c", slow_threads.to_string());
+        let outcome = crash_with(source, &[&count], |run| run.env("LASTGASP_DEADLINE", "600ms"));
+        let report = outcome.report();
+        let threads_in = |function: &str| {
+            let stacks = report.threads().iter().filter_map(|thread| thread["frames"].as_array());
+            stacks.filter(|frames| frames.iter().any(|it| it["function"] == function)).count()
+        };
+        assert_eq!(report.functions()[0], "sink", "{}", report.summary);
+        assert_eq!(threads_in("sink"), 1 + slow_threads, "{}", report.summary);
+        assert_eq!((threads_in("idle"), threads_in("main")), (3, 1), "{}", report.summary);
+        let says_so = report.missing().contains("there was no time to walk all of it");
+        assert!(says_so || slow_threads == 0, "{}", report.summary);
     }
 }

@@ -6,7 +6,7 @@ pub(crate) mod memory;
 use serde::{Deserialize, Serialize};
 
 use crate::hosts::Findings;
-use crate::process::{self, Module};
+use crate::process::{self, Isolation, Module};
 use crate::report::{self, Frame, Report};
 use crate::sorted::SortedMap;
 use crate::symbols::{Detail, Symbolizer};
@@ -29,6 +29,36 @@ pub(crate) struct Evidence {
 }
 
 impl Evidence {
+    /// Looks up the threads' frames one module at a time, so that a module whose symbols are damaged or
+    /// slow costs only its own. `symbols` keeps the answers for [`Self::report`].
+    pub fn look_up(
+        &self,
+        modules: &[Module],
+        symbols: &Symbolizer,
+        detail: Detail,
+        isolation: Isolation,
+    ) {
+        let stacks = self.facts.threads.iter().filter_map(|thread| self.stacks.get(&thread.id));
+        let mut wanted: Vec<(&Module, Vec<_>)> = Vec::new();
+        for address in stacks.flat_map(|stack| &stack.frames).map(RawFrame::code_address) {
+            let Some(module) = process::module_at(modules, address) else { continue };
+            match wanted.iter_mut().find(|(known, _)| known.base == module.base) {
+                Some((_, addresses)) => addresses.push(address),
+                None => wanted.push((module, vec![address])),
+            }
+        }
+        if detail == Detail::Lines {
+            // The slowest go last, where running out of time costs the others nothing.
+            wanted.sort_by_cached_key(|(module, _)| {
+                isolation.run(|| symbols.debug_info_size(module))
+            });
+        }
+        for (module, addresses) in wanted {
+            isolation
+                .run(|| addresses.iter().for_each(|&at| drop(symbols.resolve(module, at, detail))));
+        }
+    }
+
     /// Names every frame and lets the hosts add theirs.
     pub fn report(&self, modules: &[Module], symbols: &Symbolizer, detail: Detail) -> Report {
         let mut report = self.facts.clone();

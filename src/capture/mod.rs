@@ -15,7 +15,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use self::dump::Dump;
 use crate::analysis::Evidence;
@@ -24,7 +24,7 @@ use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::notes::NotesAt;
 use crate::handler::text::Text;
 use crate::hosts::{Inspectors, Scene};
-use crate::process::Process;
+use crate::process::{Isolation, Process};
 use crate::report::store::{self, DUMP, JSON, SUMMARY};
 use crate::report::{self, Kind, Report, Rung};
 use crate::symbols::{Detail, Symbolizer};
@@ -34,15 +34,18 @@ use crate::unwind::{Stack, Unwinder};
 
 /// Writes the whole report. A process that is dying stays stopped until it is done.
 pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
+    let (started, time) = (Instant::now(), plan.settings.deadline);
     let is_dying = incident.trigger != Trigger::Live;
     // A process that is short of memory must not take more while we need some.
     let stop_at_once = is_dying || incident.pressure.is_some();
     let stopped = stop_at_once.then(|| target.stop(incident));
     // Lines get half of the time, which leaves the rest for writing them.
-    let symbols = Symbolizer::until(Instant::now() + plan.settings.deadline / 2);
+    let symbols = Symbolizer::until(started + time / 2);
     #[cfg(backend = "macos")]
     let symbols = symbols.or_else(Target::name_in_memory);
-    let reporter = Reporter { target, plan, symbols: &symbols, budget: plan.settings.deadline / 4 };
+    let guard = |budget, step: &mut dyn FnMut()| isolate(budget, step).unwrap_or_default();
+    let isolation = Isolation { guard, deadline: started + time * 3 / 4 };
+    let reporter = Reporter { target, plan, symbols: &symbols, started, isolation };
     let mut incident = *incident;
     let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
     let mut held = stop_at_once.then_some(stopped);
@@ -64,8 +67,16 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
     let mut written = None;
     // Names first: they are quick at any size, and they stand if the lines never come.
     for detail in [Detail::Names, Detail::Lines] {
-        let named =
-            isolate(plan.settings.deadline, || evidence.report(&target.modules, &symbols, detail));
+        // Lookups stop by themselves at half time, so this only ends one that is stuck.
+        let isolation = Isolation { deadline: started + time * 5 / 4, ..isolation };
+        evidence.look_up(&target.modules, &symbols, detail, isolation);
+        let name = |it: &Evidence| isolation.run(|| it.report(&target.modules, &symbols, detail));
+        let named = name(&evidence).or_else(|| {
+            let mut native = written.is_none().then(|| evidence.clone())?;
+            native.findings = Default::default();
+            native.facts.missing.push("Erlang or Lean frames: adding them failed".into());
+            name(&native)
+        });
         let mut report = match (named, written.take()) {
             (Some(report), _) => report,
             (None, Some((report, _))) => report,
@@ -99,8 +110,8 @@ struct Reporter<'a> {
     target: &'a Target,
     plan: &'a Plan,
     symbols: &'a Symbolizer,
-    /// The CPU time that one step may take.
-    budget: Duration,
+    started: Instant,
+    isolation: Isolation,
 }
 
 impl Reporter<'_> {
@@ -110,22 +121,20 @@ impl Reporter<'_> {
         incident: &mut Incident,
         stopped: Option<Stopped>,
     ) -> (Evidence, Dump, Stopped) {
-        let Self { target, plan, symbols, budget } = *self;
+        let Self { target, plan, symbols, started, isolation } = *self;
         let (memory, modules, mappings) =
             (target.memory(), target.modules.as_slice(), target.mappings.as_slice());
         let (os, arch) = (Target::OS, incident.registers.arch);
         let command_line = target.command_line();
-        let hosts = isolate(budget, || Inspectors::prepare(modules, memory, symbols));
+        let mut missing = Vec::new();
+        let hosts = Inspectors::prepare(modules, memory, symbols, isolation, &mut missing);
         let unwinder = Unwinder::new(os, arch, modules, mappings, memory, symbols);
-        let walk = |registers: &_| {
-            let walked = isolate(budget, || {
-                unwinder.walk(registers, hosts.as_ref().and_then(Inspectors::bridge))
-            });
-            walked.unwrap_or(Stack {
-                frames: Vec::new(),
-                cut_short: Some("the unwinder failed".into()),
-            })
+        // This thread may use a quarter of the time, and the others what is left of a third.
+        let walk_all = |threads: &[_], part: u32| {
+            let deadline = started + plan.settings.deadline / part;
+            unwinder.walk_all(threads, hosts.bridge(), isolation, deadline)
         };
+        let walk = |registers: &_| walk_all(&[Some(*registers)], 4).remove(0);
         // This thread is waiting for us, and its walk loads the tables that the others need too.
         let own_stack = cause::settle(incident, target, plan, walk);
 
@@ -136,10 +145,8 @@ impl Reporter<'_> {
         if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
             incident.marked_thread = incident.thread;
         }
-        let others = stopped.threads[1..]
-            .iter()
-            .map(|thread| thread.registers.as_ref().map(walk).unwrap_or_default());
-        let mut stacks: Vec<Stack> = [own_stack].into_iter().chain(others).collect();
+        let others: Vec<_> = stopped.threads[1..].iter().map(|thread| thread.registers).collect();
+        let mut stacks: Vec<Stack> = [own_stack].into_iter().chain(walk_all(&others, 3)).collect();
         let process = Process { arch, threads: &stopped.threads, modules, mappings, memory };
         let scene = Scene {
             process: &process,
@@ -150,14 +157,15 @@ impl Reporter<'_> {
             settings: &plan.settings,
             symbols,
             unwinder: &unwinder,
+            isolation,
         };
         let failure =
-            isolate(budget, || self::memory::failed_allocation(&scene, incident, plan)).flatten();
+            isolation.run(|| self::memory::failed_allocation(&scene, incident, plan)).flatten();
         if let Some(cause) = failure {
             (incident.kind, incident.message) = (Kind::OutOfMemory, Text::of(cause.as_bytes()));
         }
         let scene = Scene { kind: incident.kind, ..scene };
-        let findings = hosts.as_ref().and_then(|hosts| isolate(budget, || hosts.inspect(&scene)));
+        let findings = hosts.inspect(&scene, &mut missing);
         let dump = Dump::capture(&process, &stacks, incident, plan, target);
         cause::restore_unwound_frames(&mut stacks[0], incident, memory);
 
@@ -168,11 +176,9 @@ impl Reporter<'_> {
         heap::read(memory, copies.filter_map(NotesAt::heap_profile), &mut facts);
         // A program may get over a failed allocation, and die of something else.
         facts.memory.failed_allocation.take_if(|_| failure != Some(self::memory::RUST_FAILURE));
-        if findings.is_none() {
-            facts.missing.push("Erlang or Lean frames: reading the host's state failed".into());
-        }
+        facts.missing.extend(missing);
         let stacks = stopped.threads.iter().map(|thread| thread.id).zip(stacks).collect();
-        (Evidence { facts, stacks, findings: findings.unwrap_or_default() }, dump, stopped)
+        (Evidence { facts, stacks, findings }, dump, stopped)
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::lean::INTERNAL_PANIC as LEAN_INTERNAL_PANIC;
 use crate::config::Settings;
-use crate::process::{Memory, Module, Process};
+use crate::process::{Address, Isolation, Memory, Module, Process, mapping_at};
 use crate::report::{Kind, Report};
 use crate::symbols::Symbolizer;
 use crate::unwind::{Bridge, Stack, Unwinder};
@@ -25,6 +25,22 @@ pub(crate) struct Scene<'a> {
     pub settings: &'a Settings,
     pub symbols: &'a Symbolizer,
     pub unwinder: &'a Unwinder<'a>,
+    pub isolation: Isolation,
+}
+
+impl Scene<'_> {
+    /// Where to look for the thread-local storage of a thread that has no known thread pointer. glibc
+    /// and musl put it just above the outermost frame, at the end of the stack's mapping.
+    fn above_stack(&self, stack: &Stack) -> Option<Address> {
+        const USUAL_STORAGE: u64 = 8 << 10;
+        let outermost = stack.frames.last()?.sp;
+        match stack.cut_short {
+            None => Some(outermost),
+            Some(_) => {
+                Some(mapping_at(self.process.mappings, outermost)?.range.end - USUAL_STORAGE)
+            }
+        }
+    }
 }
 
 /// The hosts found in a process, ready to read it.
@@ -35,10 +51,18 @@ pub(crate) struct Inspectors {
 
 impl Inspectors {
     /// Does the slow work, such as finding symbols. The process may still be running.
-    pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Self {
+    pub fn prepare(
+        modules: &[Module],
+        memory: &dyn Memory,
+        symbols: &Symbolizer,
+        isolation: Isolation,
+        missing: &mut Vec<String>,
+    ) -> Self {
+        let beam = || beam::Inspector::prepare(modules, memory, symbols);
+        let lean = || lean::Inspector::prepare(modules, memory, symbols);
         Self {
-            beam: beam::Inspector::prepare(modules, memory, symbols),
-            lean: lean::Inspector::prepare(modules, memory, symbols),
+            beam: isolated("Erlang", isolation, missing, beam),
+            lean: isolated("Lean", isolation, missing, lean),
         }
     }
 
@@ -47,12 +71,27 @@ impl Inspectors {
     }
 
     /// Reads the hosts' state. The process is stopped meanwhile, so this is quick.
-    pub fn inspect(&self, scene: &Scene<'_>) -> Findings {
+    pub fn inspect(&self, scene: &Scene<'_>, missing: &mut Vec<String>) -> Findings {
+        let beam = || Some(self.beam.as_ref()?.inspect(scene));
+        let lean = || Some(self.lean.as_ref()?.inspect(scene));
         Findings {
-            beam: self.beam.as_ref().map(|host| host.inspect(scene)),
-            lean: self.lean.as_ref().map(|host| host.inspect(scene)),
+            beam: isolated("Erlang", scene.isolation, missing, beam),
+            lean: isolated("Lean", scene.isolation, missing, lean),
         }
     }
+}
+
+fn isolated<T>(
+    language: &str,
+    isolation: Isolation,
+    missing: &mut Vec<String>,
+    step: impl FnOnce() -> Option<T>,
+) -> Option<T> {
+    isolation.run(step).unwrap_or_else(|| {
+        missing
+            .push(format!("{language} frames: reading the host's state failed or took too long"));
+        None
+    })
 }
 
 /// What the hosts read. The minidump stores it, so a field is never renamed or removed.

@@ -3,6 +3,7 @@
 mod address;
 pub(crate) mod compact;
 pub(crate) mod darwin;
+mod isolation;
 mod maps;
 mod memory;
 #[cfg(test)]
@@ -13,6 +14,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 pub(crate) use address::Address;
+pub(crate) use isolation::Isolation;
 pub(crate) use memory::Memory;
 #[cfg(test)]
 pub(crate) use regions::Regions;

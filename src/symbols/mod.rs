@@ -18,7 +18,7 @@ mod search;
 mod standalone;
 mod table;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -77,7 +77,9 @@ pub(crate) struct Symbolizer {
 /// A module that has been asked about. Threads share most of their frames, so answers are kept.
 struct Known {
     lookup: Lookup,
-    answers: RefCell<HashMap<(Address, Detail), Vec<Symbol>>>,
+    answers: Cell<HashMap<(Address, Detail), Vec<Symbol>>>,
+    /// The lookup in progress. It stays set if that was abandoned, and then none like it is tried.
+    unfinished: Cell<Option<Detail>>,
 }
 
 impl Symbolizer {
@@ -101,7 +103,13 @@ impl Symbolizer {
 
     /// The functions at `address`, innermost first; all but the last were inlined. Empty if unknown.
     pub fn resolve(&self, module: &Module, address: Address, detail: Detail) -> Vec<Symbol> {
-        let Known { lookup, answers } = &*self.known(module);
+        let Known { lookup, answers, unfinished } = &*self.known(module);
+        let abandoned = unfinished.get();
+        let detail = match abandoned {
+            Some(Detail::Names) => return Vec::new(),
+            Some(Detail::Lines) => Detail::Names,
+            None => detail,
+        };
         let look_up = || {
             let name_of = self.without_file.filter(|_| lookup.files.binary().is_none());
             if let Some(name) = name_of.and_then(|name_of| name_of(module, address)) {
@@ -113,7 +121,17 @@ impl Symbolizer {
             let found = lookup.at(lookup.base().wrapping_add(address - module.base), detail);
             found.into_iter().map(|located| located.symbol).collect()
         };
-        answers.borrow_mut().entry((address, detail)).or_insert_with(look_up).clone()
+        unfinished.set(Some(detail));
+        let mut all = answers.take();
+        let answer = all.entry((address, detail)).or_insert_with(look_up).clone();
+        answers.set(all);
+        unfinished.set(abandoned);
+        answer
+    }
+
+    /// The size of the file that lines are read from, as a measure of how long that may take.
+    pub fn debug_info_size(&self, module: &Module) -> usize {
+        self.known(module).lookup.files.with_dwarf().map_or(0, |file| file.bytes.len())
     }
 
     /// Where the function or variable with this linker name is in the process, and its size.
@@ -141,7 +159,14 @@ impl Symbolizer {
 
     /// Why modules that were asked about gave no names or no lines, each with how to get more.
     pub fn missing(&self) -> Vec<String> {
-        advice::missing(self.modules.borrow().values().map(|known| &known.lookup))
+        let modules = self.modules.borrow();
+        let sound = modules.values().filter(|known| known.unfinished.get().is_none());
+        let abandoned = modules.values().filter_map(|known| {
+            let what = if known.unfinished.get()? == Detail::Names { "names" } else { "lines" };
+            let module = known.lookup.files.module.name();
+            Some(format!("{what} in {module}: reading its symbols failed or took too long"))
+        });
+        advice::missing(sound.map(|known| &known.lookup)).into_iter().chain(abandoned).collect()
     }
 
     fn known(&self, module: &Module) -> Rc<Known> {
@@ -149,7 +174,8 @@ impl Symbolizer {
             let files = Files::new(module.clone(), self.search.clone());
             Rc::new(Known {
                 lookup: Lookup::new(files, self.deadline),
-                answers: RefCell::default(),
+                answers: Cell::default(),
+                unfinished: Cell::default(),
             })
         };
         let key = (module.base, module.path.clone());

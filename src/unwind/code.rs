@@ -1,6 +1,6 @@
 //! What the process has at a code address. Answers are kept, since threads share most of them.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -34,9 +34,13 @@ pub(super) struct Code<'a> {
     /// One for each module.
     tables: Vec<OnceCell<Option<Box<Tables<'a>>>>>,
     /// By pc, and whether the frame was interrupted there.
-    rules: RefCell<HashMap<(Address, bool), Rc<Rule>>>,
-    scratch: RefCell<Scratch>,
-    pub framehop_caches: RefCell<Caches>,
+    rules: Cell<HashMap<(Address, bool), Rc<Rule>>>,
+    // A walk may be abandoned at any point, so these are taken while in use and never left borrowed.
+    scratch: Cell<Option<Box<Scratch>>>,
+    pub framehop_caches: Cell<Caches>,
+    table_bytes_read: Cell<u64>,
+    /// For each module, whether its tables are being read. It stays set if that was abandoned.
+    in_use: Vec<Cell<bool>>,
 }
 
 impl<'a> Code<'a> {
@@ -60,9 +64,11 @@ impl<'a> Code<'a> {
             memory,
             files,
             tables: modules.iter().map(|_| OnceCell::new()).collect(),
-            rules: RefCell::default(),
-            scratch: RefCell::default(),
-            framehop_caches: RefCell::default(),
+            rules: Cell::default(),
+            scratch: Cell::default(),
+            framehop_caches: Cell::default(),
+            table_bytes_read: Cell::default(),
+            in_use: vec![Cell::new(false); modules.len()],
         }
     }
 
@@ -99,9 +105,11 @@ impl<'a> Code<'a> {
     }
 
     fn rule_at(&self, pc: Address, interrupted: bool) -> Rc<Rule> {
-        let mut rules = self.rules.borrow_mut();
+        let mut rules = self.rules.take();
         let rule = rules.entry((pc, interrupted));
-        rule.or_insert_with(|| Rc::new(self.find_rule(pc, interrupted))).clone()
+        let rule = rule.or_insert_with(|| Rc::new(self.find_rule(pc, interrupted))).clone();
+        self.rules.set(rules);
+        rule
     }
 
     fn find_rule(&self, pc: Address, interrupted: bool) -> Rule {
@@ -113,22 +121,38 @@ impl<'a> Code<'a> {
             return Rule::SignalReturn;
         }
         let address = if interrupted { pc } else { pc - 1 };
-        let tables = self.tables(address);
-        let row = tables
-            .and_then(|tables| tables.row(address, interrupted, &mut self.scratch.borrow_mut()));
+        let mut scratch = self.scratch.take().unwrap_or_default();
+        let row = self.tables(address).and_then(|tables| {
+            self.guarded(address, |_| tables.row(address, interrupted, &mut scratch))
+        });
+        self.table_bytes_read.update(|bytes| bytes + std::mem::take(&mut scratch.bytes_read));
+        self.scratch.set(Some(scratch));
         row.map_or(Rule::Unknown, Rule::Table)
     }
 
     /// How many bytes of table entries have been interpreted so far.
     pub fn table_bytes_read(&self) -> u64 {
-        self.scratch.borrow().bytes_read
+        self.table_bytes_read.get()
     }
 
     fn tables(&self, address: Address) -> Option<&Tables<'a>> {
-        let module = process::module_at(self.modules, address)?;
+        self.guarded(address, |index| {
+            let module = &self.modules[index];
+            let open = || Tables::open(self.arch, module, self.memory, self.files).map(Box::new);
+            self.tables[index].get_or_init(open).as_deref()
+        })
+    }
+
+    /// Calls `read` with the index of the module at `address`, unless an earlier call never returned.
+    fn guarded<T>(&self, address: Address, read: impl FnOnce(usize) -> Option<T>) -> Option<T> {
+        process::module_at(self.modules, address)?;
         let index = self.modules.partition_point(|module| module.base <= address) - 1;
-        let open = || Tables::open(self.arch, module, self.memory, self.files).map(Box::new);
-        self.tables[index].get_or_init(open).as_deref()
+        if self.in_use[index].replace(true) {
+            return None;
+        }
+        let found = read(index);
+        self.in_use[index].set(false);
+        found
     }
 
     /// From the module's file where there is one: a dump holds few of them.

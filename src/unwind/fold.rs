@@ -45,6 +45,13 @@ pub(super) fn stack(walk: Walk) -> Stack {
     Stack { frames, cut_short: folder.walk.cut_short() }
 }
 
+/// Folds frames that were all walked already.
+pub(super) fn frames(walk: Walk, frames: &[RawFrame]) -> Vec<RawFrame> {
+    let mut folder = Folder { walk: walk.stopped(), ahead: frames.to_vec(), frames: Vec::new() };
+    folder.fold_until(usize::MAX);
+    folder.frames
+}
+
 struct Folder<'w, 'a> {
     walk: Walk<'w, 'a>,
     /// Walked, and not yet folded.

@@ -23,8 +23,6 @@ const OWN_CALL_TRIES: u32 = 24;
 /// The smallest piece of a stack that is looked for beyond a gap, and the widest gap.
 const PROBE_BYTES: u64 = 4096;
 const WIDEST_GAP: u64 = 16 << 30;
-/// Enough for a thread's local storage and the frames that led into a recursion.
-const OUTER_END_BYTES: u64 = 256 << 10;
 
 impl Stepper<'_, '_> {
     pub fn guess_caller(&mut self, callee: &Cursor, stop: Stop) -> Result<Cursor, Stop> {
@@ -42,6 +40,7 @@ impl Stepper<'_, '_> {
                 let size = if by_record.is_some() { frame.fp - frame.sp } else { u64::MAX };
                 self.by_own_call(frame, size.min(OWN_FRAME_BYTES)).or(by_record)
             }),
+            _ if frame.fp.0 == 0 => self.without_frame_pointer(frame),
             _ => self.by_frame_pointer(frame),
         };
         nearby
@@ -110,6 +109,19 @@ impl Stepper<'_, '_> {
         })
     }
 
+    /// Of a thread that was read without being woken, only pc and sp are known, and a table may need
+    /// fp. Stale return addresses lie in the frame, so calls to other functions are passed over.
+    fn without_frame_pointer(&mut self, frame: &RawFrame) -> Option<Cursor> {
+        let code = self.code;
+        let calls = MachineCode { arch: code.arch, memory: code };
+        let mut tries = OWN_CALL_TRIES;
+        self.by_scan(frame.sp, OWN_FRAME_BYTES, frame.fp, &mut |pc| {
+            tries = tries.checked_sub(1)?;
+            let target = calls.callee(&RawFrame { pc, found_by: FoundBy::Scan, ..*frame });
+            Some(target.is_none_or(|target| code.is_in_function(frame, target)))
+        })
+    }
+
     /// The first believable return address that `is_wanted`, in `size` bytes of stack. An answer of
     /// `None` ends the search.
     fn by_scan(
@@ -167,9 +179,9 @@ impl Stepper<'_, '_> {
         self.resume_at(piece, frame)
     }
 
-    /// A frame near the outer end of a stack that is too long to walk.
-    pub fn near_outer_end(&mut self, frame: &RawFrame) -> Option<Cursor> {
-        let start = self.stack_end(frame.sp)? - OUTER_END_BYTES;
+    /// A frame in the outermost `bytes` of a stack that is too long to walk.
+    pub fn near_outer_end(&mut self, frame: &RawFrame, bytes: u64) -> Option<Cursor> {
+        let start = self.stack_end(frame.sp)? - bytes;
         self.resume_at(start.max(frame.sp), frame)
     }
 
@@ -218,6 +230,13 @@ impl Stepper<'_, '_> {
         let mut at = start.clone();
         for depth in 0..PROOF_DEPTH {
             match self.proved_caller(&at) {
+                // A stale signal frame, partly overwritten, leads to no code.
+                Ok(caller)
+                    if caller.frame.is_interrupted()
+                        && !self.code.is_executable(caller.frame.pc) =>
+                {
+                    return self.proved_caller(&caller).is_ok();
+                }
                 Ok(caller) if caller.frame.found_by != FoundBy::UnwindTable => return true,
                 Ok(caller) if self.code.is_return_address(caller.frame.pc) => at = caller,
                 Err(Stop::Outermost | Stop::NoTable) => return true,

@@ -61,21 +61,23 @@ impl Hop {
     }
 }
 
-/// Moves `frame` over whole rounds of `cycle`, and returns how many.
+/// Moves `frame` over at most `limit` whole rounds of `cycle`, and returns how many.
 pub(super) fn over_rounds(
     frame: &mut Core,
     cycle: &[(Address, Hop)],
+    limit: u64,
     masks: Masks,
     stack: &mut Window,
 ) -> u64 {
     let (mut at, mut rounds) = (*frame, 0);
-    while let Some(next) =
-        cycle.iter().try_fold(
-            at,
-            |at, &(pc, hop)| {
-                if at.pc == pc { hop.caller(at, masks, stack) } else { None }
-            },
-        )
+    while rounds < limit
+        && let Some(next) =
+            cycle.iter().try_fold(
+                at,
+                |at, &(pc, hop)| {
+                    if at.pc == pc { hop.caller(at, masks, stack) } else { None }
+                },
+            )
     {
         at = next;
         rounds += 1;

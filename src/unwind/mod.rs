@@ -20,6 +20,7 @@ mod step;
 mod tables;
 #[cfg(all(test, backend = "linux"))]
 mod tests;
+mod threads;
 mod walk;
 mod window;
 
@@ -29,7 +30,6 @@ use self::code::Code;
 pub(crate) use self::cursor::Numbers;
 pub(crate) use self::machine_code::MachineCode;
 pub(crate) use self::ordinary::MOST_REMEMBERED;
-use self::walk::Walk;
 use crate::process::{Address, Arch, Mapping, Memory, Module, Os, Registers};
 use crate::symbols::Symbolizer;
 
@@ -39,6 +39,13 @@ pub(crate) struct Stack {
     pub frames: Vec<RawFrame>,
     /// Why the walk ended before the thread's first frame.
     pub cut_short: Option<String>,
+}
+
+impl Stack {
+    /// How many calls it stands for.
+    fn depth(&self) -> u64 {
+        self.frames.iter().map(|frame| frame.repeat + frame.skipped).sum()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,7 +129,8 @@ impl<'a> Unwinder<'a> {
     }
 
     /// Never fails, and its time is bounded whatever the registers, stack and tables hold.
+    #[cfg(any(test, feature = "cli"))]
     pub fn walk(&self, registers: &Registers, bridge: Option<&dyn Bridge>) -> Stack {
-        fold::stack(Walk::new(&self.code, registers, bridge))
+        fold::stack(walk::Walk::new(&self.code, registers, bridge, None))
     }
 }

@@ -17,6 +17,7 @@ pub(super) enum Stop {
     NullReturn,
     Loop,
     TooLong,
+    OutOfTime,
 }
 
 pub(super) struct Stepper<'w, 'a> {
@@ -80,11 +81,12 @@ impl Stepper<'_, '_> {
             return Err(Stop::Outermost);
         }
         let (masks, stack) = (self.code.masks, &mut self.stack);
-        let caches = &mut self.code.framehop_caches.borrow_mut();
+        let mut caches = self.code.framehop_caches.take();
         let by_framehop = row
             .framehop
             .as_ref()
-            .and_then(|framehop| framehop.caller(&callee.frame, caches, stack));
+            .and_then(|framehop| framehop.caller(&callee.frame, &mut caches, stack));
+        self.code.framehop_caches.set(caches);
         // framehop also gives up at a saved fp of zero, and at a move to a lower stack.
         let core = by_framehop.or_else(|| {
             self.work += UNUSUAL_ROW;

@@ -1,5 +1,7 @@
 //! A thread's frames one after another, with no loop and a bound on the work.
 
+use std::time::Instant;
+
 use super::code::{Code, Rule};
 use super::cursor::Cursor;
 use super::hop::{self, Core, Hop, Recent};
@@ -16,6 +18,18 @@ const TABLE_BYTES_PER_STEP: u64 = 32;
 /// Signals, coroutines and JITs move to other stacks, which may lie lower.
 const MOST_DESCENTS: usize = 256;
 
+/// The clock is read after this much work, or this many hops.
+const WORK_BETWEEN_CLOCKS: u64 = 256;
+const HOPS_BETWEEN_CLOCKS: u64 = 1 << 16;
+/// How much of a stack's outer end is walked after a leap: enough for a thread's local storage and
+/// the frames that led into a recursion. Less if the time is up.
+const OUTER_END_BYTES: u64 = 256 << 10;
+const LATE_OUTER_END_BYTES: u64 = 32 << 10;
+const LATE_OUTER_END_WORK: u64 = 1 << 13;
+
+pub(super) const OUT_OF_TIME: &str =
+    "there was no time to walk all of it, so counts are lower bounds; see LASTGASP_DEADLINE";
+
 /// A place in a walk, to which it can be taken back.
 #[derive(Clone)]
 pub(super) struct Position {
@@ -24,8 +38,8 @@ pub(super) struct Position {
     /// Where the walk stood each time it failed to climb. To do so twice from one place is a loop.
     descents: Vec<(Address, Address)>,
     work: u64,
-    /// Whether the work ran out, and the walk went on near the outer end.
-    leapt: bool,
+    /// Set if the work or the time ran out, and the walk went on near the outer end.
+    leapt: Option<Stop>,
     /// Whether a frame given so far was a guess.
     pub guessed: bool,
 }
@@ -34,10 +48,17 @@ pub(super) struct Walk<'w, 'a> {
     stepper: Stepper<'w, 'a>,
     pub position: Position,
     recent: Option<Recent>,
+    deadline: Option<Instant>,
+    is_late: bool,
 }
 
 impl<'w, 'a> Walk<'w, 'a> {
-    pub fn new(code: &'w Code<'a>, registers: &Registers, bridge: Option<&'w dyn Bridge>) -> Self {
+    pub fn new(
+        code: &'w Code<'a>,
+        registers: &Registers,
+        bridge: Option<&'w dyn Bridge>,
+        deadline: Option<Instant>,
+    ) -> Self {
         let first = Cursor::interrupted(registers, code.masks, FoundBy::Registers);
         Self {
             stepper: Stepper { code, stack: Window::new(code.memory), bridge, work: 0 },
@@ -45,11 +66,23 @@ impl<'w, 'a> Walk<'w, 'a> {
                 next: Ok(first),
                 descents: Vec::new(),
                 work: 0,
-                leapt: false,
+                leapt: None,
                 guessed: false,
             },
             recent: None,
+            deadline,
+            is_late: false,
         }
+    }
+
+    /// This walk, giving no more frames.
+    pub fn stopped(mut self) -> Self {
+        self.position.next = self.position.next.and_then(|at| Err((Stop::OutOfTime, at.frame)));
+        self
+    }
+
+    fn read_clock(&mut self) {
+        self.is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
     }
 
     pub fn has_ended(&self) -> bool {
@@ -74,10 +107,12 @@ impl<'w, 'a> Walk<'w, 'a> {
         let Ok(cursor) = &mut self.position.next else { return 0 };
         let mut core = Core::from(&cursor.frame);
         let Stepper { code, stack, .. } = &mut self.stepper;
-        let rounds = hop::over_rounds(&mut core, cycle, code.masks, stack);
+        let limit = HOPS_BETWEEN_CLOCKS / cycle.len() as u64;
+        let rounds = hop::over_rounds(&mut core, cycle, limit, code.masks, stack);
         if rounds > 0 {
             *cursor = Cursor::bare(core.pc, core.sp, core.fp, cursor.frame.found_by);
         }
+        self.read_clock();
         rounds
     }
 
@@ -100,6 +135,7 @@ impl<'w, 'a> Walk<'w, 'a> {
                 }
             }
         }
+        self.read_clock();
         count
     }
 
@@ -113,6 +149,8 @@ impl<'w, 'a> Walk<'w, 'a> {
             None => pc.to_string(),
         };
         Some(match stop {
+            _ if self.position.leapt == Some(Stop::OutOfTime) => OUT_OF_TIME.into(),
+            Stop::OutOfTime => OUT_OF_TIME.into(),
             Stop::Outermost => return None,
             Stop::NoTable => format!("no unwind table covers {place}"),
             Stop::NotCode => format!("{place} is not in any code"),
@@ -136,13 +174,18 @@ impl Iterator for Walk<'_, '_> {
         let frame = callee.frame;
         *guessed |= frame.found_by.is_guess();
         let table_bytes = self.stepper.code.table_bytes_read();
-        let caller = match *work {
-            ..MOST_WORK => self.stepper.caller(callee),
-            _ if std::mem::replace(leapt, true) => Err(Stop::TooLong),
-            _ => {
-                *work = MOST_WORK - OUTER_END_WORK;
-                self.stepper.near_outer_end(&frame).ok_or(Stop::TooLong)
+        let work_before = *work;
+        let caller = match *leapt {
+            Some(stop) if *work >= MOST_WORK => Err(stop),
+            None if self.is_late || *work >= MOST_WORK => {
+                let (stop, bytes, allowed) = match self.is_late {
+                    true => (Stop::OutOfTime, LATE_OUTER_END_BYTES, LATE_OUTER_END_WORK),
+                    false => (Stop::TooLong, OUTER_END_BYTES, OUTER_END_WORK),
+                };
+                (*leapt, *work) = (Some(stop), MOST_WORK - allowed);
+                self.stepper.near_outer_end(&frame, bytes).ok_or(stop)
             }
+            _ => self.stepper.caller(callee),
         };
         *work += std::mem::take(&mut self.stepper.work);
         *work += (self.stepper.code.table_bytes_read() - table_bytes) / TABLE_BYTES_PER_STEP;
@@ -160,6 +203,9 @@ impl Iterator for Walk<'_, '_> {
             Ok(caller)
         });
         *next = caller.map_err(|stop| (stop, frame));
+        if *work / WORK_BETWEEN_CLOCKS != work_before / WORK_BETWEEN_CLOCKS {
+            self.read_clock();
+        }
         Some(frame)
     }
 }

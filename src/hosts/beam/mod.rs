@@ -27,7 +27,7 @@ use emulator::Emulator;
 pub(super) use findings::Findings;
 use findings::ThreadFindings;
 use globals::Globals;
-use scheduler::Schedulers;
+use scheduler::{Scheduler, Schedulers};
 use terms::Terms;
 use thread::SchedulerThread;
 
@@ -102,7 +102,12 @@ impl Inspector {
         let mut known = Schedulers::default();
         for (thread, native) in scene.process.threads.iter().zip(scene.stacks) {
             let (id, crashed) = (thread.id, thread.id == scene.crashed_thread);
-            let scheduler = thread.thread_pointer.and_then(|at| known.of_thread(terms.memory, at));
+            let scheduler = match thread.thread_pointer {
+                Some(pointer) => known.of_thread(terms.memory, pointer),
+                None => scene
+                    .above_stack(native)
+                    .and_then(|at| Scheduler::above_stack(terms.memory, at)),
+            };
             if let Some(scheduler) = scheduler {
                 let keep_nif_arguments = scene.settings.keep_nif_arguments;
                 let thread = SchedulerThread {

@@ -1,5 +1,7 @@
 //! From a thread to its `ErtsSchedulerData`.
 
+use std::ops::Range;
+
 use super::words;
 use crate::process::{Address, Memory};
 
@@ -31,7 +33,8 @@ pub(super) struct Schedulers {
 impl Schedulers {
     pub fn of_thread(&mut self, memory: &dyn Memory, thread_pointer: Address) -> Option<Scheduler> {
         let start = Address(thread_pointer.0 & !7) - THREAD_DATA_REACH;
-        let read = |data| Scheduler::read(memory, Address(data), thread_pointer);
+        let near = thread_pointer - 2 * THREAD_DATA_REACH..thread_pointer + 2 * THREAD_DATA_REACH;
+        let read = |data| Scheduler::read(memory, Address(data), &near);
         if let Some(slot) = self.slot {
             return read(memory.read_u64(words::at(start, slot))?);
         }
@@ -45,14 +48,24 @@ impl Schedulers {
 }
 
 impl Scheduler {
-    /// The fields are from `erl_process.h`, OTP 25 to 29.
-    fn read(memory: &dyn Memory, data: Address, thread_pointer: Address) -> Option<Self> {
+    /// For a thread with no known thread pointer, whose thread-local data is a little above `start`.
+    pub fn above_stack(memory: &dyn Memory, start: Address) -> Option<Self> {
+        /// Less than the smallest stack of a scheduler, so that the next thread's data is out of reach.
+        const REACH: u64 = 32 << 10;
+        let slots = words::read_up_to(memory, start, REACH as usize / 8);
+        slots
+            .into_iter()
+            .find_map(|data| Self::read(memory, Address(data), &(start..start + REACH)))
+    }
+
+    /// `None` unless its `pthread_t` is in `thread_data`. The fields are from `erl_process.h`, OTP 25 to 29.
+    fn read(memory: &dyn Memory, data: Address, thread_data: &Range<Address>) -> Option<Self> {
         if data.0 < 1 << 16 || !data.0.is_multiple_of(64) {
             return None;
         }
         let fields: [u64; 27] = words::read(memory, data)?;
         let [registers, _, _, _, pthread, .., process, kind, number, dirty_number, _, nif] = fields;
-        let is_ours = pthread.abs_diff(thread_pointer.0) <= 2 * THREAD_DATA_REACH;
+        let is_ours = thread_data.contains(&Address(pthread));
         let kind = match (kind as u32, number, dirty_number) {
             (0, 1..=1024, 0) => SchedulerKind::Normal,
             (1, 0, 1..=1024) => SchedulerKind::DirtyCpu,

@@ -6,6 +6,7 @@ use super::arguments;
 use super::code::Code;
 use super::globals::{Globals, IdTable};
 use super::process::ErlangProcess;
+use super::scheduler::Scheduler;
 use super::stack;
 use super::terms::{NIL, Terms};
 use crate::process::{Address, Regions};
@@ -85,6 +86,20 @@ fn read(vm: &[u64]) -> Option<String> {
 fn a_whole_vm_is_read_and_a_pointer_to_a_function_header_is_no_frame() {
     let facts = r#"[("<0.2.0>"), ("till"), ("shop:buy/0"), None] (("shop:buy/1", 1))"#;
     assert_eq!(read(&small_vm()).unwrap(), format!(r#"{facts} [(("shop:buy/1"), ("s"), (7))]"#));
+}
+
+#[test]
+fn a_scheduler_is_found_above_its_stack_and_another_threads_is_passed_over() {
+    let (other, own, above_stack) = (0, 32, 64);
+    let mut words = vec![0; 128];
+    for (data, pthread, number) in [(other, BASE + (1 << 20), 1), (own, at(100), 2)] {
+        (words[data + 4], words[data + 21], words[data + 23]) = (pthread, number, number);
+    }
+    (words[above_stack + 1], words[above_stack + 2]) = (at(other), at(own));
+    let mut memory = Regions::default();
+    memory.insert(Address(BASE), words.iter().flat_map(|word| word.to_le_bytes()).collect());
+    let scheduler = Scheduler::above_stack(&memory, Address(at(above_stack))).unwrap();
+    assert_eq!(scheduler.process, Some(Address(2)));
 }
 
 #[test]

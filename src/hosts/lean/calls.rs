@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::interpreter::Interpreter;
 use super::objects::words;
 use super::runtime::InterpreterCode;
-use crate::process::{Address, Memory, Process, Thread};
+use crate::process::{Address, Memory, Process};
 use crate::unwind::{MachineCode, RawFrame, Stack};
 
 /// No frame of the interpreter is larger than this.
@@ -43,7 +43,7 @@ impl Calls {
     /// `None` if no interpreter is running on the thread.
     pub fn read(
         process: &Process<'_>,
-        thread: &Thread,
+        thread_pointer: Option<Address>,
         stack: &Stack,
         code: &InterpreterCode,
     ) -> Option<Self> {
@@ -54,7 +54,7 @@ impl Calls {
             let end = Address(u64::MAX);
             unseen = Some(unseen.map_or(frames.last()?.sp, |unseen| unseen.start)..end);
         }
-        let current = thread.thread_pointer.and_then(|pointer| {
+        let current = thread_pointer.and_then(|pointer| {
             Interpreter::current(memory, pointer, &(innermost.sp..Address(u64::MAX)))
         });
         // The search passes over an interpreter that is in the middle of a change.

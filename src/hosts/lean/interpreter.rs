@@ -23,7 +23,7 @@ const CALLS_PER_READ: u64 = 1 << 15;
 /// has a new start before it has a new capacity.
 const FLAWS_IN_A_CHANGE: usize = 2;
 /// How far from the thread pointer the thread-local variables of Lean's library may be.
-const THREAD_LOCAL_REACH: u64 = 4096;
+pub(super) const THREAD_LOCAL_REACH: u64 = 4096;
 
 /// What an interpreter has called.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use self::calls::Calls;
 use self::death::Death;
 use self::elaboration::Elaboration;
-use self::interpreter::Function;
+use self::interpreter::{Function, THREAD_LOCAL_REACH};
 use self::runtime::{KNOWN_RELEASE, Runtime};
 use self::weave::{Woven, weave};
 use super::Scene;
@@ -60,13 +60,18 @@ impl Inspector {
                 continue;
             };
             let read_name = |address| Function::read(process, address);
-            let woven = Calls::read(process, thread, stack, code)
-                .map(|calls| weave(&stack.frames, &calls, &read_name));
+            let estimate = || Some(scene.above_stack(stack)? + THREAD_LOCAL_REACH);
+            let thread_pointer = thread.thread_pointer.or_else(estimate);
+            let woven = scene.isolation.run(|| {
+                let calls = Calls::read(process, thread_pointer, stack, code)?;
+                Some(weave(&stack.frames, &calls, &read_name))
+            });
+            let (failed, woven) = (woven.is_none(), woven.flatten());
             let Elaboration { file, facts } = match crashed || woven.is_some() {
                 true => Elaboration::read(process.memory, &stack.frames),
                 false => Elaboration::default(),
             };
-            findings.threads.insert(thread.id, ThreadFindings { woven, facts });
+            findings.threads.insert(thread.id, ThreadFindings { woven, facts, failed });
             findings.file = findings.file.or(file);
         }
         findings
@@ -97,6 +102,8 @@ pub(super) struct Findings {
 struct ThreadFindings {
     woven: Option<Woven>,
     facts: Vec<Fact>,
+    /// Reading the interpreter's calls failed, or took too long.
+    failed: bool,
 }
 
 impl Findings {
@@ -131,7 +138,9 @@ impl Findings {
                 thread.frames = frames::interleave(&thread.frames, woven);
             }
             frames::fold_elaborator(&mut thread.frames);
-            if woven.is_some_and(|woven| woven.guess || woven.unnamed > 0) {
+            if found.is_some_and(|found| found.failed)
+                || woven.is_some_and(|woven| woven.guess || woven.unnamed > 0)
+            {
                 report.missing.push(format!(
                     "some interpreted Lean frames of thread {}: the interpreter's call stack could \
                      not all be read, or matched to the native one",

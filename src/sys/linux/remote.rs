@@ -103,7 +103,10 @@ impl Memory for Cached {
             return self.read_source(address, buffer);
         }
         let start = address - offset as u64;
-        let mut pages = self.pages.borrow_mut();
+        let Ok(mut pages) = self.pages.try_borrow_mut() else {
+            // A step was abandoned in the middle of a read.
+            return self.read_source(address, buffer);
+        };
         let slot = &mut pages[start.0 as usize / PAGE % CACHED_PAGES];
         if slot.as_ref().is_none_or(|(held, _)| *held != start) {
             let mut bytes = slot.take().map(|(_, bytes)| bytes).unwrap_or_default();

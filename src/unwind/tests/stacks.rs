@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use super::recording::{ARCHES, Recording, Sample, Toolchain, addresses, has_guess, unfold};
 use super::tables::STEPPED;
-use crate::process::{Address, Arch, Mapping, Memory, Regions};
+use crate::process::{Address, Arch, Mapping, Memory, Regions, Registers};
 use crate::unwind::cursor::Numbers;
 use crate::unwind::{Bridge, FoundBy, RawFrame, Stack};
 
@@ -160,6 +160,29 @@ fn a_wild_stack_pointer_is_named_or_got_round() {
         let stack = recording.walk(&sample);
         assert!(sample.truth.starts_with(&addresses(&stack)));
         assert_eq!(stack.cut_short.unwrap(), "the stack at 0x10 cannot be read");
+    }
+}
+
+#[test]
+fn a_thread_of_which_only_pc_and_sp_are_known_is_walked_and_its_guesses_marked() {
+    for recording in STEPPED.iter().map(|stepped| &stepped.eh_frame) {
+        let mut right_guesses = 0;
+        recording.unwinding(|walker| {
+            for sample in &recording.samples {
+                let Sample { registers, label, truth, .. } = sample;
+                let known = Registers::at(registers.arch, registers.pc(), registers.sp());
+                let stack = walker.walk_over(&known, sample.stack(), None);
+                let found = addresses(&stack);
+                assert_eq!(found.last(), truth.last(), "{label}: {stack:?}");
+                assert!(has_guess(&stack) || found == *truth, "{label}: {stack:?}");
+                // On aarch64 a return address that is only in the link register is lost.
+                let needs_only_fp = label == "realigned" || label == "no_table_frame_pointer";
+                let is_exact = needs_only_fp && recording.arch == Arch::X86_64;
+                assert!(!is_exact || found == *truth, "{label}: {stack:?}");
+                right_guesses += usize::from(needs_only_fp && has_guess(&stack) && found == *truth);
+            }
+        });
+        assert!(right_guesses >= 10, "{right_guesses}");
     }
 }
 

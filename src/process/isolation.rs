@@ -1,0 +1,32 @@
+//! Keeps one step's failure from costing the results of the others.
+
+use std::time::{Duration, Instant};
+
+/// Runs steps that read a damaged process, and so may crash or never end.
+#[derive(Clone, Copy)]
+pub(crate) struct Isolation {
+    /// Abandons a step that crashes, panics, or uses this much CPU time.
+    pub guard: fn(Duration, &mut dyn FnMut()),
+    /// When the last step should have ended.
+    pub deadline: Instant,
+}
+
+impl Isolation {
+    /// `None` if the step was abandoned. It gets half of the time left, so that later ones have some.
+    pub fn run<T>(&self, step: impl FnOnce() -> T) -> Option<T> {
+        /// Enough for an ordinary step, however late it starts.
+        const LEAST: Duration = Duration::from_millis(20);
+        let budget = self.deadline.saturating_duration_since(Instant::now()) / 2;
+        let (mut step, mut result) = (Some(step), None);
+        (self.guard)(budget.max(LEAST), &mut || result = step.take().map(|step| step()));
+        result
+    }
+}
+
+/// With no guard, for a caller that no process waits on.
+#[cfg(test)]
+impl Default for Isolation {
+    fn default() -> Self {
+        Self { guard: |_, step| step(), deadline: Instant::now() }
+    }
+}
