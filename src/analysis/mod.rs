@@ -12,11 +12,6 @@ use crate::sorted::SortedMap;
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{FoundBy, RawFrame, Stack};
 
-/// The minidump stream that holds [`Evidence`] as JSON.
-pub(crate) const EVIDENCE_STREAM: u32 = 0x4c47_0001;
-/// The minidump stream that holds a copy of `report.json`.
-pub(crate) const REPORT_STREAM: u32 = 0x4c47_0002;
-
 /// Everything that is known before any address has a name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Evidence {

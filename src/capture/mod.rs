@@ -3,13 +3,13 @@
 mod cause;
 mod dump;
 mod facts;
-mod graft;
 mod heap;
 mod memory;
 #[cfg(backend = "linux")]
 mod pressure;
 mod redact;
 mod stacks;
+mod system_streams;
 
 use std::ffi::OsStr;
 use std::io;
@@ -192,8 +192,7 @@ fn publish(
 ) -> Option<PathBuf> {
     loop {
         let json = report::json(report);
-        let (minidump, left_out) =
-            dump.encode(evidence, &json, plan.settings.max_dump_size).ok()?;
+        let (minidump, left_out) = dump.encode(evidence, &json, plan.settings.max_dump_size);
         let summary = report::summary(report);
         let files = [(DUMP, &*minidump), (SUMMARY, summary.as_bytes()), (JSON, json.as_slice())];
         let (dir, passed_over) = directory::publish(plan, &incident.id(), &files).ok()?;

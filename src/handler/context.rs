@@ -1,4 +1,4 @@
-//! Registers in the form that a minidump holds them. Both stages write this.
+//! Registers in the form that a minidump holds them.
 //!
 //! Vector registers are left out: string functions leave the text they last touched in them.
 

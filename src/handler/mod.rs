@@ -18,7 +18,7 @@
 
 pub(crate) mod cause;
 mod chain;
-pub(crate) mod context;
+mod context;
 pub(crate) mod cpu;
 #[cfg(any(backend = "macos", test))]
 pub(crate) mod darwin;
@@ -32,6 +32,7 @@ pub(crate) mod last_words;
 mod linux;
 #[cfg(backend = "macos")]
 mod macos;
+pub(crate) mod minidump;
 pub(crate) mod notes;
 mod posix;
 pub(crate) mod pressure;

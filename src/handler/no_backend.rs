@@ -1,6 +1,8 @@
 //! All of `handler` that a platform without a back end has.
 
 pub(crate) mod cause;
+mod context;
+pub(crate) mod minidump;
 pub(crate) mod notes;
 pub(crate) mod text;
 pub(crate) mod time;

@@ -1,6 +1,6 @@
 //! Stage 0's `summary.txt` and `report.json`: the cause, and frames as module and offset.
 
-use std::fmt::{self, Write};
+use core::fmt::{self, Write};
 
 use super::cause::Delivered;
 use super::guard::OwnMemory;
@@ -147,7 +147,7 @@ impl Sketch<'_> {
                 .min_by_key(|note| (note.stamp, note.serial))
         };
         let in_order =
-            std::iter::successors(after(None), |note| after(Some((note.stamp, note.serial))));
+            core::iter::successors(after(None), |note| after(Some((note.stamp, note.serial))));
         list(out, in_order.take(MOST_NOTES), |out, note| {
             let (time, text) = (Utc(note.stamp), redacted(note.text()));
             write!(out, r#"{{"time":"{time}","message":{}}}"#, Quoted(text.as_bytes()))

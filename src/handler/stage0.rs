@@ -238,12 +238,9 @@ impl Workspace {
     fn write_files(&mut self, plan: &Plan, trace: &Trace, reason: &str) {
         let Self { incident, secrets, dump, json, summary, .. } = self;
         let sketch = Sketch { incident, plan, trace, reason, secrets };
-        dump.begin(incident);
-        guard::attempt(|| dump.add_modules(plan, secrets));
-        guard::attempt(|| dump.add_thread(incident, plan, secrets));
         json.truncate(0);
         sketch.json(json, false).ok();
-        dump.add_evidence(json.as_bytes());
+        dump.write(incident, plan, secrets, json.as_bytes());
         json.truncate(0);
         sketch.json(json, true).ok();
         summary.truncate(0);

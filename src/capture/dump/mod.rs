@@ -2,7 +2,7 @@
 
 mod encode;
 
-use super::graft::Graft;
+use super::system_streams::SystemStreams;
 use super::{redact, stacks};
 use crate::config::Settings;
 use crate::handler::incident::{Incident, Plan};
@@ -12,24 +12,25 @@ use crate::sys::Target;
 use crate::sys::reporter::isolate;
 use crate::unwind::Stack;
 
-/// Of each end of a stack.
+/// How much is copied of each end of a stack.
 const CRASHED_STACK: u64 = 256 << 10;
 const OTHER_STACK: u64 = 32 << 10;
-/// Around the faulting instruction, for readers that decode it.
+/// How much code is copied around the faulting instruction, for readers that decode it.
 const CODE: u64 = 256;
-/// A thread's entry, context and name.
+/// The size of a thread's entry, context and name.
 const THREAD_BYTES: u64 = 1400;
 
 pub(super) struct Dump {
     incident: Incident,
     /// The marked thread first, each with the start of its innermost piece of stack.
     threads: Vec<(Thread, Option<Address>)>,
-    /// By address.
+    /// Copies of stack memory, sorted by address.
     stacks: Vec<(Address, Vec<u8>)>,
     code: Option<(Address, Vec<u8>)>,
     modules: Vec<Module>,
     os_version: String,
-    graft: Option<Graft>,
+    system_streams: Option<SystemStreams>,
+    /// Streams of text, such as the memory map, with their types.
     texts: Vec<(u32, Vec<u8>)>,
     has_every_thread: bool,
 }
@@ -59,9 +60,11 @@ impl Dump {
             code: None,
             modules: process.modules.to_vec(),
             os_version: target.os_version().unwrap_or_default(),
-            graft: isolate(plan.settings.deadline / 4, || Graft::of(target.system_dump()?))
-                .flatten()
-                .filter(|graft| graft.body().len() as u64 <= plan.settings.max_dump_size / 4),
+            system_streams: isolate(plan.settings.deadline / 4, || {
+                SystemStreams::of(target.system_dump()?)
+            })
+            .flatten()
+            .filter(|streams| streams.body().len() as u64 <= plan.settings.max_dump_size / 4),
             texts: target
                 .text_streams()
                 .into_iter()
@@ -98,7 +101,7 @@ impl Dump {
         dump
     }
 
-    /// Readers drop regions that overlap, so the lower one gives way.
+    /// Readers drop regions that overlap, so the lower one is cut short.
     fn add_stack(&mut self, start: Address, mut bytes: Vec<u8>) {
         let place = self.stacks.partition_point(|&(other, _)| other < start);
         if let Some(&(next, _)) = self.stacks.get(place) {

@@ -13,6 +13,7 @@ use minidump::{
 
 use super::memory::Pieces;
 use crate::cli::input;
+use crate::handler::minidump::stream::{EVIDENCE, REPORT};
 use crate::process::{Address, Arch, Mapping, Module, Os, Registers, Thread};
 
 /// Only a full-memory dump goes past 4 GiB.
@@ -112,7 +113,7 @@ fn open(bytes: &[u8]) -> Result<Minidump<'_, &[u8]>, String> {
             () if is(StreamType::ThreadNamesStream) => name_bytes(bytes, body, 12, 4),
             () => 0,
         };
-        let is_ours = [super::EVIDENCE_STREAM, super::REPORT_STREAM].contains(&stream.stream_type);
+        let is_ours = [EVIDENCE, REPORT].contains(&stream.stream_type);
         if names > MOST_NAME_BYTES || (size > LARGEST_LIST && !is_ours) {
             return Err(format!("the minidump's stream {:#x} is too large", stream.stream_type));
         }

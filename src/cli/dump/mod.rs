@@ -11,7 +11,8 @@ use std::path::Path;
 
 use self::file::Dump;
 use super::{Context, Progress, Result, json};
-use crate::analysis::{EVIDENCE_STREAM, Evidence, REPORT_STREAM};
+use crate::analysis::Evidence;
+use crate::handler::minidump::stream;
 use crate::report::{Report, Rung};
 use crate::symbols::{Detail, Symbolizer};
 
@@ -30,9 +31,9 @@ pub(super) fn report(
     let dump = Dump::read(&bytes).about(path)?;
     let (raw, stored) = match beside {
         Some(report) if report.written_by != Rung::Handler => (None, Some(report)),
-        raw => (raw, dump.stream(REPORT_STREAM).map(json::parse_report).transpose().about(path)?),
+        raw => (raw, dump.stream(stream::REPORT).map(json::parse_report).transpose().about(path)?),
     };
-    let mut evidence = match (dump.stream(EVIDENCE_STREAM), &stored) {
+    let mut evidence = match (dump.stream(stream::EVIDENCE), &stored) {
         (Some(text), _) => json::parse::<Evidence>(text, |it| it.facts.format).about(path)?,
         (None, Some(stored)) => evidence_in(stored),
         (None, None) => Evidence { facts: foreign::facts(&dump), ..Evidence::default() },

@@ -1,33 +1,30 @@
-//! Streams that are taken from a dump that minidump-writer made.
+//! The streams that describe the system and the modules, taken from minidump-writer's dump on macOS.
 //!
-//! They point at strings elsewhere in it, so the whole dump is kept as the start of ours.
+//! They point at strings elsewhere in that dump, so all of it is kept as the start of ours.
 
-use minidump_writer::minidump_format::{MDLocationDescriptor, MDRawDirectory, MDStreamType};
+use crate::handler::minidump::{
+    DIRECTORY_AT, DIRECTORY_ENTRY_BYTES, HEADER_BYTES, Location, STREAM_COUNT_AT, stream,
+};
 
-const HEADER_BYTES: usize = 32;
-
-pub(super) struct Graft {
+pub(super) struct SystemStreams {
     dump: Vec<u8>,
-    /// The system and the modules.
-    pub streams: [MDRawDirectory; 2],
+    /// The type and the place of each.
+    pub streams: [(u32, Location); 2],
 }
 
-impl Graft {
+impl SystemStreams {
     /// `None` unless `dump` describes the system and at least one module.
     pub fn of(dump: Vec<u8>) -> Option<Self> {
         let word = |at: usize| Some(u32::from_le_bytes(*dump.get(at..)?.first_chunk()?));
-        let (count, directory) = (word(8)? as usize, word(12)? as usize);
-        let stream = |kind: MDStreamType| {
-            let stream_type = kind as u32;
-            let mut entries = (0..count.min(64)).map(|index| directory + 12 * index);
-            let entry = entries.find(|&entry| word(entry) == Some(stream_type))?;
-            let location =
-                MDLocationDescriptor { data_size: word(entry + 4)?, rva: word(entry + 8)? };
-            let bytes = dump.get(location.rva as usize..)?.get(..location.data_size as usize)?;
-            (bytes.len() > 4).then_some(MDRawDirectory { stream_type, location })
+        let (count, directory) = (word(STREAM_COUNT_AT)? as usize, word(DIRECTORY_AT)? as usize);
+        let find = |kind| {
+            let mut entries = (directory..).step_by(DIRECTORY_ENTRY_BYTES).take(count.min(64));
+            let entry = entries.find(|&entry| word(entry) == Some(kind))?;
+            let location = Location { size: word(entry + 4)?, offset: word(entry + 8)? };
+            let bytes = dump.get(location.offset as usize..)?.get(..location.size as usize)?;
+            (bytes.len() > 4).then_some((kind, location))
         };
-        let streams =
-            [stream(MDStreamType::SystemInfoStream)?, stream(MDStreamType::ModuleListStream)?];
+        let streams = [find(stream::SYSTEM_INFO)?, find(stream::MODULE_LIST)?];
         Some(Self { dump, streams })
     }
 
@@ -41,7 +38,7 @@ impl Graft {
 mod tests {
     use minidump_writer::dir_section::DirSection;
     use minidump_writer::mem_writer::{Buffer, MemoryWriter};
-    use minidump_writer::minidump_format::MDRawHeader;
+    use minidump_writer::minidump_format::*;
 
     use super::*;
 
@@ -77,14 +74,14 @@ mod tests {
 
     #[test]
     fn both_streams_keep_their_places_behind_a_new_header() {
-        let graft = Graft::of(dump(&[THREADS, MODULES, SYSTEM])).unwrap();
-        let mut ours = Buffer::with_capacity(0);
-        MemoryWriter::<MDRawHeader>::alloc(&mut ours).unwrap();
-        ours.write_all(graft.body());
-        for (stream, (kind, bytes)) in graft.streams.iter().zip([SYSTEM, MODULES]) {
-            let MDLocationDescriptor { rva, data_size } = stream.location;
-            let found = &ours[rva as usize..][..data_size as usize];
-            assert_eq!((stream.stream_type, found), (kind as u32, bytes));
+        let system = SystemStreams::of(dump(&[THREADS, MODULES, SYSTEM])).unwrap();
+        let mut ours = Vec::new();
+        crate::handler::minidump::Writer::new(&mut ours, 0, system.body());
+        for ((found_kind, location), (kind, bytes)) in
+            system.streams.into_iter().zip([SYSTEM, MODULES])
+        {
+            let found = &ours[location.offset as usize..][..location.size as usize];
+            assert_eq!((found_kind, found), (kind as u32, bytes));
         }
     }
 
@@ -93,9 +90,9 @@ mod tests {
         // The writer gives a count of zero when it cannot read the modules.
         let no_modules = (MDStreamType::ModuleListStream, [0; 4].as_slice());
         for streams in [[THREADS, SYSTEM], [THREADS, MODULES], [SYSTEM, no_modules]] {
-            assert!(Graft::of(dump(&streams)).is_none());
+            assert!(SystemStreams::of(dump(&streams)).is_none());
         }
         let whole = dump(&[SYSTEM, MODULES]);
-        assert!((0..whole.len()).all(|len| Graft::of(whole[..len].to_vec()).is_none()));
+        assert!((0..whole.len()).all(|len| SystemStreams::of(whole[..len].to_vec()).is_none()));
     }
 }
