@@ -35,7 +35,6 @@ mod hooks;
 mod hosts;
 mod process;
 mod report;
-mod sorted;
 mod symbols;
 #[cfg(backend)]
 mod sys;

@@ -3,12 +3,13 @@
 pub(crate) mod heap;
 pub(crate) mod memory;
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::hosts::Findings;
 use crate::process::{self, Isolation, Module};
 use crate::report::{self, Frame, Report};
-use crate::sorted::SortedMap;
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{FoundBy, RawFrame, Stack};
 
@@ -18,7 +19,7 @@ pub(crate) struct Evidence {
     /// A report whose threads have no frames yet, and whose heap stacks have addresses only.
     pub facts: Report,
     /// By thread id.
-    pub stacks: SortedMap<u64, Stack>,
+    pub stacks: BTreeMap<u64, Stack>,
     #[serde(default)]
     pub findings: Findings,
 }

@@ -1,12 +1,13 @@
 //! Everything in a report but its frames.
 
+use std::collections::BTreeMap;
+
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::notes::NotesAt;
 use crate::handler::privacy;
 use crate::handler::time::Utc;
 use crate::process::{self, Address, Memory};
 use crate::report::{self, Breadcrumb, FORMAT, ProcessFacts, Report, Rung, Signal};
-use crate::sorted::SortedMap;
 use crate::sys::Target;
 use crate::unwind::Stack;
 
@@ -19,7 +20,7 @@ pub(super) fn of_threads(
     incident: &Incident,
 ) -> Report {
     let mut report = Report::default();
-    let mut others_cut_short = SortedMap::<&str, usize>::default();
+    let mut others_cut_short = BTreeMap::<&str, usize>::new();
     for (thread, stack) in threads.iter().zip(stacks) {
         let crashed = thread.id == incident.marked_thread;
         let registers =
@@ -35,7 +36,7 @@ pub(super) fn of_threads(
             Some(reason) if crashed => {
                 report.missing.push(format!("the outer frames of the crashed thread: {reason}"))
             }
-            Some(reason) => *others_cut_short.get_or_insert_with(reason, Default::default) += 1,
+            Some(reason) => *others_cut_short.entry(reason).or_default() += 1,
             None => {}
         }
     }
@@ -52,7 +53,7 @@ pub(super) fn of_threads(
 
 /// The annotations and breadcrumbs of every copy of lastgasp.
 pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
-    let mut breadcrumbs = SortedMap::default();
+    let mut breadcrumbs = BTreeMap::new();
     for copy in NotesAt::all(memory, plan.landmarks.notes) {
         for note in copy.annotations() {
             // Two libraries may well both set "version".

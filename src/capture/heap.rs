@@ -1,12 +1,12 @@
 //! Reads the tables of [`Allocator`](crate::Allocator) out of a process that may have overwritten them.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::mem::offset_of;
 
 use crate::hooks::allocator::table::{DEPTH, FAILURES, Failure, Profile, SAMPLES, Sample, VERSION};
 use crate::process::{Address, Memory};
 use crate::report::{Frame, HeapStack, Report};
-use crate::sorted::{SortedMap, sort_by_key};
 
 /// A report keeps this many of the largest stacks whole...
 const WHOLE_STACKS: usize = 64;
@@ -82,7 +82,7 @@ impl Estimate {
     }
 }
 
-type Stacks = SortedMap<Vec<Address>, Estimate>;
+type Stacks = BTreeMap<Vec<Address>, Estimate>;
 
 /// `None` if the sample cannot be one that the allocator wrote.
 fn read_sample(memory: &dyn Memory, address: Address, stacks: &mut Stacks) -> Option<()> {
@@ -100,7 +100,7 @@ fn read_sample(memory: &dyn Memory, address: Address, stacks: &mut Stacks) -> Op
     }
     let frames =
         (0..depth as usize).map(|index| Address(word(offset_of!(Sample, frames) + 8 * index)));
-    stacks.get_or_insert_with(frames.collect(), Default::default).add(Estimate {
+    stacks.entry(frames.collect()).or_default().add(Estimate {
         bytes: weight,
         allocations: weight as f64 / size as f64,
         // As if samples were independent, which overstates it.
@@ -115,11 +115,11 @@ fn condense(stacks: Stacks) -> Vec<HeapStack> {
     let (stacks, pooled) = pool_rough(stacks);
     let mut rest = keep_largest(stacks, WHOLE_STACKS, DEPTH, SHORT_DEPTH, &mut kept);
     for (addresses, estimate) in pooled {
-        rest.get_or_insert_with(addresses, Default::default).add(estimate);
+        rest.entry(addresses).or_default().add(estimate);
     }
     let room = WHOLE_STACKS + SHORT_STACKS - kept.len();
     let rest = keep_largest(rest, room, SHORT_DEPTH, 0, &mut kept);
-    sort_by_key(&mut kept, |stack| Reverse(stack.bytes));
+    kept.sort_by_key(|stack| Reverse(stack.bytes));
     kept.extend(rest.into_values().map(|rest| heap_stack(&[], Some("smaller stacks"), rest)));
     kept
 }
@@ -131,9 +131,9 @@ fn pool_rough(stacks: Stacks) -> (Stacks, Vec<(Vec<Address>, Estimate)>) {
         return (stacks, Vec::new());
     }
     let innermost = |addresses: &[Address]| addresses[..addresses.len().min(SHORT_DEPTH)].to_vec();
-    let mut sharers = SortedMap::<_, usize>::default();
-    for (addresses, _) in stacks.iter() {
-        *sharers.get_or_insert_with(innermost(addresses), Default::default) += 1;
+    let mut sharers = BTreeMap::<_, usize>::new();
+    for addresses in stacks.keys() {
+        *sharers.entry(innermost(addresses)).or_default() += 1;
     }
     let (mut whole, mut pooled) = (Stacks::default(), Vec::new());
     for (addresses, estimate) in stacks {
@@ -156,7 +156,7 @@ fn keep_largest(
     kept: &mut Vec<HeapStack>,
 ) -> Stacks {
     let mut stacks: Vec<_> = stacks.into_iter().collect();
-    sort_by_key(&mut stacks, |(_, estimate)| Reverse(estimate.bytes));
+    stacks.sort_by_key(|(_, estimate)| Reverse(estimate.bytes));
     let mut rest = Stacks::default();
     for (rank, (mut addresses, estimate)) in stacks.into_iter().enumerate() {
         if rank < count {
@@ -167,7 +167,7 @@ fn keep_largest(
             kept.push(heap_stack(&addresses, note, estimate));
         } else {
             addresses.truncate(next_depth);
-            rest.get_or_insert_with(addresses, Default::default).add(estimate);
+            rest.entry(addresses).or_default().add(estimate);
         }
     }
     rest

@@ -1,9 +1,10 @@
 //! The facts of a report. Their JSON form is `report.json`, so a field is never renamed or removed.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::process::Address;
-use crate::sorted::SortedMap;
 
 /// The value of [`Report::format`] that this version writes, and the highest it reads.
 pub(crate) const FORMAT: u32 = 1;
@@ -30,7 +31,7 @@ pub(crate) struct Report {
     #[serde(default)]
     pub hosts: Vec<HostFacts>,
     #[serde(default)]
-    pub annotations: SortedMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
     /// Oldest first.
     #[serde(default)]
     pub breadcrumbs: Vec<Breadcrumb>,
@@ -40,7 +41,7 @@ pub(crate) struct Report {
     pub modules: Vec<Module>,
     /// `lastgasp`, `rustc`, `target`, `os` and the like.
     #[serde(default)]
-    pub versions: SortedMap<String, String>,
+    pub versions: BTreeMap<String, String>,
     /// Each thing that could not be collected, and why.
     pub missing: Vec<String>,
 }
@@ -127,7 +128,7 @@ pub(crate) struct ProcessFacts {
     /// Secrets are replaced unless the user opted in.
     pub command_line: Vec<String>,
     /// The allow-list only, unless the user opted in.
-    pub environment: SortedMap<String, String>,
+    pub environment: BTreeMap<String, String>,
     /// Tells this process from a later one with the same id.
     pub instance: Option<String>,
 }
@@ -141,8 +142,8 @@ pub(crate) struct Thread {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub facts: Vec<Fact>,
     /// Of the crashed thread only.
-    #[serde(default, skip_serializing_if = "SortedMap::is_empty")]
-    pub registers: SortedMap<String, Address>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub registers: BTreeMap<String, Address>,
     /// Innermost first.
     pub frames: Vec<Frame>,
 }
@@ -260,7 +261,7 @@ pub(crate) struct Module {
 #[serde(default)]
 pub(crate) struct MemoryFacts {
     /// By kind: `anonymous`, `file`, `shared`, `swap`.
-    pub resident: SortedMap<String, u64>,
+    pub resident: BTreeMap<String, u64>,
     /// The limit that was hit, or the nearest one.
     pub limit: Option<MemoryLimit>,
     /// The size of the allocation that failed.

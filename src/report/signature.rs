@@ -3,9 +3,10 @@
 //! Lines are left out, so that an edit elsewhere in the file keeps the signature. So are system
 //! libraries, whose function names depend on the CPU and on which debug files are installed.
 
+use std::collections::BTreeMap;
+
 use super::roles::SystemModules;
 use super::{Frame, Kind, Language, Report};
-use crate::sorted::SortedMap;
 
 const NAMED_FRAMES: usize = 4;
 /// Without names the panic machinery cannot be told from the user's code, so more must be read.
@@ -58,9 +59,9 @@ fn keys(kind: Kind, frames: &[Frame], system: &SystemModules) -> Vec<String> {
 
 /// The functions that fill the stack, in an order that does not depend on where it ran out.
 fn cycle(frames: &[&Frame]) -> Option<Vec<String>> {
-    let mut calls = SortedMap::<String, u64>::default();
+    let mut calls = BTreeMap::<String, u64>::new();
     for frame in frames {
-        let count = calls.get_or_insert_with(key(frame), Default::default);
+        let count = calls.entry(key(frame)).or_default();
         *count = count.saturating_add(frame.repeat);
     }
     let most = calls.values().copied().max().filter(|&most| most >= FEWEST_ROUNDS)?;

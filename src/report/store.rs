@@ -9,8 +9,6 @@ use std::iter::repeat;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::sorted::sort_by;
-
 pub(crate) const DUMP: &str = "crash.dmp";
 pub(crate) const SUMMARY: &str = "summary.txt";
 pub(crate) const JSON: &str = "report.json";
@@ -55,7 +53,7 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
         return;
     }
 
-    sort_by(&mut reports, Ord::cmp);
+    reports.sort_unstable();
     // The latest stays too, or two processes that crash together could delete each other's.
     reports.pop();
     let (mut seen, mut repeats, mut firsts) = (Vec::new(), Vec::new(), Vec::new());

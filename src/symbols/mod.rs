@@ -19,7 +19,7 @@ mod standalone;
 mod table;
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -39,7 +39,6 @@ pub(crate) use {
 };
 
 use crate::process::{Address, Module};
-use crate::sorted::SortedMap;
 
 /// One function at an address. Inlining makes several.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -71,7 +70,7 @@ pub(crate) struct Symbolizer {
     search: Rc<Search>,
     deadline: Option<Instant>,
     without_file: Option<NameOf>,
-    modules: RefCell<SortedMap<(Address, PathBuf), Rc<Known>>>,
+    modules: RefCell<BTreeMap<(Address, PathBuf), Rc<Known>>>,
 }
 
 /// A module that has been asked about. Threads share most of their frames, so answers are kept.
@@ -179,7 +178,7 @@ impl Symbolizer {
             })
         };
         let key = (module.base, module.path.clone());
-        self.modules.borrow_mut().get_or_insert_with(key, new).clone()
+        self.modules.borrow_mut().entry(key).or_insert_with(new).clone()
     }
 }
 

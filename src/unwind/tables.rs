@@ -12,7 +12,6 @@ use super::mach_o::{Compact, Found};
 use super::ordinary::Framehop;
 use super::row::{Row, Scratch};
 use crate::process::{Address, Arch, Memory, Module, READS_MACH_O};
-use crate::sorted::sort_by;
 use crate::symbols::Symbolizer;
 
 pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
@@ -190,6 +189,6 @@ fn starts<'s, T: UnwindSection<Slice<'s>>>(table: &T, bases: &BaseAddresses) -> 
             starts.push((entry.initial_address(), entry.offset()));
         }
     }
-    sort_by(&mut starts, Ord::cmp);
+    starts.sort_unstable();
     starts
 }

@@ -1,11 +1,12 @@
 //! From an address in loaded Erlang code to its function, file and line, by the VM's own tables.
 
+use std::collections::BTreeMap;
+
 use super::globals::{self, Globals};
 use super::terms::{self, Terms};
 use super::words;
 use crate::process::{Address, Memory};
 use crate::report::{Frame, Language};
-use crate::sorted::SortedMap;
 
 /// `ErtsCodeInfo`, which starts each function and ends with its name (`code_ix.h`, OTP 25 to 29).
 const FUNCTION_HEADER_SIZE: u64 = 40;
@@ -21,7 +22,7 @@ pub(super) struct Code<'a> {
     terms: &'a Terms<'a>,
     /// Starts and ends in turn, sorted. The VM keeps three generations of this list.
     generations: Vec<Vec<u64>>,
-    modules: SortedMap<u64, Option<LoadedModule>>,
+    modules: BTreeMap<u64, Option<LoadedModule>>,
 }
 
 struct LoadedModule {
@@ -37,7 +38,7 @@ impl<'a> Code<'a> {
             globals::is_code_ranges(&list)
                 .then(|| words::read_up_to(terms.memory, Address(list[0]), list[1] as usize * 2))
         });
-        Self { terms, generations: generations.collect(), modules: SortedMap::default() }
+        Self { terms, generations: generations.collect(), modules: BTreeMap::new() }
     }
 
     /// The call that returns to `address`.
@@ -64,7 +65,7 @@ impl<'a> Code<'a> {
                 continue;
             }
             let read = || LoadedModule::read(self.terms.memory, Address(start), end);
-            let module = self.modules.get_or_insert_with(start, read).as_ref();
+            let module = self.modules.entry(start).or_insert_with(read).as_ref();
             let frame = module.and_then(|module| module.frame(self.terms, pc, &accept));
             if frame.is_some() && answer.is_some() && frame != answer {
                 return None;

@@ -3,7 +3,6 @@
 use super::emulator::Emulator;
 use super::words;
 use crate::process::{Address, Memory};
-use crate::sorted::sort_by;
 
 /// Far more than the emulator has (under 400 KiB).
 const MOST_VARIABLES: u64 = 8 << 20;
@@ -51,7 +50,7 @@ impl Globals {
             }
             found.id_tables.extend(id_table(window));
         }
-        sort_by(&mut found.code_ranges, Ord::cmp);
+        found.code_ranges.sort_unstable();
         found.code_ranges.dedup();
         found
     }

@@ -14,6 +14,7 @@ mod objects;
 mod runtime;
 mod weave;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -27,7 +28,6 @@ use self::weave::{Woven, weave};
 use super::Scene;
 use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
-use crate::sorted::SortedMap;
 use crate::symbols::Symbolizer;
 
 /// The function that prints `INTERNAL PANIC` and calls `exit(1)`.
@@ -94,7 +94,7 @@ pub(super) struct Findings {
     interpreter: Option<Range<Address>>,
     file: Option<String>,
     death: Option<Death>,
-    threads: SortedMap<u64, ThreadFindings>,
+    threads: BTreeMap<u64, ThreadFindings>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,9 +1,10 @@
 //! The sections that list what was recorded.
 
+use std::collections::BTreeMap;
+
 use super::{Page, Style};
 use crate::process::Arch;
 use crate::report::{Fact, Report, Rung, Thread, fact_value, frame_place, lead_index, source};
-use crate::sorted::SortedMap;
 
 const REGISTERS_A_LINE: usize = 4;
 
@@ -37,7 +38,7 @@ pub(super) fn known(page: &mut Page, rows: &[(&str, Option<String>)]) {
 
 pub(super) fn registers(page: &mut Page, thread: &Thread) {
     page.section("Registers", "");
-    let arch = if thread.registers.get("rip").is_some() { Arch::X86_64 } else { Arch::Aarch64 };
+    let arch = if thread.registers.contains_key("rip") { Arch::X86_64 } else { Arch::Aarch64 };
     let names = arch.register_names().iter();
     let values = names.filter_map(|&name| Some((name, thread.registers.get(name)?.0)));
     for (index, (name, value)) in values.enumerate() {
@@ -98,7 +99,7 @@ pub(super) fn process(page: &mut Page, report: &Report) {
     }
 }
 
-fn map(page: &mut Page, topic: &'static str, entries: &SortedMap<String, String>) {
+fn map(page: &mut Page, topic: &'static str, entries: &BTreeMap<String, String>) {
     page.section(topic, "");
     page.table(
         &entries.iter().map(|(name, value)| (name.clone(), value.clone())).collect::<Vec<_>>(),

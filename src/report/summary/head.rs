@@ -5,7 +5,6 @@ use super::{Page, Style, memory, stack, threads};
 use crate::report::{
     Frame, Kind, Language, Report, clock, counted, fact_value, frame_name, lead_index, shortened,
 };
-use crate::sorted::sort_by;
 
 const LINES: usize = 10;
 const LONGEST_CAUSE: usize = 400;
@@ -135,7 +134,7 @@ fn irregular_recursion(frames: &[Frame]) -> Option<String> {
         return None;
     }
     let mut names: Vec<_> = calls.iter().map(|frame| shortened(&frame_name(frame), 60)).collect();
-    sort_by(&mut names, Ord::cmp);
+    names.sort_unstable();
     let frequent = names.chunk_by(PartialEq::eq).filter(|same| same.len() * 50 > calls.len());
     let frequent: Vec<_> = frequent.map(|same| same[0].as_str()).collect();
     (!frequent.is_empty()).then(|| shortened(&frequent.join(", "), 240))

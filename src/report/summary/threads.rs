@@ -1,10 +1,10 @@
 //! The threads that did not crash, grouped by identical stack.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::{Options, Page, Style, stack};
 use crate::report::{Report, Thread, counted, fact_value};
-use crate::sorted::SortedMap;
 
 const MOST_GROUPS: usize = 40;
 const MOST_NAMED_IN_GROUP: usize = 6;
@@ -41,7 +41,7 @@ pub(super) fn others(page: &mut Page, report: &Report, options: Options) {
 
 /// Groups that run the user's code come first.
 fn grouped<'a>(threads: &[&'a Thread]) -> Vec<Vec<&'a Thread>> {
-    let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), SortedMap::default());
+    let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), BTreeMap::new());
     for &thread in threads {
         let mut key = String::new();
         for frame in &thread.frames {
@@ -49,7 +49,7 @@ fn grouped<'a>(threads: &[&'a Thread]) -> Vec<Vec<&'a Thread>> {
             let name = crate::report::frame_name(frame);
             writeln!(key, "{name} {line} {address} {} {}", frame.repeat, frame.guess).ok();
         }
-        let index = *indexes.get_or_insert_with(key, || groups.len());
+        let index = *indexes.entry(key).or_insert_with(|| groups.len());
         groups.resize_with(groups.len().max(index + 1), Vec::new);
         groups[index].push(thread);
     }

@@ -16,7 +16,6 @@ use crate::handler::notes::read_value;
 use crate::handler::{modules, os, signals};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
 use crate::report::Rung;
-use crate::sorted::sort_by_key;
 
 pub(crate) struct Target {
     memory: Cached,
@@ -75,7 +74,7 @@ impl Target {
                     .collect()
             }
         };
-        sort_by_key(&mut target.modules, |module| module.base);
+        target.modules.sort_by_key(|module| module.base);
         Some(target)
     }
 

@@ -3,6 +3,7 @@
 //! `PTRACE_SEIZE` and `PTRACE_INTERRUPT` stop a thread without a signal, so the process's parent sees
 //! nothing. If the reporter dies, the kernel lets them all go.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -17,7 +18,6 @@ use super::proc_files::{status_field, thread_name};
 use crate::handler::incident::Incident;
 use crate::handler::os::{self, syscall};
 use crate::process::{Address, Registers, Thread};
-use crate::sorted::SortedMap;
 
 #[cfg_attr(target_arch = "x86_64", path = "traced_x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "traced_aarch64.rs")]
@@ -72,10 +72,10 @@ impl Stopped {
         mut refusal: Option<String>,
     ) -> Self {
         let mut stopped = Self { threads: Vec::new(), missing: Vec::new(), held: Vec::new() };
-        let (mut threads, mut ended) = (SortedMap::default(), Vec::new());
+        let (mut threads, mut ended) = (BTreeMap::new(), Vec::new());
         for _ in 0..MOST_ROUNDS {
             let mut new = tasks.map(Tasks::list).unwrap_or_default();
-            new.retain(|(id, _)| threads.get(id).is_none());
+            new.retain(|(id, _)| !threads.contains_key(id));
             if new.is_empty() {
                 break;
             }
@@ -120,7 +120,7 @@ impl Stopped {
     }
 
     /// Waits for `count` threads to stop, and reads their registers.
-    fn collect(&mut self, mut count: usize, threads: &mut SortedMap<u64, Thread>) {
+    fn collect(&mut self, mut count: usize, threads: &mut BTreeMap<u64, Thread>) {
         let mut give_up = Instant::now() + PATIENCE;
         while count > 0 {
             let (id, signal) = match waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG))

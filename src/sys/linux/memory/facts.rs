@@ -1,5 +1,6 @@
 //! The memory section of a report, as `/proc` gives it.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::limits::{Limits, Reading};
@@ -7,7 +8,6 @@ use super::own::resident;
 use super::text::{Buffer, FixedPath, field, number, sum};
 use crate::process::{Address, Mapping};
 use crate::report::{LargeMapping, MemoryFacts, MemoryLimit};
-use crate::sorted::SortedMap;
 
 const LARGEST_MAPPINGS: usize = 8;
 /// Weighing mappings walks the page tables, at about 10 ms for each resident GiB.
@@ -36,7 +36,7 @@ impl Subject {
     pub fn describe(&self, mappings: &[Mapping], weigh: bool, facts: &mut MemoryFacts) {
         facts.resident.extend(resident(&self.status).map(|(kind, bytes)| (kind.to_owned(), bytes)));
         let weigh = weigh && sum(&self.status, &["VmRSS"]) <= HEAVIEST_TO_WEIGH;
-        let weights = if weigh { self.weights() } else { SortedMap::default() };
+        let weights = if weigh { self.weights() } else { BTreeMap::new() };
         let rank = |large: &LargeMapping| (large.resident, large.size);
         let largest = &mut facts.largest_mappings;
         for mapping in mappings.iter().filter(|mapping| mapping.readable) {
@@ -54,8 +54,8 @@ impl Subject {
     }
 
     /// The resident size of each mapping, by its start.
-    fn weights(&self) -> SortedMap<Address, u64> {
-        let (mut weights, mut start) = (SortedMap::default(), None);
+    fn weights(&self) -> BTreeMap<Address, u64> {
+        let (mut weights, mut start) = (BTreeMap::new(), None);
         self.process.with("/smaps").find_line(|line| {
             match field(line, "Rss") {
                 Some(bytes) => weights.extend(start.take().zip(Some(bytes))),
