@@ -7,7 +7,7 @@ use crate::handler::notes::NotesAt;
 use crate::handler::privacy;
 use crate::handler::time::Utc;
 use crate::process::{self, Address, Memory};
-use crate::report::{self, Breadcrumb, FORMAT, ProcessFacts, Report, Rung, Signal};
+use crate::report::{self, Breadcrumb, FORMAT, Missing, ProcessFacts, Report, Rung, Signal};
 use crate::sys::Target;
 use crate::unwind::Stack;
 
@@ -33,19 +33,18 @@ pub(super) fn of_threads(
             ..report::Thread::default()
         });
         match &stack.cut_short {
-            Some(reason) if crashed => {
-                report.missing.push(format!("the outer frames of the crashed thread: {reason}"))
-            }
+            Some(reason) if crashed => report
+                .missing
+                .push(Missing::OuterFrames { other_threads: None, why: reason.clone() }),
             Some(reason) => *others_cut_short.entry(reason).or_default() += 1,
             None => {}
         }
     }
     let others = others_cut_short.into_iter().take(3);
-    report.missing.extend(
-        others.map(|(reason, count)| {
-            format!("the outer frames of other threads ({count}): {reason}")
-        }),
-    );
+    report.missing.extend(others.map(|(reason, count)| Missing::OuterFrames {
+        other_threads: Some(count),
+        why: reason.to_owned(),
+    }));
     let marked = report.threads.iter().position(|thread| thread.crashed).unwrap_or(0);
     report.threads[..=marked].rotate_right(1);
     report

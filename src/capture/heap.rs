@@ -6,7 +6,7 @@ use std::mem::offset_of;
 
 use crate::hooks::allocator::table::{DEPTH, FAILURES, Failure, Profile, SAMPLES, Sample, VERSION};
 use crate::process::{Address, Memory};
-use crate::report::{Frame, HeapStack, Report};
+use crate::report::{Frame, HeapStack, Missing, Report};
 
 /// A report keeps this many of the largest stacks whole...
 const WHOLE_STACKS: usize = 64;
@@ -24,11 +24,12 @@ pub(super) fn read(
 ) {
     let crashed = facts.crashed_thread().map(|thread| thread.id);
     let mut stacks = Stacks::default();
+    let mut missing = |text| facts.missing.push(Missing::HeapProfile { text });
     for profile in profiles {
         let field = |offset: usize| memory.read_u64(profile + offset as u64);
         if field(offset_of!(Profile, version)) != Some(VERSION) {
             let cause = "it was overwritten, or is from another version of lastgasp";
-            facts.missing.push(format!("the heap profile at {profile}: {cause}"));
+            missing(format!("the heap profile at {profile}: {cause}"));
             continue;
         }
         let used = field(offset_of!(Profile, used)).unwrap_or(0).min(SAMPLES as u64);
@@ -37,14 +38,10 @@ pub(super) fn read(
         let damaged =
             addresses.filter(|&at| read_sample(memory, at, &mut stacks).is_none()).count();
         if damaged > 0 {
-            facts
-                .missing
-                .push(format!("{damaged} samples of the heap profile: they were overwritten"));
+            missing(format!("{damaged} samples of the heap profile: they were overwritten"));
         }
         if let Some(dropped @ 1..) = field(offset_of!(Profile, dropped)) {
-            facts
-                .missing
-                .push(format!("{dropped} samples of the heap profile: its table was full"));
+            missing(format!("{dropped} samples of the heap profile: its table was full"));
         }
         if let Some(size) = crashed.and_then(|thread| failed_size(memory, profile, thread)) {
             facts.memory.failed_allocation = Some(size);
@@ -203,12 +200,12 @@ mod tests {
     fn an_overwritten_table_is_named_and_not_believed() {
         let mut random = Random(4);
         let mut bytes: Vec<u8> = (0..20_000).flat_map(|_| random.word().to_le_bytes()).collect();
-        assert!(read_table(bytes.clone()).missing[0].contains("overwritten"));
+        assert!(read_table(bytes.clone()).missing[0].to_string().contains("overwritten"));
 
         bytes[..8].copy_from_slice(&VERSION.to_le_bytes());
         let facts = read_table(bytes);
         assert_eq!(facts.memory.heap, []);
-        assert!(facts.missing[0].starts_with("8192 samples"), "{:?}", facts.missing);
+        assert!(facts.missing[0].to_string().starts_with("8192 samples"), "{:?}", facts.missing);
     }
 
     #[test]

@@ -26,7 +26,7 @@ use crate::handler::text::Text;
 use crate::hosts::{Inspectors, Scene};
 use crate::process::{Isolation, Process};
 use crate::report::store::{self, DUMP, JSON, SUMMARY};
-use crate::report::{self, Kind, Report, Rung};
+use crate::report::{self, Kind, Missing, Report, Rung};
 use crate::symbols::{Detail, Symbolizer};
 use crate::sys::reporter::{announce, isolate};
 use crate::sys::{Stopped, Target};
@@ -84,7 +84,7 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
         };
         redact::paths(&mut report, &secrets);
         if detail == Detail::Names {
-            report.missing.push(NO_LINES.into());
+            report.missing.push(Missing::Lines);
         }
         let dir = publish(&mut report, &mut evidence, &dump, &incident, plan);
         written = Some((report, dir));
@@ -103,8 +103,6 @@ pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung)
         );
     }
 }
-
-const NO_LINES: &str = "files, lines and inlined calls: the reporter did not finish reading debug info; `lastgasp show` adds them";
 
 struct Reporter<'a> {
     target: &'a Target,
@@ -170,13 +168,16 @@ impl Reporter<'_> {
         cause::restore_unwound_frames(&mut stacks[0], incident, memory);
 
         let mut facts = facts::of_threads(&stopped.threads, &stacks, incident);
-        facts.missing.extend(stopped.missing.iter().chain(&target.missing).cloned());
+        facts
+            .missing
+            .extend(stopped.missing.iter().cloned().map(|text| Missing::OtherThreads { text }));
+        facts.missing.extend(target.missing.iter().map(Missing::from));
         facts::add_notes(&mut facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
         heap::read(memory, copies.filter_map(NotesAt::heap_profile), &mut facts);
         // A program may get over a failed allocation, and die of something else.
         facts.memory.failed_allocation.take_if(|_| failure != Some(self::memory::RUST_FAILURE));
-        facts.missing.extend(missing);
+        facts.missing.extend(missing.into_iter().map(Missing::from));
         let stacks = stopped.threads.iter().map(|thread| thread.id).zip(stacks).collect();
         (Evidence { facts, stacks, findings }, dump, stopped)
     }
@@ -204,6 +205,7 @@ fn publish(
         let news: Vec<_> = left_out
             .into_iter()
             .chain(passed_over)
+            .map(Missing::from)
             .filter(|gap| !report.missing.contains(gap))
             .collect();
         if news.is_empty() {

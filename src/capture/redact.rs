@@ -6,7 +6,7 @@ use std::mem;
 use crate::analysis::Evidence;
 use crate::handler::incident::Plan;
 use crate::handler::privacy::{Content, Secrets, WITHHELD};
-use crate::report::Report;
+use crate::report::{Missing, Report};
 use crate::sys::Target;
 
 /// The hosts' facts that name code or a build. Any fact not listed is treated as a message.
@@ -69,7 +69,7 @@ pub(super) fn paths(report: &mut Report, secrets: &Secrets) {
         .chain([&mut process.executable])
         .flatten()
         .chain(modules.iter_mut().flat_map(|module| [&mut module.name, &mut module.path]))
-        .chain(missing)
+        .chain(missing.iter_mut().flat_map(Missing::texts_mut))
         .for_each(|path| text(path, Content::Path, secrets));
 }
 

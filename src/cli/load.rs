@@ -46,7 +46,7 @@ fn finished(mut report: Report) -> Loaded {
     let was_raw = report.written_by == Rung::Handler;
     if was_raw {
         report.written_by = Rung::Dump;
-        report.missing.push(format!("a full report: {RAW_RECORD}"));
+        report.missing.push(format!("a full report: {RAW_RECORD}").into());
     }
     Loaded { report, was_raw }
 }

@@ -1,6 +1,8 @@
 //! The report: its model, its text and JSON, and the directory on disk.
 
+mod abort;
 mod display;
+mod missing;
 mod model;
 mod roles;
 #[cfg(test)]
@@ -13,6 +15,7 @@ pub(crate) mod summary;
 use std::path::Path;
 
 pub(crate) use display::*;
+pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
 pub(crate) use roles::is_standard;
 

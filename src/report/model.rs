@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Missing;
 use crate::process::Address;
 
 /// The value of [`Report::format`] that this version writes, and the highest it reads.
@@ -43,7 +44,8 @@ pub(crate) struct Report {
     #[serde(default)]
     pub versions: BTreeMap<String, String>,
     /// Each thing that could not be collected, and why.
-    pub missing: Vec<String>,
+    #[serde(flatten, with = "super::missing")]
+    pub missing: Vec<Missing>,
 }
 
 impl Report {
@@ -125,7 +127,7 @@ pub(crate) struct Signal {
 pub(crate) struct ProcessFacts {
     pub id: u32,
     pub executable: Option<String>,
-    /// Secrets are replaced unless the user opted in.
+    /// Empty unless the user opted in.
     pub command_line: Vec<String>,
     /// The allow-list only, unless the user opted in.
     pub environment: BTreeMap<String, String>,

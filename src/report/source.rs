@@ -30,7 +30,9 @@ pub(super) fn fill(report: &mut Report) {
         && modified(&module.path).is_some_and(|built| modified(file) > Some(built))
     {
         let name = &module.name;
-        report.missing.push(format!("the source as it was compiled: {file} is newer than {name}"));
+        report
+            .missing
+            .push(format!("the source as it was compiled: {file} is newer than {name}").into());
     }
 }
 

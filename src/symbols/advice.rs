@@ -1,11 +1,10 @@
 //! Says why names or lines are missing, and how to get them: one line for each cause.
-//!
-//! `cli/dump/merge.rs` knows these lines in stored reports by their wording.
 
 use std::path::Path;
 
 use super::image::Image;
 use super::lookup::Lookup;
+use crate::report::{Missing, SymbolGap};
 
 /// Libraries below these belong to the operating system, and nobody expects lines from them.
 const SYSTEM_DIRS: [&str; 9] = [
@@ -25,22 +24,22 @@ const MAX_NAMED: usize = 6;
 /// What is missing, and its cause and cure. Modules with the same two share a line.
 type Gap = (&'static str, String);
 
-pub(super) fn missing<'a>(lookups: impl Iterator<Item = &'a Lookup>) -> Vec<String> {
-    let mut groups: Vec<(Gap, Vec<String>)> = Vec::new();
+pub(super) fn missing<'a>(lookups: impl Iterator<Item = &'a Lookup>) -> Vec<Missing> {
+    let mut groups: Vec<SymbolGap> = Vec::new();
     for lookup in lookups {
-        let Some(gap) = obstacle(lookup).or_else(|| absence(lookup)) else { continue };
+        let gap = obstacle(lookup).map(|gap| (gap, false)).or_else(|| absence(lookup));
+        let Some(((what, why), refused_file)) = gap else { continue };
         let name = lookup.files.module.name();
-        match groups.iter_mut().find(|(known, _)| *known == gap) {
-            Some((_, names)) => names.push(name),
-            None => groups.push((gap, vec![name])),
+        match groups.iter_mut().find(|group| group.what == what && group.why == why) {
+            Some(group) if group.modules.len() == MAX_NAMED => group.more_modules += 1,
+            Some(group) => group.modules.push(name),
+            None => {
+                let (what, modules) = (what.into(), vec![name]);
+                groups.push(SymbolGap { what, modules, more_modules: 0, why, refused_file });
+            }
         }
     }
-    let lines = groups.into_iter().map(|((what, why), mut names)| {
-        let others = names.drain(names.len().min(MAX_NAMED)..).count();
-        names.extend((others > 0).then(|| format!("{others} more")));
-        format!("{what} in {}: {why}", names.join(", "))
-    });
-    lines.collect()
+    groups.into_iter().map(Missing::Symbols).collect()
 }
 
 /// Why debug info that was found gave less than it holds.
@@ -64,15 +63,18 @@ pub(super) fn obstacle(lookup: &Lookup) -> Option<Gap> {
 
 /// The last file that was turned down, or else the server that failed.
 pub(super) fn refusal(lookup: &Lookup, is_system: bool) -> Option<String> {
+    refused_file(lookup, is_system).or_else(|| lookup.files.download_error.get().cloned())
+}
+
+fn refused_file(lookup: &Lookup, is_system: bool) -> Option<String> {
     let (files, refused) = (&lookup.files, lookup.files.refused.borrow());
     // On another machine every system library differs, which is not worth a line each.
     let last = refused.iter().rfind(|(path, _)| !is_system || *path != files.module.path);
-    let last = last.map(|(path, why)| format!("{} was not used, because {why}", path.display()));
-    last.or_else(|| files.download_error.get().cloned())
+    last.map(|(path, why)| format!("{} was not used, because {why}", path.display()))
 }
 
-/// Why a module has no debug info.
-fn absence(lookup: &Lookup) -> Option<Gap> {
+/// Why a module has no debug info, and whether that is because a file was turned down.
+fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
     let (files, shortfall) = (&lookup.files, lookup.shortfall.borrow());
     if !shortfall.names && !shortfall.lines {
         return None;
@@ -109,7 +111,7 @@ fn absence(lookup: &Lookup) -> Option<Gap> {
         };
         format!("no debug info; {fix}, or pass its debug file to `lastgasp show --symbols`")
     };
-    Some((what, why))
+    Some(((what, why), refused_file(lookup, is_system).is_some()))
 }
 
 fn is_vdso(path: &Path) -> bool {

@@ -39,6 +39,7 @@ pub(crate) use {
 };
 
 use crate::process::{Address, Module};
+use crate::report::{Missing, SymbolGap};
 
 /// One function at an address. Inlining makes several.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -157,13 +158,21 @@ impl Symbolizer {
     }
 
     /// Why modules that were asked about gave no names or no lines, each with how to get more.
-    pub fn missing(&self) -> Vec<String> {
+    pub fn missing(&self) -> Vec<Missing> {
         let modules = self.modules.borrow();
         let sound = modules.values().filter(|known| known.unfinished.get().is_none());
         let abandoned = modules.values().filter_map(|known| {
             let what = if known.unfinished.get()? == Detail::Names { "names" } else { "lines" };
-            let module = known.lookup.files.module.name();
-            Some(format!("{what} in {module}: reading its symbols failed or took too long"))
+            let (modules, why) = (
+                vec![known.lookup.files.module.name()],
+                "reading its symbols failed or took too long".into(),
+            );
+            Some(Missing::Symbols(SymbolGap {
+                what: what.into(),
+                modules,
+                why,
+                ..SymbolGap::default()
+            }))
         });
         advice::missing(sound.map(|known| &known.lookup)).into_iter().chain(abandoned).collect()
     }
@@ -225,7 +234,10 @@ mod tests {
             let symbol = symbols.resolve(&module, address, Detail::Lines).pop().unwrap();
             assert_eq!(symbol.function.unwrap(), "lastgasp::symbols::tests::own_module");
             assert_eq!(symbol.line.is_some(), has_lines);
-            assert_eq!(symbols.missing().concat().contains("`lastgasp show` adds"), !has_lines);
+            assert_eq!(
+                format!("{:?}", symbols.missing()).contains("`lastgasp show` adds"),
+                !has_lines
+            );
         }
     }
 
@@ -234,6 +246,10 @@ mod tests {
         let (module, address) = own_module(own_module as *const ());
         let (module, symbols) = (Module { mapped_file: None, ..module }, Symbolizer::default());
         assert_eq!(symbols.resolve(&module, address, Detail::Lines), []);
-        assert!(symbols.missing()[0].contains("no build id"), "{:?}", symbols.missing());
+        assert!(
+            symbols.missing()[0].to_string().contains("no build id"),
+            "{:?}",
+            symbols.missing()
+        );
     }
 }

@@ -8,6 +8,7 @@ use super::lookup::{Located, Lookup};
 use super::search::{self, Download};
 use super::{Detail, Symbolizer, advice};
 use crate::process::Module;
+use crate::report::Missing;
 
 /// An executable, library or debug file, with the debug files that belong to it.
 pub(crate) struct Standalone(pub(super) Lookup);
@@ -66,7 +67,7 @@ impl Standalone {
     }
 
     /// As [`Symbolizer::missing`].
-    pub fn missing(&self) -> Vec<String> {
+    pub fn missing(&self) -> Vec<Missing> {
         advice::missing([&self.0].into_iter())
     }
 }

@@ -9,7 +9,7 @@ use std::{env, fs, process, thread};
 use super::Finding;
 use crate::cli::{Failure, load};
 use crate::config::{self, Settings, places::places};
-use crate::report::{Bytes, MemoryLimit, Report, Rung};
+use crate::report::{Bytes, MemoryLimit, Missing, Report, Rung};
 use crate::sys::memory::facts::Subject;
 use crate::{Config, hooks};
 
@@ -118,13 +118,18 @@ fn reporter(trial: &Report) -> Finding {
 }
 
 fn ptrace(trial: &Report) -> Finding {
-    let Some(reason) = trial.missing.iter().find(|entry| entry.contains("other threads")) else {
+    let Some(reason) = trial.missing.iter().find(|it| matches!(it, Missing::OtherThreads { .. }))
+    else {
         return Finding::good("ptrace", "allowed, so every thread will have its stack");
     };
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let tracer = status.lines().find_map(|line| line.strip_prefix("TracerPid:"));
     let fix: &[&str] = match scope.trim() {
-        _ if reason.contains("is attached") => &["Run it without the debugger or tracer."],
-        _ if reason.contains("/proc") => &["Mount /proc."],
+        _ if tracer.is_some_and(|pid| pid.trim() != "0") => {
+            &["Run it without the debugger or tracer."]
+        }
+        _ if status.is_empty() => &["Mount /proc."],
         "2" => &["Run `sysctl kernel.yama.ptrace_scope=1`."],
         "3" => &["Set kernel.yama.ptrace_scope=1 in /etc/sysctl.d, and restart the machine."],
         _ => &["Allow ptrace in the seccomp profile. In systemd: SystemCallFilter=@debug"],

@@ -46,9 +46,9 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
     }
     let blank = dump.threads.iter().filter(|thread| thread.registers.is_none()).count();
     if blank > 0 {
-        report
-            .missing
-            .push(format!("the stacks of {blank} threads: the minidump lacks their registers"));
+        report.missing.push(
+            format!("the stacks of {blank} threads: the minidump lacks their registers").into(),
+        );
     }
     if let Some(exception) = exception {
         explain(&mut report, dump, &exception);

@@ -1,25 +1,21 @@
-//! The best of two reports of one crash: the one written then, and one made from the files here.
+//! Merges two reports of one crash: the stored one, and a fresh one made from the files on this machine.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::process::Address;
-use crate::report::{self, Frame, Language, Report, Thread};
+use crate::report::{self, Frame, Language, Missing, Report, Thread};
 
-/// How `Symbolizer::missing` begins its entries, which go on ` in MODULE, MODULE: WHY`.
-const SYMBOL_GAPS: [&str; 4] = ["names and lines", "lines", "some lines", "inlined calls"];
-/// How the reporter ends an entry about what it had no time for.
-const LEFT_TO_SHOW: &str = "`lastgasp show` adds them";
-
-/// `walked` are the threads whose stacks in `fresh` go further.
+/// `longer_stacks` are the threads whose stacks in `fresh` go further.
 pub(super) fn reports(
     stored: Report,
     fresh: Report,
-    walked: &BTreeSet<u64>,
-    asked: bool,
+    longer_stacks: &BTreeSet<u64>,
+    has_symbol_dirs: bool,
 ) -> Report {
-    let (then, now) = (Names::of(&stored), Names::of(&fresh));
-    let gains = |frames: &[Frame]| calls(frames).any(|call| now.better_than(call).is_some());
-    let loses = |frames: &[Frame]| !calls(frames).all(|call| now.is_as_good_as(call));
+    let (stored_names, fresh_names) = (Names::of(&stored), Names::of(&fresh));
+    let gains =
+        |frames: &[Frame]| calls(frames).any(|call| fresh_names.better_than(call).is_some());
+    let loses = |frames: &[Frame]| !calls(frames).all(|call| fresh_names.is_as_good_as(call));
     let fresh_threads: BTreeMap<_, _> =
         fresh.threads.iter().map(|thread| (thread.id, thread)).collect();
     let mut merged = stored.clone();
@@ -27,25 +23,34 @@ pub(super) fn reports(
         // Hosts recognise frames by name, so without some names they may find fewer of their own.
         let keeps_host = |new: &&&Thread| host_frames(new) >= host_frames(thread);
         match fresh_threads.get(&thread.id).filter(keeps_host) {
-            Some(new) if walked.contains(&new.id) => thread.frames = then.improve(&new.frames),
+            Some(new) if longer_stacks.contains(&new.id) => {
+                thread.frames = stored_names.improve(&new.frames)
+            }
             Some(new) if gains(&thread.frames) && !loses(&thread.frames) => {
                 (thread.frames, thread.facts) = (new.frames.clone(), new.facts.clone());
                 if thread.crashed && fresh.kind != stored.kind {
                     (merged.kind, merged.message) = (fresh.kind, fresh.message.clone());
                 }
             }
-            _ => thread.frames = now.improve(&thread.frames),
+            _ => thread.frames = fresh_names.improve(&thread.frames),
         }
     }
     for stack in &mut merged.memory.heap {
-        stack.frames = now.improve(&stack.frames);
+        stack.frames = fresh_names.improve(&stack.frames);
     }
     restore_source(&mut merged, &stored);
 
-    let is_done =
-        |entry: &str| entry.ends_with(LEFT_TO_SHOW) && every_frame_list(&stored).any(gains);
-    merged.missing.retain(|entry| symbol_gap(entry).is_none() && !is_done(entry));
-    merged.missing.extend(symbol_gaps(&merged, (&stored, &then), (&fresh, &now), asked));
+    merged.missing.retain(|entry| match entry {
+        Missing::Symbols(_) => false,
+        Missing::Lines => !every_frame_list(&stored).any(gains),
+        _ => true,
+    });
+    merged.missing.extend(symbol_gaps(
+        &merged,
+        (&stored, &stored_names),
+        (&fresh, &fresh_names),
+        has_symbol_dirs,
+    ));
     report::finish(&mut merged);
     // `list` and the pruning of old reports know the report by this.
     merged.signature = stored.signature;
@@ -140,35 +145,36 @@ impl<'a> Names<'a> {
     }
 }
 
-/// What is missing, in which modules, and why.
-fn symbol_gap(entry: &str) -> Option<(&str, &str, &str)> {
-    let (what, rest) = entry.split_once(" in ").filter(|(what, _)| SYMBOL_GAPS.contains(what))?;
-    rest.split_once(": ").map(|(modules, why)| (what, modules, why))
-}
-
-/// For each module, the word of whichever report knew it better. Gaps that were filled are dropped.
+/// For each module, keeps the note from the report that had more symbols. Gaps that were filled are dropped.
 fn symbol_gaps(
     merged: &Report,
-    (stored, then): (&Report, &Names<'_>),
-    (fresh, now): (&Report, &Names<'_>),
-    asked: bool,
-) -> Vec<String> {
-    let (then, now) = (then.detail_by_module(), now.detail_by_module());
+    (stored, stored_names): (&Report, &Names<'_>),
+    (fresh, fresh_names): (&Report, &Names<'_>),
+    has_symbol_dirs: bool,
+) -> Vec<Missing> {
+    let (stored_names, fresh_names) =
+        (stored_names.detail_by_module(), fresh_names.detail_by_module());
     let without_line = every_frame_list(merged).flatten().filter(|frame| frame.line.is_none());
     let lacking: BTreeSet<_> = without_line.filter_map(|frame| frame.module.as_deref()).collect();
     let is_newer = |module: &str| {
-        now.get(module) > then.get(module) || (asked && now.get(module) == then.get(module))
+        fresh_names.get(module) > stored_names.get(module)
+            || (has_symbol_dirs && fresh_names.get(module) == stored_names.get(module))
     };
     let mut gaps = Vec::new();
     for (report, is_fresh) in [(stored, false), (fresh, true)] {
-        for (what, modules, why) in report.missing.iter().filter_map(|entry| symbol_gap(entry)) {
-            let refusal = is_fresh && asked && why.contains(" was not used, because ");
-            let modules = modules.split(", ").filter(|&module| match is_newer(module) {
-                true => is_fresh,
-                false => !is_fresh || (refusal && lacking.contains(module)),
+        for entry in &report.missing {
+            let Missing::Symbols(mut gap) = entry.clone() else { continue };
+            // The user must hear why a file that they gave was not used.
+            let is_refusal = is_fresh && has_symbol_dirs && gap.refused_file;
+            gap.modules.retain(|module| {
+                is_newer(module) == is_fresh || (is_refusal && lacking.contains(module.as_str()))
             });
-            let modules = modules.collect::<Vec<_>>().join(", ");
-            gaps.extend((!modules.is_empty()).then(|| format!("{what} in {modules}: {why}")));
+            if is_fresh != has_symbol_dirs {
+                gap.more_modules = 0;
+            }
+            if !gap.modules.is_empty() || gap.more_modules > 0 {
+                gaps.push(Missing::Symbols(gap));
+            }
         }
     }
     gaps

@@ -13,19 +13,19 @@ use self::file::Dump;
 use super::{Context, Progress, Result, json};
 use crate::analysis::Evidence;
 use crate::handler::minidump::stream;
-use crate::report::{Report, Rung};
+use crate::report::{Missing, Report, Rung};
 use crate::symbols::{Detail, Symbolizer};
 
 pub(super) use self::file::is_minidump;
 
 /// Names the dump's frames with the files at hand, and never loses a name that the report had.
 ///
-/// `beside` is the `report.json` beside the dump. `asked` is whether `--symbols` was given.
+/// `beside` is the `report.json` beside the dump. `has_symbol_dirs` is whether `--symbols` was given.
 pub(super) fn report(
     path: &Path,
     beside: Option<Report>,
     symbols: &Symbolizer,
-    asked: bool,
+    has_symbol_dirs: bool,
 ) -> Result<Report> {
     let bytes = file::map(path).about(path)?;
     let dump = Dump::read(&bytes).about(path)?;
@@ -48,10 +48,13 @@ pub(super) fn report(
     let _progress = Progress::start("Naming frames", None);
     let fresh = evidence.report(&dump.modules, symbols, Detail::Lines);
     let mut report = match stored {
-        Some(stored) => merge::reports(stored, fresh, &walks.threads, asked),
+        Some(stored) => merge::reports(stored, fresh, &walks.threads, has_symbol_dirs),
         None => fresh,
     };
-    report.missing.retain(|entry| !walks.outdated.iter().any(|reason| entry.ends_with(reason)));
+    report.missing.retain(|entry| match entry {
+        Missing::OuterFrames { why, .. } => !walks.outdated.contains(why),
+        _ => true,
+    });
     report.missing.extend(walks.missing);
     Ok(report)
 }

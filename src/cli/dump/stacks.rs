@@ -7,7 +7,7 @@ use super::file::Dump;
 use crate::analysis::Evidence;
 use crate::cli::Progress;
 use crate::process::{Address, Mapping};
-use crate::report::{Frame, Kind, Language, Report, Rung};
+use crate::report::{Frame, Kind, Language, Missing, Report, Rung};
 use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, RawFrame, Stack, Unwinder};
 
@@ -20,7 +20,7 @@ pub(super) struct Walks {
     pub threads: BTreeSet<u64>,
     /// Why their old stacks had ended early.
     pub outdated: BTreeSet<String>,
-    pub missing: Vec<String>,
+    pub missing: Vec<Missing>,
 }
 
 /// Walks each stack that is not whole, and keeps whichever walk proves more frames.
@@ -52,9 +52,9 @@ pub(super) fn unwind(
         };
         if started.elapsed() > MOST_TIME {
             let seconds = MOST_TIME.as_secs();
-            walks
-                .missing
-                .push(format!("stacks from thread {id} on: unwinding took over {seconds} s"));
+            walks.missing.push(
+                format!("stacks from thread {id} on: unwinding took over {seconds} s").into(),
+            );
             break;
         }
         let mut new = unwinder.walk(&registers, None);
@@ -67,9 +67,9 @@ pub(super) fn unwind(
         }
         if old.is_none_or(|old| proved(&new) > proved(old)) {
             let reason = new.cut_short.iter().filter(|_| is_crashed);
-            walks
-                .missing
-                .extend(reason.map(|why| format!("the outer frames of the crashed thread: {why}")));
+            walks.missing.extend(
+                reason.cloned().map(|why| Missing::OuterFrames { other_threads: None, why }),
+            );
             walks.outdated.extend(evidence.stacks.insert(id, new).and_then(|old| old.cut_short));
             walks.threads.insert(id);
         }

@@ -12,7 +12,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use super::{Context, Failure, Result, input, load, locate, output, warn};
-use crate::report::HeapStack;
+use crate::report::{HeapStack, Missing};
 use profile::{Profile, Side};
 
 const EXAMPLES: &str = "\
@@ -109,7 +109,7 @@ fn read(path: &Path, symbols: &[PathBuf], side: Side, profile: &mut Profile) -> 
         let advice = "the report has no heap profile; for one, make lastgasp::Allocator the global allocator";
         return Err(advice).about(path);
     }
-    let gaps = report.missing.iter().filter(|gap| gap.contains("heap profile"));
+    let gaps = report.missing.iter().filter(|gap| matches!(gap, Missing::HeapProfile { .. }));
     gaps.for_each(|gap| warn(format_args!("missing {gap}")));
     profile.add_report(&report.memory.heap, side).about(path)
 }

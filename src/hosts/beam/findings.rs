@@ -68,7 +68,7 @@ impl Findings {
 
     pub fn explain(&self, report: &mut Report) {
         report.hosts.push(HostFacts { name: "beam".to_owned(), facts: self.facts.clone() });
-        report.missing.extend_from_slice(&self.missing);
+        report.missing.extend(self.missing.iter().map(Into::into));
         if let Some(size) = death::failed_allocation(&report.message) {
             report.memory.failed_allocation = Some(size);
         }

@@ -123,10 +123,13 @@ impl Findings {
         }
         if !self.readable {
             let version = self.version.as_deref().unwrap_or("of an unknown version");
-            report.missing.push(format!(
-                "Lean frames: this is Lean {version}, and lastgasp knows Lean {KNOWN_RELEASE}; \
+            report.missing.push(
+                format!(
+                    "Lean frames: this is Lean {version}, and lastgasp knows Lean {KNOWN_RELEASE}; \
                  LASTGASP_ANY_LEAN_VERSION=1 reads it as if it were"
-            ));
+                )
+                .into(),
+            );
             return;
         }
         for thread in &mut report.threads {
@@ -145,7 +148,7 @@ impl Findings {
                     "some interpreted Lean frames of thread {}: the interpreter's call stack could \
                      not all be read, or matched to the native one",
                     thread.id
-                ));
+                ).into());
             }
         }
         for stack in &mut report.memory.heap {

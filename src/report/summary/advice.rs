@@ -1,5 +1,6 @@
 //! What to try first, for each kind of crash.
 
+use crate::report::abort::FailedCheck;
 use crate::report::{Frame, Kind, Language, Report, Rung};
 
 const NEAR_NULL: u64 = 64 << 10;
@@ -21,13 +22,7 @@ pub(super) fn advice(report: &Report, lead: Option<&Frame>) -> Vec<String> {
 
 fn for_cause(report: &Report, lead: Option<&Frame>) -> &'static str {
     let frames = report.crashed_frames();
-    let calls = |name: &str| {
-        frames
-            .iter()
-            .take(24)
-            .any(|frame| frame.function.as_ref().is_some_and(|f| f.contains(name)))
-    };
-    let says = |words: &[&str]| words.iter().any(|word| report.message.contains(word));
+    let check = FailedCheck::of(report);
     let signal = report.signal.as_ref();
     let address = signal.and_then(|signal| signal.address);
     let bad_jump = address.is_some() && frames.first().is_some_and(|top| top.address == address);
@@ -55,25 +50,24 @@ fn for_cause(report: &Report, lead: Option<&Frame>) -> &'static str {
         Kind::Panic => {
             "Handle this case, or stop the panic with `catch_unwind` before it leaves Rust."
         }
-        Kind::Abort
-            if calls("malloc_printerr")
-                || says(&["free()", "malloc()", "double free", "corrupted"]) =>
-        {
+        _ if check == Some(FailedCheck::Heap) => {
             "The heap was damaged before this point. Run the same input under valgrind or ASan."
         }
-        Kind::Abort if calls("stack_chk_fail") => "Look for a write past the end of a local array.",
+        _ if check == Some(FailedCheck::StackCanary) => {
+            "Look for a write past the end of a local array."
+        }
         _ if in_runtime && (!sent || report.kind == Kind::Abort) => {
             "No native code of yours is on this stack. Suspect earlier damage, or a bug in the runtime."
         }
-        Kind::Abort if says(&["ssertion"]) => "Find out why the asserted condition was false.",
+        _ if check == Some(FailedCheck::Assertion) => {
+            "Find out why the asserted condition was false."
+        }
         Kind::Abort => "Read what the process wrote to standard error just before it ended.",
         _ if sent => "The signal was sent, not caused by an instruction. Find out who sent it.",
         Kind::Segfault | Kind::BusError if bad_jump => {
             "Look for a function pointer that is null or stale, or an overwritten return address."
         }
-        Kind::Segfault
-            if address.is_some_and(|address| address.0 < NEAR_NULL) && says(&["null"]) =>
-        {
+        Kind::Segfault if address.is_some_and(|address| address.0 < NEAR_NULL) => {
             "Look for a null pointer here. A small address is the offset of a field or an element."
         }
         Kind::Segfault => {

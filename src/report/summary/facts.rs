@@ -95,7 +95,7 @@ pub(super) fn process(page: &mut Page, report: &Report) {
     map(page, "Versions", &report.versions);
     page.section("Missing", "");
     for entry in &report.missing {
-        page.line(Style::Doubt, "- ").add(Style::Normal, entry);
+        page.line(Style::Doubt, "- ").add(Style::Normal, &entry.to_string());
     }
 }
 

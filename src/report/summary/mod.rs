@@ -76,7 +76,7 @@ pub(super) fn brief(report: &Report, dir: Option<&Path>) -> Page {
         None => head::row(&mut page, "Report").add(Style::Doubt, "none could be written"),
     };
     for entry in report.missing.iter().filter(|_| dir.is_none()) {
-        head::row(&mut page, "Missing").add(Style::Normal, entry);
+        head::row(&mut page, "Missing").add(Style::Normal, &entry.to_string());
     }
     page
 }
