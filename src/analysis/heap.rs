@@ -6,7 +6,7 @@ use crate::report::{Frame, HeapStack, is_standard};
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{FoundBy, RawFrame};
 
-/// Replaces each frame that has only an address with the calls there, less those of the allocator.
+/// Replaces each frame that has only an address with the calls there, without those of the allocator.
 pub(super) fn name(
     stacks: &mut [HeapStack],
     modules: &[Module],

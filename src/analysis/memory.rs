@@ -1,4 +1,4 @@
-//! Settles whether memory ran out, and ties the limit that was captured to that cause.
+//! Decides whether memory ran out, and keeps the captured limit only where it is relevant.
 
 use crate::report::{Bytes, Kind, Report, Rung};
 
@@ -10,7 +10,7 @@ pub(crate) fn is_rust_error_handler(function: &str) -> bool {
     matches!(function, "alloc::alloc::handle_alloc_error" | "std::alloc::rust_oom")
 }
 
-/// The reporter would have seen this. The signal handler has no names to go by.
+/// Recognises a failed allocation in the handler's report. The handler could not, having no function names.
 pub(super) fn find_failure_in_raw_record(report: &mut Report) {
     let frames = report.crashed_thread().into_iter().flat_map(|thread| &thread.frames);
     let mut proved = frames.take_while(|frame| !frame.guess).filter(|it| !it.inlined).take(DEEPEST);
@@ -21,7 +21,8 @@ pub(super) fn find_failure_in_raw_record(report: &mut Report) {
     }
 }
 
-/// A host may be the one to say that memory ran out, so this runs after the hosts.
+/// Adds the limit to an out-of-memory message, or drops it from a report of another kind.
+/// It runs after the hosts, since they may change the kind.
 pub(super) fn name_limit(report: &mut Report) {
     match (report.kind, &report.memory.limit) {
         (Kind::OutOfMemory, Some(limit)) if !report.message.contains(&limit.name) => {

@@ -13,7 +13,7 @@ use crate::unwind::Stack;
 
 const LONGEST_VARIABLE: usize = 32 << 10;
 
-/// A report with only the threads, the marked one first.
+/// A report with only the threads, the crashed one first.
 pub(super) fn of_threads(
     threads: &[process::Thread],
     stacks: &[Stack],
@@ -82,7 +82,7 @@ pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
     report.breadcrumbs = in_order.collect();
 }
 
-/// What does not need the process to hold still.
+/// Adds the facts that can be read while the process runs.
 pub(super) fn add(
     report: &mut Report,
     target: &Target,

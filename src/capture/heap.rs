@@ -13,7 +13,7 @@ const WHOLE_STACKS: usize = 64;
 /// ...and this many of the rest by their innermost frames, so that a holder with many callers still shows.
 const SHORT_STACKS: usize = 32;
 const SHORT_DEPTH: usize = 8;
-/// More than an address space holds.
+/// More bytes than an address space holds.
 const HEAVIEST_SAMPLE: u64 = 1 << 48;
 
 /// Adds to `facts` what the profiles at these addresses hold: one for each library that has the allocator.
@@ -73,8 +73,8 @@ impl Estimate {
         self.variance += other.variance;
     }
 
-    /// Whether it rests on a sample or two, each far heavier than its block.
-    fn is_rough(&self) -> bool {
+    /// Whether it comes from only a sample or two, each standing for far more than its own block.
+    fn is_imprecise(&self) -> bool {
         3.0 * self.variance > (self.bytes as f64).powi(2)
     }
 }
@@ -106,10 +106,10 @@ fn read_sample(memory: &dyn Memory, address: Address, stacks: &mut Stacks) -> Op
     Some(())
 }
 
-/// Largest first, and with the same total.
+/// Cuts the stacks down to the number that a report keeps. Largest first, with no byte lost.
 fn condense(stacks: Stacks) -> Vec<HeapStack> {
     let mut kept = Vec::new();
-    let (stacks, pooled) = pool_rough(stacks);
+    let (stacks, pooled) = pool_imprecise(stacks);
     let mut rest = keep_largest(stacks, WHOLE_STACKS, DEPTH, SHORT_DEPTH, &mut kept);
     for (addresses, estimate) in pooled {
         rest.entry(addresses).or_default().add(estimate);
@@ -121,9 +121,9 @@ fn condense(stacks: Stacks) -> Vec<HeapStack> {
     kept
 }
 
-/// Where not all can be kept, takes out the rough stacks that share their innermost frames, cut to those.
-/// Ranked whole, the ones that chance made heavy would be split off their holder and shown as holders.
-fn pool_rough(stacks: Stacks) -> (Stacks, Vec<(Vec<Address>, Estimate)>) {
+/// When there are too many stacks, sets apart the imprecise ones that share their innermost frames, and cuts
+/// them to those frames. Otherwise a caller that was sampled by chance would be listed as a large holder.
+fn pool_imprecise(stacks: Stacks) -> (Stacks, Vec<(Vec<Address>, Estimate)>) {
     if stacks.len() <= WHOLE_STACKS {
         return (stacks, Vec::new());
     }
@@ -135,7 +135,7 @@ fn pool_rough(stacks: Stacks) -> (Stacks, Vec<(Vec<Address>, Estimate)>) {
     let (mut whole, mut pooled) = (Stacks::default(), Vec::new());
     for (addresses, estimate) in stacks {
         let inner = innermost(&addresses);
-        if estimate.is_rough() && sharers.get(&inner) > Some(&1) {
+        if estimate.is_imprecise() && sharers.get(&inner) > Some(&1) {
             pooled.push((inner, estimate));
         } else {
             whole.insert(addresses, estimate);

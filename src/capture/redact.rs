@@ -69,6 +69,7 @@ pub(super) fn paths(report: &mut Report, secrets: &Secrets) {
         .chain([&mut process.executable])
         .flatten()
         .chain(modules.iter_mut().flat_map(|module| [&mut module.name, &mut module.path]))
+        .chain(memory.limit.iter_mut().map(|limit| &mut limit.name))
         .chain(missing.iter_mut().flat_map(Missing::texts_mut))
         .for_each(|path| text(path, Content::Path, secrets));
 }

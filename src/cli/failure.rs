@@ -11,7 +11,7 @@ pub(super) type Result<T = (), E = Failure> = std::result::Result<T, E>;
 pub(super) enum Failure {
     /// Bad input, or something that did not work. The text names the cause.
     Failed(String),
-    /// Whoever was reading the output has had enough, as `head` does. Not an error.
+    /// Whoever was reading the output closed it, as `head` does. Not an error.
     ClosedPipe,
 }
 

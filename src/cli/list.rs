@@ -53,7 +53,7 @@ struct Entry {
     group: Group,
 }
 
-/// Of all the reports that share a signature.
+/// Figures for all the reports that share a signature.
 #[derive(Clone, Default, Serialize)]
 struct Group {
     count: u64,
@@ -101,7 +101,7 @@ fn entries(paths: &[PathBuf]) -> Vec<Entry> {
     let progress = Progress::start("Reading reports", Some(paths.len() as u64));
     let (mut entries, mut problems) = (Vec::new(), Vec::new());
     for path in paths {
-        match load::quickly(path) {
+        match load::as_stored(path) {
             Ok(report) => entries.push(entry(path, report)),
             // One that was pruned or withdrawn just now is no problem.
             Err(Failure::Failed(problem)) if path.exists() => problems.push(problem),

@@ -15,23 +15,24 @@ pub(super) struct Loaded {
 /// `path` is a report's directory, one of its files, or any minidump.
 /// What the report lacks is filled in from the files on this machine and in `symbol_dirs`.
 pub(super) fn open(path: &Path, symbol_dirs: &[PathBuf]) -> Result<Loaded> {
-    let (symbols, asked) = (debuginfod::symbolizer(symbol_dirs)?, !symbol_dirs.is_empty());
+    let (symbols, has_symbol_dirs) =
+        (debuginfod::symbolizer(symbol_dirs)?, !symbol_dirs.is_empty());
     let (stored, dump) = match Source::of(path)? {
         Source::Dump(dump) => (None, dump),
-        Source::Json(file) if asked => {
+        Source::Json(file) if has_symbol_dirs => {
             return Err("--symbols needs the report's directory or its crash.dmp").about(&file);
         }
         Source::Json(file) => return Ok(Loaded { report: json::read(&file)?, was_raw: false }),
         Source::Dir(dir) => (Some(json::read(&dir.join(store::JSON))), dir.join(store::DUMP)),
     };
     let known = stored.as_ref().and_then(|stored| stored.as_ref().ok()).cloned();
-    let report = match (dump::report(&dump, known, &symbols, asked), stored) {
+    let report = match (dump::report(&dump, known, &symbols, has_symbol_dirs), stored) {
         (Ok(report), Some(Err(Failure::Failed(problem)))) => {
             warn(format_args!("{problem}; showing {} instead", store::DUMP));
             report
         }
         (Ok(report), _) => report,
-        (Err(Failure::Failed(problem)), Some(Ok(report))) if !asked => {
+        (Err(Failure::Failed(problem)), Some(Ok(report))) if !has_symbol_dirs => {
             if dump.exists() {
                 warn(format_args!("{problem}; showing {} alone", store::JSON));
             }
@@ -54,8 +55,8 @@ fn finished(mut report: Report) -> Loaded {
 pub(super) const RAW_RECORD: &str =
     "the process left only a raw record, whose frames `lastgasp show` named afterwards";
 
-/// A report as it was written, unless that was without names.
-pub(super) fn quickly(dir: &Path) -> Result<Report> {
+/// The stored `report.json`. Only if that is a raw record, or is unreadable, are the dump's frames named.
+pub(super) fn as_stored(dir: &Path) -> Result<Report> {
     match json::read(&dir.join(store::JSON)) {
         Ok(report) if report.written_by != Rung::Handler => Ok(report),
         stored => {

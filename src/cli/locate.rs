@@ -14,7 +14,7 @@ pub(super) fn default_dirs() -> Vec<PathBuf> {
     let places = config::places::places(chosen.as_deref(), &lookup).into_iter();
     let dirs = places.take(if chosen.is_some() { 1 } else { usize::MAX });
     let mut dirs: Vec<_> = dirs
-        .filter_map(|place| if place.per_user { our_own(place.path) } else { Some(place.path) })
+        .filter_map(|place| if place.per_user { private_dir(place.path) } else { Some(place.path) })
         .collect();
     dirs.sort();
     dirs.dedup();
@@ -23,7 +23,7 @@ pub(super) fn default_dirs() -> Vec<PathBuf> {
 
 /// This user's directory below a shared one, unless someone else has taken its name.
 #[cfg(backend)]
-fn our_own(prefix: PathBuf) -> Option<PathBuf> {
+fn private_dir(prefix: PathBuf) -> Option<PathBuf> {
     use std::os::unix::fs::MetadataExt;
     let (mut path, user) = (prefix.into_os_string(), crate::handler::os::user_id());
     path.push(user.to_string());
@@ -32,7 +32,7 @@ fn our_own(prefix: PathBuf) -> Option<PathBuf> {
 }
 
 #[cfg(not(backend))]
-fn our_own(_prefix: PathBuf) -> Option<PathBuf> {
+fn private_dir(_prefix: PathBuf) -> Option<PathBuf> {
     None
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const SHOW_AFTER: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(100);
 
 /// Draws on standard error, and is wiped when dropped. Drop it before printing.
@@ -31,7 +31,7 @@ impl Progress {
         let shown = bar.clone();
         let paint = move || {
             let lasts = |time| stopped.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
-            if lasts(PATIENCE) {
+            if lasts(SHOW_AFTER) {
                 shown.set_draw_target(ProgressDrawTarget::stderr());
                 while lasts(TICK) {
                     shown.tick();

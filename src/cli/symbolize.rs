@@ -1,4 +1,4 @@
-//! `lastgasp symbolize`, which speaks the language of GNU addr2line.
+//! `lastgasp symbolize`, which has the options and the output of GNU addr2line.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::PathBuf;

@@ -298,7 +298,7 @@ pub(crate) fn read_string(memory: &dyn Memory, address: Address, room: &mut [u8]
     len
 }
 
-/// Zeroes every word of a copy of a stack that `is_address` does not vouch for.
+/// Zeroes every word of a copy of a stack for which `is_address` is false.
 pub(crate) fn scrub(stack: &mut [u8], is_address: impl Fn(Address) -> bool) {
     let (words, rest) = stack.as_chunks_mut::<8>();
     rest.fill(0);

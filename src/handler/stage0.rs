@@ -8,7 +8,7 @@ use super::guard::{self, OwnMemory};
 use super::incident::{ARMED, Incident, PLAN, PathText, Plan, Trigger};
 use super::pressure::{self, Pressure, ROOM_FOR_REPORTER};
 use super::privacy::Secrets;
-use super::sketch::Sketch;
+use super::raw_record::RawRecord;
 use super::small_dump::SmallDump;
 use super::text::Text;
 use super::walk::Trace;
@@ -208,9 +208,9 @@ impl Workspace {
 
     fn announce(&mut self, plan: &Plan, trace: &Trace, reason: &str) {
         self.summary.truncate(0);
-        let sketch =
-            Sketch { incident: &self.incident, plan, trace, reason, secrets: &self.secrets };
-        sketch.brief(&mut self.summary, directory::find(plan, &self.incident.id()).as_ref()).ok();
+        let record =
+            RawRecord { incident: &self.incident, plan, trace, reason, secrets: &self.secrets };
+        record.brief(&mut self.summary, directory::find(plan, &self.incident.id()).as_ref()).ok();
         os::announce(libc::STDERR_FILENO, self.summary.as_bytes());
     }
 
@@ -237,14 +237,14 @@ impl Workspace {
 
     fn write_files(&mut self, plan: &Plan, trace: &Trace, reason: &str) {
         let Self { incident, secrets, dump, json, summary, .. } = self;
-        let sketch = Sketch { incident, plan, trace, reason, secrets };
+        let record = RawRecord { incident, plan, trace, reason, secrets };
         json.truncate(0);
-        sketch.json(json, false).ok();
+        record.json(json, false).ok();
         dump.write(incident, plan, secrets, json.as_bytes());
         json.truncate(0);
-        sketch.json(json, true).ok();
+        record.json(json, true).ok();
         summary.truncate(0);
-        sketch.summary(summary).ok();
+        record.summary(summary).ok();
         let files =
             [(DUMP, dump.as_bytes()), (SUMMARY, summary.as_bytes()), (JSON, json.as_bytes())];
         directory::publish(plan, &incident.id(), &files).ok();

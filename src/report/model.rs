@@ -96,7 +96,7 @@ impl Kind {
     }
 }
 
-/// Who wrote a report. In the process, each is the fallback for the one above it.
+/// Who wrote a report. In the process, `Fork` is the fallback for `Exec`, and `Handler` for both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Rung {
@@ -143,7 +143,7 @@ pub(crate) struct Thread {
     /// What the host was doing on this thread, such as its Erlang process.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub facts: Vec<Fact>,
-    /// Of the crashed thread only.
+    /// Only the crashed thread has them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub registers: BTreeMap<String, Address>,
     /// Innermost first.
@@ -173,7 +173,7 @@ pub(crate) struct Frame {
     pub offset: Option<Address>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stack_pointer: Option<Address>,
-    /// Said beside the frame: "JIT code", "signal handler called", "about 90000 frames left out above".
+    /// Shown beside the frame: "JIT code", "signal handler called", "about 90000 frames left out above".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
     /// The text of `line`, for the frame that the summary leads with.
@@ -305,7 +305,7 @@ pub(crate) struct MemorySample {
 pub(crate) struct HeapStack {
     /// Estimated from samples.
     pub bytes: u64,
-    /// Of `bytes`. Zero where every allocation was counted.
+    /// The standard error of `bytes`. Zero where every allocation was counted.
     pub standard_error: u64,
     pub allocations: u64,
     /// Innermost first.

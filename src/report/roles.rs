@@ -72,7 +72,7 @@ pub(super) fn assign(report: &mut Report) {
 
 fn mark(frames: &mut [Frame], system: &SystemModules) {
     // Outermost first, so that an inlined call knows the function that it is part of.
-    let (mut within_ours, mut within_machinery) = (false, false);
+    let (mut within_lastgasp, mut within_machinery) = (false, false);
     for frame in frames.iter_mut().rev() {
         if frame.language != Language::Native {
             // Only the Lean host can tell whose a Lean function is: its name does not say.
@@ -80,10 +80,10 @@ fn mark(frames: &mut [Frame], system: &SystemModules) {
             frame.own_code |= is_erlang && !frame.machinery && !is_erlang_library(frame);
             continue;
         }
-        let in_system = system.holds(frame);
-        within_ours = is_ours(frame) || (frame.inlined && within_ours);
+        let in_system = system.contains(frame);
+        within_lastgasp = is_lastgasp(frame) || (frame.inlined && within_lastgasp);
         let library = in_system || is_library(frame);
-        frame.machinery |= within_ours
+        frame.machinery |= within_lastgasp
             || is_machinery(frame, in_system)
             || (frame.inlined && within_machinery && library);
         within_machinery = frame.machinery;
@@ -94,7 +94,7 @@ fn mark(frames: &mut [Frame], system: &SystemModules) {
     fold_nif_wrapper(frames);
 }
 
-/// What `#[rustler::nif]` wraps a function in all has the attribute's line.
+/// Folds the frames that `#[rustler::nif]` generates. They all have the attribute's line.
 fn fold_nif_wrapper(frames: &mut [Frame]) {
     let is_entry =
         |frame: &Frame| frame.function.as_ref().is_some_and(|f| f.ends_with("::nif_func"));
@@ -112,7 +112,7 @@ fn fold_nif_wrapper(frames: &mut [Frame]) {
     }
 }
 
-/// Iterators and the like, inlined between two of the user's calls, and the `main` that rustc writes.
+/// Folds iterators and the like, inlined between two of the user's calls, and the `main` that rustc writes.
 fn fold_glue(frames: &mut [Frame]) {
     let first_own = frames.iter().position(|frame| frame.own_code).unwrap_or(frames.len());
     let mut starts_rust = false;
@@ -127,7 +127,8 @@ fn fold_glue(frames: &mut [Frame]) {
 
 /// What `abort` or a panic calls is plumbing too, even where it has no name.
 fn fold_callees_of_machinery(frames: &mut [Frame], system: &SystemModules) {
-    let is_support = |frame: &Frame| frame.machinery || system.holds(frame) || is_standard(frame);
+    let is_support =
+        |frame: &Frame| frame.machinery || system.contains(frame) || is_standard(frame);
     let top = frames.iter().take_while(|frame| is_support(frame)).count();
     // A fault inside `malloc` stays in view, though our allocator called it.
     let ends_process = |frame: &Frame| {
@@ -140,7 +141,7 @@ fn fold_callees_of_machinery(frames: &mut [Frame], system: &SystemModules) {
     }
 }
 
-fn is_ours(frame: &Frame) -> bool {
+fn is_lastgasp(frame: &Frame) -> bool {
     let name = frame.function.as_deref().unwrap_or_default().trim_start_matches('<');
     let in_our_sources = |file: &str| {
         let package = file.split_once("/src/").map_or("", |(package, _)| package);
@@ -223,7 +224,7 @@ impl SystemModules {
         Self(modules.iter().filter(is_system).map(|module| module.name.clone()).collect())
     }
 
-    pub fn holds(&self, frame: &Frame) -> bool {
+    pub fn contains(&self, frame: &Frame) -> bool {
         frame.module.as_ref().is_some_and(|module| {
             starts_with_any(module, SYSTEM_MODULES) || self.0.contains(module)
         })

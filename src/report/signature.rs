@@ -24,25 +24,26 @@ pub(super) fn of(report: &Report) -> String {
 }
 
 fn keys(kind: Kind, frames: &[Frame], system: &SystemModules) -> Vec<String> {
-    // These strike at whichever instruction happens to be running.
-    let anywhere = matches!(
+    // These can happen at any instruction, so the offset of an unnamed top frame differs between runs.
+    let is_at_any_instruction = matches!(
         kind,
         Kind::StackOverflow | Kind::OutOfMemory | Kind::MemoryPressure | Kind::Snapshot
     );
-    let wanders = anywhere && frames.len() > 1 && frames[0].function.is_none();
-    let frames = &frames[usize::from(wanders)..];
+    let skips_top = is_at_any_instruction && frames.len() > 1 && frames[0].function.is_none();
+    let frames = &frames[usize::from(skips_top)..];
 
-    let is_telling = |frame: &&Frame| {
+    let identifies_bug = |frame: &&Frame| {
         (frame.function.is_some() || frame.module.is_some())
             && !frame.machinery
-            && !system.holds(frame)
+            && !system.contains(frame)
     };
-    let proved = frames.iter().filter(is_telling).any(|frame| !frame.guess);
-    let telling = frames.iter().filter(is_telling).filter(|frame| !(frame.guess && proved));
-    if telling.clone().next().is_none() {
+    let has_sure_frame = frames.iter().filter(identifies_bug).any(|frame| !frame.guess);
+    let relevant =
+        frames.iter().filter(identifies_bug).filter(|frame| !(frame.guess && has_sure_frame));
+    if relevant.clone().next().is_none() {
         return innermost(frames.iter().filter(|frame| frame.module.is_some() && !frame.guess));
     }
-    let (own, others): (Vec<_>, Vec<_>) = telling.partition(|frame| frame.own_code);
+    let (own, others): (Vec<_>, Vec<_>) = relevant.partition(|frame| frame.own_code);
     if kind == Kind::StackOverflow
         && let Some(cycle) = cycle(&own).or_else(|| cycle(&others))
     {
@@ -50,7 +51,8 @@ fn keys(kind: Kind, frames: &[Frame], system: &SystemModules) -> Vec<String> {
     }
     let language = own.first().map(|frame| frame.language);
     // Under Erlang or Lean code alone, a fault is the runtime's bug, whoever called it.
-    if language.is_none() || (language != Some(Language::Native) && !anywhere && !others.is_empty())
+    if language.is_none()
+        || (language != Some(Language::Native) && !is_at_any_instruction && !others.is_empty())
     {
         return innermost(others.into_iter());
     }

@@ -1,6 +1,6 @@
 //! The directory of reports.
 //!
-//! Several processes may prune at once. Each picks the same victims, and a file that is already
+//! Several processes may prune at once. Each picks the same reports to delete, and a file that is already
 //! gone is no error, so they need no lock.
 
 use std::fs::{self, DirEntry, File};
@@ -99,7 +99,7 @@ fn remove(report: &Path) {
     fs::remove_dir(report).ok();
 }
 
-/// For the hidden directory of a writer that was cut short.
+/// Removes the hidden directory that a killed writer left.
 fn remove_if_stale(entry: &DirEntry) {
     let Ok(metadata) = entry.metadata() else { return };
     let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());

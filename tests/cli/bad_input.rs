@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use harness::{Random, fuzz};
 use serde_json::Value;
 
-use super::sketch::{LINUX, Sketch, WINDOWS, X86, X86_64};
+use super::fake_dump::{FakeDump, LINUX, WINDOWS, X86, X86_64};
 use super::*;
 
 #[track_caller]
@@ -20,11 +20,11 @@ fn assert_fails(run: Run, parts: &[&str]) {
 #[test]
 fn a_bad_file_is_named_with_its_cause() {
     let dir = harness::tempdir().unwrap();
-    let sketch = Sketch::segfault(LINUX, X86_64);
-    let (dump, report) = (sketch.bytes(), minimal_report("abort", "f").to_string());
+    let fake = FakeDump::segfault(LINUX, X86_64);
+    let (dump, report) = (fake.bytes(), minimal_report("abort", "f").to_string());
     let later = br#"{"format": 2, "kind": {"new": "shape"}}"#.to_vec();
     let with_stream =
-        |kind, bytes: &[u8]| Sketch { streams: vec![(kind, bytes.into())], ..sketch.clone() };
+        |kind, bytes: &[u8]| FakeDump { streams: vec![(kind, bytes.into())], ..fake.clone() };
     let later_evidence = [&b"{\"facts\":"[..], &later, b"}"].concat();
     let cases: Vec<(Vec<u8>, &str)> = vec![
         (vec![], "empty"),
@@ -33,8 +33,8 @@ fn a_bad_file_is_named_with_its_cause() {
         (dump[..20].into(), "cut off"),
         (dump[..dump.len() - 1].into(), "cut off"),
         ([&dump[..8], &[0xff; 24]].concat(), "damaged"),
-        (Sketch::segfault(WINDOWS, X86_64).bytes(), "only Linux and macOS"),
-        (Sketch::segfault(LINUX, X86).bytes(), "only x86_64 and aarch64"),
+        (FakeDump::segfault(WINDOWS, X86_64).bytes(), "only Linux and macOS"),
+        (FakeDump::segfault(LINUX, X86).bytes(), "only x86_64 and aarch64"),
         (b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x04\0".into(), "kernel core dump"),
         (b"=erl_crash_dump:0.5\n".into(), "crashdump_viewer"),
         (b"\x1f\x8b\x08".into(), "unpack it"),
@@ -94,7 +94,7 @@ fn a_real_dump_cut_or_damaged_anywhere_never_crashes_the_reader() {
         fs::write(&path, &whole[..4 + random.below(whole.len() - 4)]).unwrap();
         assert_fails(show(&path), &["cut off"]);
     }
-    let small = Sketch::segfault(LINUX, X86_64).bytes();
+    let small = FakeDump::segfault(LINUX, X86_64).bytes();
     fuzz(200, |random| {
         let mut bytes = if random.below(20) == 0 { whole.clone() } else { small.clone() };
         for _ in 0..1 + bytes.len() / 200 {
@@ -144,12 +144,12 @@ fn damage_to_the_streams_of_our_own_never_crashes_the_reader() {
     let (ours, dir) = (ours.collect::<Vec<(u32, Value)>>(), harness::tempdir().unwrap());
     let (path, mut shown) = (dir.path().join("damaged.dmp"), 0);
     fuzz(30, |random| {
-        let (mut sketch, rarity) = (Sketch::segfault(LINUX, X86_64), 16 << random.below(5));
+        let (mut fake, rarity) = (FakeDump::segfault(LINUX, X86_64), 16 << random.below(5));
         for (kind, mut value) in ours.iter().take(1 + random.below(2)).cloned() {
             damage_values(random, &mut value, rarity);
-            sketch.streams.push((kind, value.to_string().into()));
+            fake.streams.push((kind, value.to_string().into()));
         }
-        harness::rewrite(&path, sketch.bytes());
+        harness::rewrite(&path, fake.bytes());
         let outcome =
             show(&path).arg(random.pick(&["--all-frames", "--markdown", "--html"])).finish();
         assert!(matches!(outcome.ending, Ending::Exit(0 | 1)), "{}", outcome.stderr);

@@ -8,7 +8,7 @@ use minidump_writer::crash_context::CrashContext;
 use minidump_writer::minidump_writer::MinidumpWriterConfig;
 use object::{Object, ObjectSymbol};
 
-use super::sketch::{ARM64, BASE, LINUX, MACOS, Sketch, X86_64};
+use super::fake_dump::{ARM64, BASE, FakeDump, LINUX, MACOS, X86_64};
 use super::*;
 
 const SOURCE: &str = "tests/fixtures/dumped.c";
@@ -141,15 +141,15 @@ fn both_systems_and_both_architectures_open_with_their_real_binaries() {
             BASE + file.symbols().filter(ObjectSymbol::is_global).find(is_it).unwrap().address()
         };
         let uuid = file.mach_uuid().unwrap().map(Vec::from);
-        let sketch = Sketch {
+        let fake = FakeDump {
             pc: address("store_cell"),
             // Past the saving of the frame pointer, and the call.
             return_address: address("fill_row") + if cpu == ARM64 { 12 } else { 9 },
             build_id: uuid.or(file.build_id().unwrap().map(Vec::from)).unwrap(),
-            ..Sketch::segfault(os, cpu)
+            ..FakeDump::segfault(os, cpu)
         };
         let dump = dir.path().join("crash.dmp");
-        fs::write(&dump, sketch.bytes()).unwrap();
+        fs::write(&dump, fake.bytes()).unwrap();
 
         let report = as_json(show(dir.path()).arg("--symbols").arg(dir.path()));
         assert!(functions(&report).starts_with(&["store_cell", "fill_row"]), "{report:#}");
@@ -174,9 +174,9 @@ fn mach_exceptions_become_kinds() {
         ((0x4350_7378, 0), "snapshot"),
     ];
     for ((exception, code), kind) in kinds {
-        let sketch =
-            Sketch { exception: (exception, code, BASE), ..Sketch::segfault(MACOS, ARM64) };
-        fs::write(dir.path().join("crash.dmp"), sketch.bytes()).unwrap();
+        let fake =
+            FakeDump { exception: (exception, code, BASE), ..FakeDump::segfault(MACOS, ARM64) };
+        fs::write(dir.path().join("crash.dmp"), fake.bytes()).unwrap();
         assert_eq!(as_json(show(dir.path()))["kind"], kind, "{exception:#x}");
     }
 }

@@ -2,11 +2,11 @@
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
 mod bad_input;
+mod fake_dump;
 mod foreign;
 mod forms;
 mod list;
 mod ours;
-mod sketch;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -122,6 +122,8 @@ impl Dump {
         for module in &mut self.modules {
             let mut path = module.path.to_string_lossy().into_owned();
             redact::text(&mut path, Content::Path, secrets);
+            // minidump-writer's list of modules would still have the secret.
+            self.system_streams.take_if(|_| path != module.path.to_string_lossy());
             module.path = path.into();
         }
         self.texts.iter_mut().for_each(|(_, text)| secrets.blank(text, Content::Path));

@@ -1,4 +1,4 @@
-//! What a library lacks, and the line that adds it.
+//! What a library lacks for a good report, and the build setting that adds it.
 
 use std::path::Path;
 

@@ -99,7 +99,7 @@ fn trial(dir: &Path) -> Result<Report, String> {
     hooks::install(Config::new().dir(dir).watch_memory(false), &variable)
         .and_then(|()| hooks::snapshot("a trial by lastgasp doctor"))
         .map_err(|error| failed(&error))
-        .and_then(|written| match load::quickly(&written) {
+        .and_then(|written| match load::as_stored(&written) {
             Ok(report) => Ok(report),
             Err(Failure::Failed(cause)) => Err(failed(&cause)),
             Err(Failure::ClosedPipe) => Err(failed(&"it cannot be read")),

@@ -21,7 +21,7 @@ const LARGEST_FILE: u64 = 64 << 30;
 const MOST_STREAMS: usize = 4096;
 /// For each stream that is parsed into memory. It allows 300,000 threads or 150,000 modules.
 const LARGEST_LIST: usize = 16 << 20;
-/// Of the names in one list, which may all point at the same bytes.
+/// The limit for all the names in one list, which may all point at the same bytes.
 const MOST_NAME_BYTES: u64 = 64 << 20;
 
 pub(super) struct Dump<'a> {
@@ -89,7 +89,7 @@ impl<'a> Dump<'a> {
     }
 }
 
-/// Checks what the `minidump` crate would pass over in silence, or believe.
+/// Opens a dump, after checking for damage and huge sizes that the `minidump` crate would accept.
 fn open(bytes: &[u8]) -> Result<Minidump<'_, &[u8]>, String> {
     if !is_minidump(bytes) {
         return Err("not a minidump".to_owned());

@@ -145,7 +145,7 @@ impl<'a> Names<'a> {
     }
 }
 
-/// For each module, keeps the note from the report that had more symbols. Gaps that were filled are dropped.
+/// For each module, keeps the note from the report that had more symbols.
 fn symbol_gaps(
     merged: &Report,
     (stored, stored_names): (&Report, &Names<'_>),
@@ -156,7 +156,7 @@ fn symbol_gaps(
         (stored_names.detail_by_module(), fresh_names.detail_by_module());
     let without_line = every_frame_list(merged).flatten().filter(|frame| frame.line.is_none());
     let lacking: BTreeSet<_> = without_line.filter_map(|frame| frame.module.as_deref()).collect();
-    let is_newer = |module: &str| {
+    let prefers_fresh = |module: &str| {
         fresh_names.get(module) > stored_names.get(module)
             || (has_symbol_dirs && fresh_names.get(module) == stored_names.get(module))
     };
@@ -167,8 +167,10 @@ fn symbol_gaps(
             // The user must hear why a file that they gave was not used.
             let is_refusal = is_fresh && has_symbol_dirs && gap.refused_file;
             gap.modules.retain(|module| {
-                is_newer(module) == is_fresh || (is_refusal && lacking.contains(module.as_str()))
+                prefers_fresh(module) == is_fresh
+                    || (is_refusal && lacking.contains(module.as_str()))
             });
+            // Unnamed modules cannot be compared, so they count as known equally well.
             if is_fresh != has_symbol_dirs {
                 gap.more_modules = 0;
             }

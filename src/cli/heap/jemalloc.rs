@@ -54,7 +54,7 @@ pub(super) fn read(
     });
     drop(progress);
     added.about(path)?;
-    namer.doubts(path).for_each(warn);
+    namer.warnings(path).for_each(warn);
     Ok(())
 }
 

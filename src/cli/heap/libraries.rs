@@ -1,4 +1,4 @@
-//! Names addresses from a memory map alone. It has no build ids, so a file's name has to do.
+//! Names addresses from a memory map alone. It has no build ids, so files are matched by name.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -50,7 +50,7 @@ impl Namer {
     }
 
     /// Why some of the names so far are missing, or may be wrong.
-    pub fn doubts(&self, dump: &Path) -> impl Iterator<Item = String> {
+    pub fn warnings(&self, dump: &Path) -> impl Iterator<Item = String> {
         let written = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
         let doubt = move |module: &Module| {
             let problem = match &module.mapped_file {

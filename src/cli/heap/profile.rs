@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 
 use crate::report::{Frame, HeapStack, frame_name, is_standard};
 
-/// With inlined calls, over all stacks.
+/// The limit for all stacks together, counting inlined calls.
 const MOST_FRAMES: usize = 20_000_000;
 /// Beyond any real heap, and small enough that no sum or difference overflows.
 const MOST_BYTES: u64 = 1 << 61;
@@ -14,7 +14,7 @@ const MOST_BYTES: u64 = 1 << 61;
 #[derive(Default)]
 pub(super) struct Profile {
     pub calls: Vec<Call>,
-    /// Indexes into `calls`, innermost first, and never none.
+    /// Indexes into `calls`, innermost first, never empty.
     pub stacks: BTreeMap<Vec<u32>, Amount>,
     /// A base was subtracted, so amounts may be negative.
     pub is_growth: bool,

@@ -25,13 +25,13 @@ pub(super) fn source(page: &mut Page, thread: &Thread, context: u32) {
     }
 }
 
-pub(super) fn named(page: &mut Page, facts: &[Fact]) {
+pub(super) fn host_facts(page: &mut Page, facts: &[Fact]) {
     let rows = facts.iter().map(|fact| (fact.name.replace('_', " "), fact_value(fact)));
     page.table(&rows.collect::<Vec<_>>());
 }
 
-/// The rows that have a value.
-pub(super) fn known(page: &mut Page, rows: &[(&str, Option<String>)]) {
+/// Adds the rows that have a value.
+pub(super) fn optional_rows(page: &mut Page, rows: &[(&str, Option<String>)]) {
     let rows = rows.iter().filter_map(|(name, value)| Some(((*name).to_owned(), value.clone()?)));
     page.table(&rows.collect::<Vec<_>>());
 }
@@ -49,8 +49,8 @@ pub(super) fn registers(page: &mut Page, thread: &Thread) {
     }
 }
 
-/// What the program said about itself.
-pub(super) fn context(page: &mut Page, report: &Report) {
+/// The annotations and breadcrumbs.
+pub(super) fn notes(page: &mut Page, report: &Report) {
     map(page, "Annotations", &report.annotations);
     page.section("Breadcrumbs", "(oldest first)");
     for crumb in &report.breadcrumbs {
@@ -79,10 +79,10 @@ pub(super) fn process(page: &mut Page, report: &Report) {
         ("signature", Some(report.signature.clone())),
         ("written by", Some(written_by.to_owned())),
     ];
-    known(page, &rows);
+    optional_rows(page, &rows);
     for host in &report.hosts {
         page.section("Host", &format!("({})", host.name));
-        named(page, &host.facts);
+        host_facts(page, &host.facts);
     }
     map(page, "Environment", &report.process.environment);
 

@@ -43,7 +43,7 @@ pub(super) fn row<'a>(page: &'a mut Page, label: &str) -> &'a mut Page {
     page.line(Style::Faint, &format!("{label:8}"))
 }
 
-/// The message as it was, where one line could not hold it.
+/// Adds a section with the whole message, if the head had to shorten it.
 pub(super) fn whole_message(page: &mut Page, report: &Report) {
     if cause(report) != report.message {
         page.section("Message", "");
@@ -88,7 +88,7 @@ fn title(report: &Report) -> String {
 
 /// The user's frame, the library function that it was in, and its Erlang or Lean caller.
 fn places(page: &mut Page, frames: &[Frame], lead: usize) {
-    // Here its module says more than that it was inlined.
+    // Show the frame's module instead of "inlined".
     stack::describe(row(page, "In"), &Frame { inlined: false, ..frames[lead].clone() }, false);
     let is_call = |frame: &&Frame| !frame.machinery && !frame.inlined;
     if let Some(inner) = frames[..lead].iter().find(is_call) {
@@ -126,7 +126,7 @@ fn recursion(page: &mut Page, frames: &[Frame]) {
     row(page, "Cycle").add(Style::Normal, &format!("{names}, {bound}{rounds}"));
 }
 
-/// The functions that keep coming back in a stack too irregular to fold. Its short cycles are chance.
+/// The functions that keep coming back in a stack too irregular to fold. Any short cycle in it is a coincidence.
 fn irregular_recursion(frames: &[Frame]) -> Option<String> {
     const MANY: usize = 100;
     let calls: Vec<_> = frames.iter().filter(|frame| !frame.machinery && !frame.inlined).collect();

@@ -30,7 +30,7 @@ pub(super) fn write(page: &mut Page, memory: &MemoryFacts) {
         ("limit", memory.limit.as_ref().map(describe)),
         ("resident", resident.reduce(|list, next| format!("{list}, {next}"))),
     ];
-    super::facts::known(page, &rows);
+    super::facts::optional_rows(page, &rows);
     growth(page, &memory.growth);
     if !memory.largest_mappings.is_empty() {
         page.line(Style::Faint, "largest mappings (size, resident, start)");

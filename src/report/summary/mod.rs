@@ -41,7 +41,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
     if let Some(thread) = crashed {
         facts::source(&mut page, thread, options.source_context);
         page.section("Stack", &format!("of thread {}", threads::label(thread)));
-        facts::named(&mut page, &thread.facts);
+        facts::host_facts(&mut page, &thread.facts);
         stack::write(&mut page, &thread.frames, FRAMES_OF_CRASHED_THREAD, options.all_frames);
     }
     let memory_first = matches!(report.kind, Kind::OutOfMemory | Kind::MemoryPressure);
@@ -52,7 +52,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
         facts::registers(&mut page, thread);
     }
     threads::others(&mut page, report, options);
-    facts::context(&mut page, report);
+    facts::notes(&mut page, report);
     if !memory_first {
         memory::write(&mut page, &report.memory);
     }

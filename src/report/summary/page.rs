@@ -4,7 +4,7 @@ use crate::report::Plain;
 
 #[derive(Default)]
 pub(crate) struct Page {
-    /// The first is the head, which alone answers what happened.
+    /// The first is the head, which is enough to tell what happened.
     pub sections: Vec<Section>,
 }
 

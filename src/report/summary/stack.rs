@@ -14,10 +14,11 @@ pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
         return;
     }
     let unfold = all || frames.iter().all(|frame| frame.machinery);
-    let has_news = |frame: &Frame| {
+    let has_useful_note = |frame: &Frame| {
         frame.note.is_some() && frame.module.is_some() && frame.language != Language::Lean
     };
-    let is_shown = |&index: &usize| unfold || !frames[index].machinery || has_news(&frames[index]);
+    let is_shown =
+        |&index: &usize| unfold || !frames[index].machinery || has_useful_note(&frames[index]);
     let shown: Vec<_> = (0..frames.len()).filter(is_shown).collect();
     let cut = match shown.len() > room + 1 && !all {
         true => room - room / 4..shown.len() - room / 4,
@@ -29,13 +30,13 @@ pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
     for (position, &index) in shown.iter().enumerate() {
         let frame = &frames[index];
         let follows_gap = frame.note.as_ref().is_some_and(|note| note.contains("left out"));
-        let is_spared = follows_gap || (frame.own_code && own_in_cut <= room / 4);
-        if cut.contains(&position) && !is_spared {
+        let is_kept = follows_gap || (frame.own_code && own_in_cut <= room / 4);
+        if cut.contains(&position) && !is_kept {
             (previous, hidden) = (None, hidden + 1);
             continue;
         }
         if hidden > 0 {
-            aside(page, &format!("{} not shown", counted(std::mem::take(&mut hidden), "frame")));
+            remark(page, &format!("{} not shown", counted(std::mem::take(&mut hidden), "frame")));
         }
         if frame.repeat > 1 && previous != Some(frame.repeat) {
             let rounds = format!("recursion, {}:", counted(frame.repeat, "time"));
@@ -47,11 +48,11 @@ pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
     }
     if shown.len() < frames.len() {
         let folded = counted((frames.len() - shown.len()) as u64, "frame");
-        aside(page, &format!("{folded} of machinery folded"));
+        remark(page, &format!("{folded} of machinery folded"));
     }
 }
 
-/// A long list of C++ parameters goes first.
+/// Shortens a name, first by dropping a long list of C++ parameters.
 fn abridged(name: &str) -> String {
     let mut depth = 0;
     let opens_list = |&(_, c): &(usize, char)| {
@@ -66,7 +67,7 @@ fn abridged(name: &str) -> String {
     }
 }
 
-fn aside(page: &mut Page, text: &str) {
+fn remark(page: &mut Page, text: &str) {
     page.line(Style::Faint, &format!("      ({text})"));
 }
 

@@ -1,4 +1,4 @@
-//! Stage 0's `summary.txt` and `report.json`: the cause, and frames as module and offset.
+//! The `summary.txt` and `report.json` that the handler writes by itself: the cause, and frames as module and offset.
 
 use core::fmt::{self, Write};
 
@@ -15,22 +15,22 @@ use super::{modules, os};
 use crate::process::Address;
 use crate::report::FORMAT;
 
-/// Of all copies together. It keeps the JSON inside its buffer.
+/// The most annotations, and the most breadcrumbs, of all copies of lastgasp together. It keeps the JSON inside its buffer.
 const MOST_NOTES: usize = 128;
 
-pub(super) struct Sketch<'a> {
+pub(super) struct RawRecord<'a> {
     pub incident: &'a Incident,
     pub plan: &'a Plan,
     pub trace: &'a Trace,
     pub secrets: &'a Secrets,
-    /// Why there is nothing better.
+    /// Why there is no full report.
     pub reason: &'a str,
 }
 
-/// A frame, with the name of its module and its offset there if it has one.
-type Placed = (Address, bool, Option<(Text<256>, Address)>);
+/// A frame's address, whether it is a guess, and its module's name and the offset there, if it has one.
+type Frame = (Address, bool, Option<(Text<256>, Address)>);
 
-impl Sketch<'_> {
+impl RawRecord<'_> {
     pub fn summary(&self, out: &mut dyn Write) -> fmt::Result {
         self.headline(out, usize::MAX)?;
         writeln!(out, "\nMissing: names and other threads, because {}.", self.reason)?;
@@ -64,7 +64,7 @@ impl Sketch<'_> {
         match &self.incident.pressure {
             Some(pressure) => {
                 write!(out, r#","instance":"{}"}},"#, pressure.instance)?;
-                json_memory(out, pressure)?;
+                json_memory(out, pressure, self.secrets)?;
             }
             None => write!(out, "}},")?,
         }
@@ -155,7 +155,7 @@ impl Sketch<'_> {
         write!(out, "],")
     }
 
-    fn frames(&self) -> impl Iterator<Item = Placed> {
+    fn frames(&self) -> impl Iterator<Item = Frame> {
         self.trace.frames().map(|(address, guess)| {
             let mut modules = modules::loaded(&OwnMemory, &self.plan.landmarks);
             let module = modules.find(|module| address - module.image.base < module.image.size);
@@ -168,7 +168,7 @@ impl Sketch<'_> {
         })
     }
 
-    /// FNV-1a over the kind and the top offsets: stable for one build, unlike stage 1's across builds.
+    /// FNV-1a over the kind and the top offsets: stable for one build, while the reporter's also holds across builds.
     fn signature(&self) -> u64 {
         let offsets =
             self.frames().take(8).filter_map(|(_, _, place)| place).map(|(_, offset)| offset.0);
@@ -177,9 +177,10 @@ impl Sketch<'_> {
     }
 }
 
-fn json_memory(out: &mut dyn Write, pressure: &Pressure) -> fmt::Result {
+fn json_memory(out: &mut dyn Write, pressure: &Pressure, secrets: &Secrets) -> fmt::Result {
     let Pressure { limit_name, limit, used, resident, growth, .. } = pressure;
-    let name = Quoted(limit_name.as_bytes());
+    let name = secrets.redacted::<300>(limit_name.as_bytes(), Content::Path);
+    let name = Quoted(name.as_bytes());
     write!(out, r#""memory":{{"limit":{{"name":{name},"bytes":{limit},"used":{used}}},"#)?;
     write!(out, r#""resident":{{"#)?;
     list(out, resident.iter().flatten(), |out, (kind, bytes)| write!(out, r#""{kind}":{bytes}"#))?;
@@ -190,7 +191,7 @@ fn json_memory(out: &mut dyn Write, pressure: &Pressure) -> fmt::Result {
     write!(out, "]}},")
 }
 
-fn json_frame(out: &mut dyn Write, (address, guess, place): Placed) -> fmt::Result {
+fn json_frame(out: &mut dyn Write, (address, guess, place): Frame) -> fmt::Result {
     write!(
         out,
         r#"{{"language":"native","function":null,"file":null,"line":null,"inlined":false,"#

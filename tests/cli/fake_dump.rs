@@ -14,7 +14,7 @@ const HEADER_SIZE: usize = 32;
 
 /// One thread, stopped at the first instruction of a function of one module.
 #[derive(Clone, Default)]
-pub struct Sketch {
+pub struct FakeDump {
     pub os: u32,
     pub cpu: u16,
     /// The exception's code and flags, and the address.
@@ -42,7 +42,7 @@ fn append(file: &mut Vec<u8>, bytes: &[u8]) -> Vec<u8> {
     location
 }
 
-impl Sketch {
+impl FakeDump {
     pub fn segfault(os: u32, cpu: u16) -> Self {
         let exception = (if os == MACOS { 1 } else { 11 }, 1, 0x18);
         Self { os, cpu, exception, pc: BASE + 64, build_id: vec![7; 16], ..Self::default() }
