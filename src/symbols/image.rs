@@ -23,7 +23,6 @@ const SMALLEST_PAGE: u64 = 4096;
 struct Section {
     /// Without the format's prefix: `debug_info` for `.debug_info`, `.zdebug_info` and `__debug_info`.
     name: &'static [u8],
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     address: u64,
     data: CompressedData<'static>,
 }
@@ -158,7 +157,6 @@ impl Image {
         self.stored(name).is_some_and(|it| it.data.format == CompressionFormat::Zstandard)
     }
 
-    #[cfg(feature = "cli")]
     pub(super) fn address_of(&self, name: &str) -> u64 {
         self.stored(name).map_or(0, |section| section.address)
     }

@@ -22,11 +22,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Instant;
 
 use files::Files;
-use image::Image;
 use lookup::Lookup;
 use search::Search;
 pub(crate) use search::{hex, path_from};
@@ -58,9 +56,6 @@ pub(crate) enum Detail {
     /// Debug info too: inlined calls, file and line.
     Lines,
 }
-
-/// The bytes of a whole object file, or of one architecture of a universal one.
-pub(crate) type FileBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Gives the linker's name for the function at an address.
 type NameOf = fn(&Module, Address) -> Option<String>;
@@ -142,13 +137,16 @@ impl Symbolizer {
     }
 
     /// The module's own file, proved to be the one that was loaded.
-    pub fn binary(&self, module: &Module) -> Option<FileBytes> {
-        self.known(module).lookup.files.binary().map(bytes_of)
+    pub fn binary(&self, module: &Module) -> Option<&'static [u8]> {
+        self.known(module).lookup.files.binary().map(|file| file.bytes)
     }
 
-    /// The module's separate debug file.
-    pub fn debug_file(&self, module: &Module) -> Option<FileBytes> {
-        self.known(module).lookup.files.separate().map(bytes_of)
+    /// The linked address and the bytes of a section, from the module's file or else its debug file.
+    pub fn section(&self, module: &Module, name: &str) -> Option<(u64, &'static [u8])> {
+        let files = &self.known(module).lookup.files;
+        let file =
+            files.binary().filter(|file| file.has_section(name)).or_else(|| files.separate())?;
+        Some((file.address_of(name), file.section(name).ok().filter(|bytes| !bytes.is_empty())?))
     }
 
     /// A file below the search directories that has the file name of `path`, whatever it holds.
@@ -189,10 +187,6 @@ impl Symbolizer {
         let key = (module.base, module.path.clone());
         self.modules.borrow_mut().entry(key).or_insert_with(new).clone()
     }
-}
-
-fn bytes_of(image: &Image) -> FileBytes {
-    Arc::new(image.bytes)
 }
 
 #[cfg(all(test, backend = "linux"))]

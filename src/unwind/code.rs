@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::RawFrame;
+use super::binary::Section;
 use super::cursor::Masks;
 use super::instructions::{self, Call, LONGEST_CALL, MUSL_THREAD_START};
-use super::ordinary::Caches;
 use super::row::{Row, Scratch};
 use super::tables::Tables;
 use crate::process::{self, Address, Arch, Mapping, Memory, Module, Os};
@@ -17,8 +17,9 @@ use crate::symbols::Symbolizer;
 const USER_SPACE_END: Address = Address(1 << 56);
 
 /// How to leave the function at an address.
+#[derive(Clone)]
 pub(super) enum Rule {
-    Table(Row),
+    Table(Rc<Row>),
     SignalReturn,
     Unknown,
 }
@@ -34,10 +35,9 @@ pub(super) struct Code<'a> {
     /// One for each module.
     tables: Vec<OnceCell<Option<Box<Tables<'a>>>>>,
     /// By pc, and whether the frame was interrupted there.
-    rules: Cell<HashMap<(Address, bool), Rc<Rule>>>,
+    rules: Cell<HashMap<(Address, bool), Rule>>,
     // A walk may be abandoned at any point, so these are taken while in use and never left borrowed.
     scratch: Cell<Option<Box<Scratch>>>,
-    pub framehop_caches: Cell<Caches>,
     table_bytes_read: Cell<u64>,
     /// For each module, whether its tables are being read. It stays set if that was abandoned.
     in_use: Vec<Cell<bool>>,
@@ -66,17 +66,16 @@ impl<'a> Code<'a> {
             tables: modules.iter().map(|_| OnceCell::new()).collect(),
             rules: Cell::default(),
             scratch: Cell::default(),
-            framehop_caches: Cell::default(),
             table_bytes_read: Cell::default(),
             in_use: vec![Cell::new(false); modules.len()],
         }
     }
 
-    pub fn rule(&self, frame: &RawFrame) -> Rc<Rule> {
+    pub fn rule(&self, frame: &RawFrame) -> Rule {
         self.rule_at(frame.pc, frame.is_interrupted())
     }
 
-    pub fn rule_on_return(&self, pc: Address) -> Rc<Rule> {
+    pub fn rule_on_return(&self, pc: Address) -> Rule {
         self.rule_at(pc, false)
     }
 
@@ -84,7 +83,7 @@ impl<'a> Code<'a> {
         let base = |address| process::module_at(self.modules, address).map(|module| module.base);
         base(frame.pc) == base(function)
             && matches!(
-                (&*self.rule(frame), &*self.rule_at(function, true)),
+                (self.rule(frame), self.rule_at(function, true)),
                 (Rule::Table(found), Rule::Table(wanted)) if found.function == wanted.function
             )
     }
@@ -92,8 +91,8 @@ impl<'a> Code<'a> {
     /// Whether `frame` is in the first call of a program or a thread. musl has no table to say so.
     pub fn is_in_first_call(&self, frame: &RawFrame) -> bool {
         const NEAR_ENTRY: u64 = 32;
-        let image = self.tables(frame.pc).map(|tables| &tables.image);
-        let offset = image.and_then(|image| image.linked(frame.pc)?.checked_sub(image.entry));
+        let binary = self.tables(frame.pc).map(|tables| &tables.binary);
+        let offset = binary.and_then(|binary| binary.linked(frame.pc)?.checked_sub(binary.entry));
         let start = frame.pc - MUSL_THREAD_START.len() as u64;
         !frame.is_interrupted()
             && (offset.is_some_and(|it| it <= NEAR_ENTRY) || self.holds(start, MUSL_THREAD_START))
@@ -104,10 +103,10 @@ impl<'a> Code<'a> {
         self.instructions(address, found).is_some() && found == expected
     }
 
-    fn rule_at(&self, pc: Address, interrupted: bool) -> Rc<Rule> {
+    fn rule_at(&self, pc: Address, interrupted: bool) -> Rule {
         let mut rules = self.rules.take();
         let rule = rules.entry((pc, interrupted));
-        let rule = rule.or_insert_with(|| Rc::new(self.find_rule(pc, interrupted))).clone();
+        let rule = rule.or_insert_with(|| self.find_rule(pc, interrupted)).clone();
         self.rules.set(rules);
         rule
     }
@@ -127,7 +126,7 @@ impl<'a> Code<'a> {
         });
         self.table_bytes_read.update(|bytes| bytes + std::mem::take(&mut scratch.bytes_read));
         self.scratch.set(Some(scratch));
-        row.map_or(Rule::Unknown, Rule::Table)
+        row.map(Rc::new).map_or(Rule::Unknown, Rule::Table)
     }
 
     /// How many bytes of table entries have been interpreted so far.
@@ -157,12 +156,12 @@ impl<'a> Code<'a> {
 
     /// From the module's file where there is one: a dump holds few of them.
     fn instructions(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
-        let image = self.tables(address).map(|tables| &tables.image);
-        let section =
-            image.and_then(|image| image.read(image.linked(address)?, buffer.len() as u64));
-        match section.filter(|section| section.bytes.len() == buffer.len()) {
-            Some(section) => buffer.copy_from_slice(&section.bytes),
-            None => self.memory.read(address, buffer)?,
+        let binary = self.tables(address).map(|tables| &tables.binary);
+        match binary.and_then(|binary| binary.read(binary.linked(address)?, buffer.len() as u64)) {
+            Some(Section { bytes, .. }) if bytes.len() == buffer.len() => {
+                buffer.copy_from_slice(&bytes)
+            }
+            _ => self.memory.read(address, buffer)?,
         }
         Some(())
     }
@@ -177,7 +176,7 @@ impl<'a> Code<'a> {
         }
     }
 
-    /// The call that would return to `address`. Code that cannot be read has the benefit of the doubt.
+    /// The call that would return to `address`. Unreadable code counts as an indirect call.
     pub fn call_returning_to(&self, address: Address) -> Option<Call> {
         if !self.is_executable(address - 1) {
             return None;
@@ -195,7 +194,7 @@ impl<'a> Code<'a> {
     pub fn is_return_address(&self, address: Address) -> bool {
         self.call_returning_to(address).is_some()
             || (self.is_executable(address)
-                && matches!(*self.rule_on_return(address), Rule::SignalReturn))
+                && matches!(self.rule_on_return(address), Rule::SignalReturn))
     }
 }
 

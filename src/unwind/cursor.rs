@@ -33,7 +33,7 @@ pub(super) struct Masks {
 }
 
 impl Masks {
-    /// A signature fills the bits above the address space, whose size only `highest` betrays.
+    /// A signature fills the bits above the address space, whose size is inferred from `highest`.
     pub fn new(arch: Arch, highest: Address) -> Self {
         /// The fewest address bits that arm64 kernels use in practice.
         const SMALLEST_SPACE: u64 = (1 << 39) - 1;
@@ -44,6 +44,11 @@ impl Masks {
                 data: u64::MAX >> 8,
             },
         }
+    }
+
+    #[inline]
+    pub fn strip(self, Pointers { pc, sp, fp }: Pointers) -> Pointers {
+        Pointers { pc: self.code(pc.0), sp: self.data(sp.0), fp: self.data(fp.0) }
     }
 
     /// Without pointer authentication's signature.
@@ -77,6 +82,20 @@ impl Slot {
     }
 }
 
+/// The three registers that an ordinary frame needs.
+#[derive(Clone, Copy)]
+pub(super) struct Pointers {
+    pub pc: Address,
+    pub sp: Address,
+    pub fp: Address,
+}
+
+impl From<&RawFrame> for Pointers {
+    fn from(frame: &RawFrame) -> Self {
+        Self { pc: frame.pc, sp: frame.sp, fp: frame.fp }
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Cursor {
     pub frame: RawFrame,
@@ -86,7 +105,7 @@ pub(super) struct Cursor {
 
 impl Cursor {
     /// A frame of which only pc, sp and fp are known.
-    pub fn bare(pc: Address, sp: Address, fp: Address, found_by: FoundBy) -> Self {
+    pub fn bare(Pointers { pc, sp, fp }: Pointers, found_by: FoundBy) -> Self {
         let frame = RawFrame { pc, sp, fp, found_by, repeat: 1, skipped: 0 };
         Self { frame, slots: [Slot::Unknown; REGISTER_COUNT] }
     }
@@ -94,20 +113,11 @@ impl Cursor {
     /// A frame that was stopped with all its registers.
     pub fn interrupted(registers: &Registers, masks: Masks, found_by: FoundBy) -> Self {
         let (sp, fp) = (masks.data(registers.sp().0), masks.data(registers.fp().0));
-        let mut cursor = Self::bare(registers.pc(), sp, fp, found_by);
+        let mut cursor = Self::bare(Pointers { pc: registers.pc(), sp, fp }, found_by);
         let count = usize::from(Numbers::of(registers.arch).pc);
         for (slot, &value) in cursor.slots.iter_mut().zip(&registers.values[..count]) {
             *slot = Slot::Value(value);
         }
         cursor
-    }
-
-    pub fn register(&self, number: u16, numbers: Numbers) -> Slot {
-        match number {
-            _ if number == numbers.pc => Slot::Value(self.frame.pc.0),
-            _ if number == numbers.sp => Slot::Value(self.frame.sp.0),
-            _ if number == numbers.fp => Slot::Value(self.frame.fp.0),
-            _ => self.slots.get(usize::from(number)).copied().unwrap_or(Slot::Unknown),
-        }
     }
 }

@@ -7,7 +7,7 @@ use super::walk::Walk;
 use super::{FoundBy, RawFrame, Stack};
 
 const LONGEST_CYCLE: usize = 128;
-/// Twice is as often chance as recursion, and hosts can tell the two rounds apart.
+/// Two rounds are often not a recursion, and a host may give them different names.
 const FEWEST_ROUNDS: usize = 3;
 const LOOKAHEAD: usize = LONGEST_CYCLE * (FEWEST_ROUNDS + 1);
 /// How many frames are kept at the inner and the outer end, after folding. Lean is some 250
@@ -79,19 +79,19 @@ impl Folder<'_, '_> {
     fn fold(&mut self, length: usize) {
         let mut cycle: Vec<_> = self.ahead.drain(..length).collect();
         let second_round = self.ahead[..length].to_vec();
-        let hops = self.walk.hops(&cycle);
+        let rows = self.walk.stepper.rows_of(&cycle);
         let mut repeat = 1;
         while self.ahead.len() >= length && common_length(&self.ahead, &cycle) == length {
             self.ahead.drain(..length);
             repeat += 1;
             if self.ahead.is_empty()
-                && let Some(hops) = &hops
+                && let Some(rows) = &rows
             {
-                repeat += self.walk.skip_rounds(hops);
+                repeat += self.walk.skip_rounds(rows);
             }
             self.look_ahead(length);
         }
-        // Neighbours with one count read as one cycle, so a plain round has to part them.
+        // Adjacent cycles with the same count would read as one, so one round is listed unfolded.
         if self.frames.last().is_some_and(|last| last.repeat == repeat) {
             self.frames.append(&mut cycle);
             (cycle, repeat) = (second_round, repeat - 1);

@@ -1,10 +1,10 @@
 //! Callers that no table proves. A guess must follow a call instruction, and the tables of the
-//! frames above it must lead somewhere.
+//! frames above it must give return addresses too.
 
 use super::code::Rule;
-use super::cursor::Cursor;
-use super::hop::Hop;
+use super::cursor::{Cursor, Pointers};
 use super::instructions::Call;
+use super::row::Layout;
 use super::step::{Stepper, Stop};
 use super::{FoundBy, MachineCode, RawFrame};
 use crate::process::{self, Address, Arch, Os};
@@ -28,7 +28,10 @@ impl Stepper<'_, '_> {
     pub fn guess_caller(&mut self, callee: &Cursor, stop: Stop) -> Result<Cursor, Stop> {
         let frame = &callee.frame;
         // On macOS every function that calls another keeps a frame record, and the first is zeros.
-        if self.code.os == Os::MacOs && !frame.is_interrupted() && self.ends_records(frame.fp) {
+        if self.code.os == Os::MacOs
+            && !frame.is_interrupted()
+            && self.is_last_frame_record(frame.fp)
+        {
             return Err(Stop::Outermost);
         }
         if stop == Stop::NoTable && self.code.is_in_first_call(frame) {
@@ -53,7 +56,7 @@ impl Stepper<'_, '_> {
             })
     }
 
-    fn ends_records(&mut self, fp: Address) -> bool {
+    fn is_last_frame_record(&mut self, fp: Address) -> bool {
         fp.0 == 0 || [fp, fp + 8].into_iter().all(|place| self.stack.word(place) == Some(0))
     }
 
@@ -73,13 +76,13 @@ impl Stepper<'_, '_> {
                 {
                     true
                 }
-                _ => !matches!(*self.code.rule_on_return(return_address), Rule::Unknown),
+                _ => !matches!(self.code.rule_on_return(return_address), Rule::Unknown),
             };
             if saved == Some(return_address) || !from_elsewhere {
                 return None;
             }
         }
-        self.leads_somewhere(&caller).then_some(caller)
+        self.has_plausible_callers(&caller).then_some(caller)
     }
 
     fn by_frame_pointer(&mut self, frame: &RawFrame) -> Option<Cursor> {
@@ -87,9 +90,9 @@ impl Stepper<'_, '_> {
         if !frame.fp.0.is_multiple_of(8) || (frame.fp < frame.sp && !sp_is_wild) {
             return None;
         }
-        let record = RawFrame { sp: frame.fp, ..*frame };
-        let core = Hop::FRAME_POINTER.caller((&record).into(), self.code.masks, &mut self.stack)?;
-        self.candidate(core.pc, core.sp, core.fp, FoundBy::FramePointer)
+        let (pc, fp) = (self.stack.word(frame.fp + 8)?, self.stack.word(frame.fp)?);
+        let caller = Pointers { pc: Address(pc), sp: frame.fp + 16, fp: Address(fp) };
+        self.candidate(self.code.masks.strip(caller), FoundBy::FramePointer)
     }
 
     /// The return from a call that went to where `frame` is running. A function that keeps no frame
@@ -97,15 +100,11 @@ impl Stepper<'_, '_> {
     fn by_own_call(&mut self, frame: &RawFrame, size: u64) -> Option<Cursor> {
         let code = self.code;
         process::module_at(code.modules, frame.pc)?;
-        let calls = MachineCode { arch: code.arch, memory: code };
-        let mut tries = OWN_CALL_TRIES;
-        self.by_scan(frame.sp, size, frame.fp, &mut |pc| {
-            tries = tries.checked_sub(1)?;
-            let target = calls.callee(&RawFrame { pc, found_by: FoundBy::Scan, ..*frame });
-            Some(target.is_some_and(|target| {
+        self.by_call_to(frame, size, |target| {
+            target.is_some_and(|target| {
                 target.0.abs_diff(frame.pc.0) < OWN_CALL_REACH
-                    && matches!(*code.rule_on_return(target + 1), Rule::Unknown)
-            }))
+                    && matches!(code.rule_on_return(target + 1), Rule::Unknown)
+            })
         })
     }
 
@@ -113,16 +112,27 @@ impl Stepper<'_, '_> {
     /// fp. Stale return addresses lie in the frame, so calls to other functions are passed over.
     fn without_frame_pointer(&mut self, frame: &RawFrame) -> Option<Cursor> {
         let code = self.code;
-        let calls = MachineCode { arch: code.arch, memory: code };
-        let mut tries = OWN_CALL_TRIES;
-        self.by_scan(frame.sp, OWN_FRAME_BYTES, frame.fp, &mut |pc| {
-            tries = tries.checked_sub(1)?;
-            let target = calls.callee(&RawFrame { pc, found_by: FoundBy::Scan, ..*frame });
-            Some(target.is_none_or(|target| code.is_in_function(frame, target)))
+        self.by_call_to(frame, OWN_FRAME_BYTES, |target| {
+            target.is_none_or(|target| code.is_in_function(frame, target))
         })
     }
 
-    /// The first believable return address that `is_wanted`, in `size` bytes of stack. An answer of
+    /// Scans `size` bytes for the return from a call whose target, `None` if indirect, `is_wanted`.
+    fn by_call_to(
+        &mut self,
+        frame: &RawFrame,
+        size: u64,
+        is_wanted: impl Fn(Option<Address>) -> bool,
+    ) -> Option<Cursor> {
+        let calls = MachineCode { arch: self.code.arch, memory: self.code };
+        let mut tries = OWN_CALL_TRIES;
+        self.by_scan(frame.sp, size, frame.fp, &mut |pc| {
+            tries = tries.checked_sub(1)?;
+            Some(is_wanted(calls.callee(&RawFrame { pc, found_by: FoundBy::Scan, ..*frame })))
+        })
+    }
+
+    /// The first plausible return address that `is_wanted`, in `size` bytes of stack. An answer of
     /// `None` ends the search.
     fn by_scan(
         &mut self,
@@ -156,7 +166,9 @@ impl Stepper<'_, '_> {
             let pushed = pushed.filter(|&pushed| pushed > slot).unwrap_or(fp);
             let kept_first = self.code.arch == Arch::X86_64 && fp > slot;
             for fp in if kept_first { [fp, pushed] } else { [pushed, fp] } {
-                if let Some(caller) = self.candidate(pc, slot + 8, fp, FoundBy::Scan) {
+                if let Some(caller) =
+                    self.candidate(Pointers { pc, sp: slot + 8, fp }, FoundBy::Scan)
+                {
                     return Some(caller);
                 }
             }
@@ -199,34 +211,33 @@ impl Stepper<'_, '_> {
         mappings.find(|mapping| mapping.writable).map(|mapping| mapping.range.end)
     }
 
-    /// The frame that returns to `pc`, if it is believable. `sp` is just above where `pc` was found.
-    fn candidate(&mut self, pc: Address, sp: Address, fp: Address, by: FoundBy) -> Option<Cursor> {
+    /// The frame `found`, if it is plausible. Its sp is just above where its pc was read.
+    fn candidate(&mut self, found: Pointers, by: FoundBy) -> Option<Cursor> {
         self.work += 1;
-        if !self.code.is_return_address(pc) {
+        if !self.code.is_return_address(found.pc) {
             return None;
         }
-        let caller = self.above_record(pc, sp, fp, by);
-        self.leads_somewhere(&caller).then_some(caller)
+        let caller = self.above_record(found, by);
+        self.has_plausible_callers(&caller).then_some(caller)
     }
 
-    /// The frame that returns to `pc`, whose sp is `sp` or higher.
+    /// The frame `found`, with its sp raised to where it really is.
     ///
     /// An aarch64 frame record can lie anywhere in its frame, so it does not give the caller's sp. The
     /// caller's own record does, with its table.
-    pub fn above_record(&self, pc: Address, sp: Address, fp: Address, by: FoundBy) -> Cursor {
-        let mut caller = Cursor::bare(pc, sp, fp, by);
+    pub fn above_record(&self, mut found: Pointers, by: FoundBy) -> Cursor {
         if self.code.arch == Arch::Aarch64
-            && let Rule::Table(row) = &*self.code.rule_on_return(pc)
-            && let Some(Hop { from_fp: false, size, fp_at: Some(fp_at), .. }) = row.hop
-            && fp >= sp
+            && let Rule::Table(row) = self.code.rule_on_return(found.pc)
+            && let Some(Layout { from_fp: false, size, fp_at: Some(fp_at), .. }) = row.layout()
+            && found.fp >= found.sp
         {
-            caller.frame.sp = sp.max(fp - fp_at as u64 - size as u64);
+            found.sp = found.sp.max(found.fp - fp_at as u64 - size as u64);
         }
-        caller
+        Cursor::bare(found, by)
     }
 
     /// Whether the tables, followed from `start`, give only return addresses for as long as they last.
-    fn leads_somewhere(&mut self, start: &Cursor) -> bool {
+    fn has_plausible_callers(&mut self, start: &Cursor) -> bool {
         let mut at = start.clone();
         for depth in 0..PROOF_DEPTH {
             match self.proved_caller(&at) {

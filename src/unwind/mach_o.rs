@@ -4,24 +4,21 @@
 //! interrupted frame for a prologue or an epilogue. Its answer becomes a [`Row`], like DWARF's.
 
 use framehop::ExplicitModuleSectionInfo;
-use gimli::RegisterRule;
 use object::LittleEndian as LE;
 use object::macho::MachHeader64;
 use object::read::macho::{MachHeader, Section as _, Segment};
 
-use super::cursor::Numbers;
-use super::elf::{Bytes, Image, Section};
-use super::ordinary::{Framehop, Probe};
-use super::row::Row;
+use super::binary::{Binary, Bytes, Section};
+use super::framehop::Framehop;
+use super::row::{Layout, Row};
 use crate::process::compact::{self, Entry};
 use crate::process::{Arch, Memory, Module, darwin};
-use crate::symbols::FileBytes;
 
 /// The load commands follow the header, and a large program's take a tenth of this.
 const HEADERS_SIZE: usize = 64 << 10;
-/// Of the instructions on either side of an address that framehop is shown.
+/// How many bytes of code on either side of an address framehop is shown.
 const REACH: u32 = 256;
-/// Of a function that must be shown from its start.
+/// The longest function that is shown to framehop whole, in bytes.
 const LONGEST_FUNCTION: u32 = 1 << 20;
 
 pub(super) struct Compact {
@@ -52,30 +49,29 @@ impl Compact {
     pub fn open<'a>(
         arch: Arch,
         module: &Module,
-        file: Option<FileBytes>,
+        file: Option<&'static [u8]>,
         memory: &'a dyn Memory,
-    ) -> Option<(Image<'a>, Self)> {
+    ) -> Option<(Binary<'a>, Self)> {
         let copy = file.is_none().then(|| memory.read_up_to(module.base, HEADERS_SIZE));
-        let headers = file.as_ref().map(|file| (**file).as_ref()).or(copy.as_deref())?;
+        let headers = file.or(copy.as_deref())?;
         let commands = MachHeader64::<LE>::parse(headers, 0).ok()?.load_commands(LE, headers, 0);
         let mut segments =
             commands.ok()?.map_while(Result::ok).filter_map(|it| it.segment_64().ok()?);
         let (text, rest) = segments.find(|(segment, _)| segment.name() == b"__TEXT")?;
         let sections = text.sections(LE, rest).ok()?;
-        let image =
-            Image::of_segment(module, file.clone(), memory, text.vmaddr(LE), text.vmsize(LE));
+        let binary = Binary::of_segment(module, file, memory, text.vmaddr(LE), text.vmsize(LE));
         let place = |name: &[u8]| {
             let section = sections.iter().find(|section| section.name() == name)?;
             Some((section.addr(LE), section.size(LE)))
         };
-        let read = |name| place(name).and_then(|(start, size)| image.read(start, size));
+        let read = |name| place(name).and_then(|(start, size)| binary.read(start, size));
         let (unwind_info, eh_frame) = (read(b"__unwind_info"), read(b"__eh_frame"));
         let stubs = place(b"__stubs").unwrap_or_default();
-        Some((image, Self { arch, unwind_info, eh_frame, stubs }))
+        Some((binary, Self { arch, unwind_info, eh_frame, stubs }))
     }
 
-    pub fn find(&self, image: &Image<'_>, linked: u64, interrupted: bool) -> Option<Found> {
-        let offset = u32::try_from(linked - image.linked_base).ok()?;
+    pub fn find(&self, binary: &Binary<'_>, linked: u64, interrupted: bool) -> Option<Found> {
+        let offset = u32::try_from(linked - binary.linked_base).ok()?;
         if interrupted && self.arch == Arch::Aarch64 && !offset.is_multiple_of(4) {
             return None;
         }
@@ -83,7 +79,7 @@ impl Compact {
             self.unwind_info.as_ref().and_then(|table| compact::entry(&table.bytes, offset));
         let is_stub = linked.wrapping_sub(self.stubs.0) < self.stubs.1;
         let Some(entry) = entry.filter(|_| !is_stub) else {
-            let is_leaf = interrupted && (is_stub || self.follows_system_call(image, linked));
+            let is_leaf = interrupted && (is_stub || self.follows_system_call(binary, linked));
             return is_leaf.then(|| Found::Row(self.leaf(linked)));
         };
         let mode = match (self.arch, entry.mode()) {
@@ -94,31 +90,39 @@ impl Compact {
             (Arch::X86_64, 3) => Mode::LargeFrameless,
             _ => {
                 let dwarf = Found::Dwarf(entry.in_eh_frame(self.arch)?);
-                let row = interrupted.then(|| self.outside_body(image, entry, linked)).flatten();
+                let row = interrupted.then(|| self.outside_body(binary, entry, linked)).flatten();
                 return Some(row.map_or(dwarf, Found::Row));
             }
         };
-        let in_body = !interrupted || (mode == Mode::Frame && self.grows_frame(image, linked));
-        let probe = self.framehop(image, &entry, mode, offset)?.probe(offset, !in_body)?;
+        let in_body = !interrupted || (mode == Mode::Frame && self.grows_frame(binary, linked));
+        let layout = self.framehop(binary, &entry, mode, offset)?.layout_at(offset, !in_body)?;
         // Where it cannot read an entry, framehop follows the frame pointer without saying so.
-        (mode == Mode::Frame || !probe.from_fp).then(|| Found::Row(self.row(linked, &probe)))
+        (mode == Mode::Frame || !layout.from_fp)
+            .then(|| Found::Row(Row::of(self.arch, linked, layout)))
     }
 
     /// For arm64 Apple's compilers describe only the body in DWARF too. framehop is told of a frame
     /// with a size that marks it, so any other answer comes from a prologue or an epilogue.
-    fn outside_body(&self, image: &Image<'_>, entry: Entry, linked: u64) -> Option<Row> {
+    fn outside_body(&self, binary: &Binary<'_>, entry: Entry, linked: u64) -> Option<Row> {
         const MARK: u32 = 0xfff;
-        if self.arch != Arch::Aarch64 || self.grows_frame(image, linked) {
+        if self.arch != Arch::Aarch64 || self.grows_frame(binary, linked) {
             return None;
         }
-        let offset = (linked - image.linked_base) as u32;
+        let offset = (linked - binary.linked_base) as u32;
         let marked = Entry { encoding: 2 << 24 | MARK << 12, ..entry };
-        let probe = self.framehop(image, &marked, Mode::Frameless, offset)?.probe(offset, true)?;
-        (probe.size != i64::from(16 * MARK)).then(|| self.row(linked, &probe))
+        let layout =
+            self.framehop(binary, &marked, Mode::Frameless, offset)?.layout_at(offset, true)?;
+        (layout.size != i64::from(16 * MARK)).then(|| Row::of(self.arch, linked, layout))
     }
 
     /// framehop 0.16 trusts a table's indexes, so it is given a sound table of this one entry.
-    fn framehop(&self, image: &Image<'_>, entry: &Entry, mode: Mode, at: u32) -> Option<Framehop> {
+    fn framehop(
+        &self,
+        binary: &Binary<'_>,
+        entry: &Entry,
+        mode: Mode,
+        at: u32,
+    ) -> Option<Framehop> {
         let (start, end) = match mode {
             Mode::LargeFrameless => (entry.code.start, entry.code.end),
             _ => (
@@ -126,18 +130,20 @@ impl Compact {
                 at.saturating_add(REACH).min(entry.code.end),
             ),
         };
-        let is_askew =
+        let is_misaligned =
             self.arch == Arch::Aarch64 && !(entry.code.start | entry.code.end).is_multiple_of(4);
-        if end - start > LONGEST_FUNCTION || is_askew {
+        if end - start > LONGEST_FUNCTION || is_misaligned {
             return None;
         }
         let header = [1, 28, 0, 28, 0, 28, 2];
         let index = [start, 52, 0, end, 0, 0];
         let page = [compact::REGULAR_PAGE, 8 | 1 << 16, start, entry.encoding];
         let words = header.into_iter().chain(index).chain(page);
-        let text = image.read(image.linked_base.checked_add(start.into())?, (end - start).into());
+        let text = binary.read(binary.linked_base.checked_add(start.into())?, (end - start).into());
         let sections = ExplicitModuleSectionInfo {
-            unwind_info: Some(Bytes::from(words.flat_map(u32::to_le_bytes).collect::<Vec<_>>())),
+            unwind_info: Some(Bytes::Copied(
+                words.flat_map(u32::to_le_bytes).collect::<Vec<_>>().into(),
+            )),
             text_svma: Some(start.into()..end.into()),
             text: Some(text?.bytes),
             ..Default::default()
@@ -147,9 +153,9 @@ impl Compact {
 
     /// Whether the instruction makes room below a frame record that is already in place. framehop
     /// would take it for one of the first of a prologue.
-    fn grows_frame(&self, image: &Image<'_>, linked: u64) -> bool {
+    fn grows_frame(&self, binary: &Binary<'_>, linked: u64) -> bool {
         let word = |back: u64| {
-            let bytes = image.read(linked.wrapping_sub(back), 4)?.bytes;
+            let bytes = binary.read(linked.wrapping_sub(back), 4)?.bytes;
             bytes.first_chunk::<4>().copied()
         };
         match self.arch {
@@ -172,33 +178,14 @@ impl Compact {
     }
 
     /// The wrappers of system calls have no table, and push nothing (XNU 11417, libsyscall/custom/SYS.h).
-    fn follows_system_call(&self, image: &Image<'_>, linked: u64) -> bool {
+    fn follows_system_call(&self, binary: &Binary<'_>, linked: u64) -> bool {
         let call = darwin::system_call(self.arch);
-        let before = image.read(linked.wrapping_sub(call.len() as u64), call.len() as u64);
+        let before = binary.read(linked.wrapping_sub(call.len() as u64), call.len() as u64);
         before.is_some_and(|before| *before.bytes == *call)
     }
 
     fn leaf(&self, linked: u64) -> Row {
         let (size, pc_at) = if self.arch == Arch::X86_64 { (8, Some(-8)) } else { (0, None) };
-        self.row(linked, &Probe { from_fp: false, size, pc_at, fp_at: None })
-    }
-
-    fn row(&self, linked: u64, probe: &Probe) -> Row {
-        let numbers = Numbers::of(self.arch);
-        let link = RegisterRule::Register(gimli::Register(numbers.return_address));
-        // The table says where these were saved, but framehop does not.
-        let lost: &[u16] = match self.arch {
-            Arch::X86_64 => &[3, 12, 13, 14, 15],
-            Arch::Aarch64 => &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28],
-        };
-        let lost = lost.iter().map(|&register| (register, RegisterRule::Undefined));
-        let saved = probe.fp_at.map(|offset| (numbers.fp, RegisterRule::Offset(offset)));
-        Row::plain(
-            self.arch,
-            linked,
-            (if probe.from_fp { numbers.fp } else { numbers.sp }, probe.size),
-            probe.pc_at.map_or(link, RegisterRule::Offset),
-            saved.into_iter().chain(lost).collect(),
-        )
+        Row::of(self.arch, linked, Layout { from_fp: false, size, pc_at, fp_at: None })
     }
 }

@@ -1,21 +1,23 @@
 //! Native stacks, by framehop over the read-memory interface.
 //!
 //! `code` says what is at an address, `step` goes from a frame to its caller, `walk` repeats that
-//! and `fold` shortens the result. docs/unwinding.md gives the order in which methods are tried.
+//! and `fold` shortens the result. docs/contributing/unwinding.md has the design.
 
+#![forbid(unsafe_code)]
+
+mod binary;
 mod code;
 mod cursor;
-mod elf;
+mod deep;
 mod fold;
+mod framehop;
 mod guess;
-mod hop;
 mod instructions;
 mod mach_o;
 mod machine_code;
-mod ordinary;
 mod row;
-mod signal;
-mod sigtramp;
+mod signal_linux;
+mod signal_macos;
 mod step;
 mod tables;
 #[cfg(all(test, backend = "linux"))]
@@ -28,8 +30,8 @@ use serde::{Deserialize, Serialize};
 
 use self::code::Code;
 pub(crate) use self::cursor::Numbers;
+pub(crate) use self::framehop::MOST_REMEMBERED;
 pub(crate) use self::machine_code::MachineCode;
-pub(crate) use self::ordinary::MOST_REMEMBERED;
 use crate::process::{Address, Arch, Mapping, Memory, Module, Os, Registers};
 use crate::symbols::Symbolizer;
 

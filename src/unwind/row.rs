@@ -1,4 +1,4 @@
-//! One row of a DWARF unwind table, and its meaning in full: any register, any expression.
+//! One row of a DWARF unwind table, and the evaluator for the rows that framehop cannot take.
 
 use gimli::{
     BaseAddresses, CfaRule, Encoding, EvaluationResult, Expression, FrameDescriptionEntry,
@@ -7,10 +7,9 @@ use gimli::{
 };
 
 use super::FoundBy;
-use super::cursor::{Cursor, Masks, Numbers, REGISTER_COUNT, Slot};
-use super::elf::{Bytes, Section};
-use super::hop::{Core, Hop};
-use super::ordinary::Framehop;
+use super::binary::{Bytes, Section};
+use super::cursor::{Cursor, Masks, Numbers, Pointers, REGISTER_COUNT, Slot};
+use super::framehop::Framehop;
 use super::tables::Slice;
 use super::window::Window;
 use crate::process::{Address, Arch};
@@ -21,9 +20,9 @@ const MOST_OPERATIONS: u32 = 64;
 const LARGEST_ENTRY: usize = 1 << 20;
 
 /// Room for a rule for every aarch64 register, and for deeply nested `DW_CFA_remember_state`.
-pub(super) struct Roomy;
+struct Storage;
 
-impl UnwindContextStorage<usize> for Roomy {
+impl UnwindContextStorage<usize> for Storage {
     type Rules = [(Register, RegisterRule<usize>); 128];
     type Stack = Box<[UnwindTableRow<usize, Self>; 32]>;
 }
@@ -31,8 +30,24 @@ impl UnwindContextStorage<usize> for Roomy {
 /// What reading rows needs, and how much of it has been done.
 #[derive(Default)]
 pub(super) struct Scratch {
-    context: UnwindContext<usize, Roomy>,
+    context: UnwindContext<usize, Storage>,
     pub bytes_read: u64,
+}
+
+/// A frame of fixed shape: the caller's sp is `size` above sp or fp, and the other offsets are from there.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Layout {
+    pub from_fp: bool,
+    pub size: i64,
+    /// `None` while the return address is in the link register.
+    pub pc_at: Option<i64>,
+    pub fp_at: Option<i64>,
+}
+
+impl Layout {
+    /// The caller's fp, then its pc, at fp.
+    pub const FRAME_RECORD: Self =
+        Self { from_fp: true, size: 16, pc_at: Some(-8), fp_at: Some(-16) };
 }
 
 pub(super) struct Row {
@@ -48,7 +63,6 @@ pub(super) struct Row {
     /// Where the table entry begins, as linked.
     pub function: u64,
     pub is_signal_trampoline: bool,
-    pub hop: Option<Hop>,
     /// Set if the row is an ordinary one.
     pub framehop: Option<Framehop>,
 }
@@ -84,7 +98,7 @@ impl Row {
                 && usize::from(register.0) < REGISTER_COUNT
                 && *rule != RegisterRule::SameValue
         });
-        let mut row = Self {
+        Some(Self {
             numbers: Numbers::of(arch),
             cfa: rules.cfa().clone(),
             return_address,
@@ -93,35 +107,32 @@ impl Row {
             encoding: entry.cie().encoding(),
             function: entry.initial_address(),
             is_signal_trampoline: entry.is_signal_trampoline(),
-            hop: None,
             framehop: None,
-        };
-        row.hop = row.as_hop().filter(|_| column.0 == row.numbers.return_address);
-        Some(row)
+        })
     }
 
-    /// A row with no expression, for one address: the frame's base is a register plus an offset.
-    pub fn plain(
-        arch: Arch,
-        linked: u64,
-        (base, offset): (u16, i64),
-        return_address: RegisterRule<usize>,
-        saved: Vec<(u16, RegisterRule<usize>)>,
-    ) -> Self {
-        let mut row = Self {
-            function: linked,
-            numbers: Numbers::of(arch),
-            cfa: CfaRule::RegisterAndOffset { register: Register(base), offset },
-            return_address: Some(return_address),
-            saved,
-            section: Bytes::default(),
+    /// A row for a layout that came from no DWARF table. It loses the other callee-saved registers.
+    pub fn of(arch: Arch, function: u64, layout: Layout) -> Self {
+        let numbers = Numbers::of(arch);
+        let lost: &[u16] = match arch {
+            Arch::X86_64 => &[3, 12, 13, 14, 15],
+            Arch::Aarch64 => &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28],
+        };
+        let lost = lost.iter().map(|&register| (register, RegisterRule::Undefined));
+        let fp = layout.fp_at.map(|offset| (numbers.fp, RegisterRule::Offset(offset)));
+        let base = Register(if layout.from_fp { numbers.fp } else { numbers.sp });
+        let link = RegisterRule::Register(Register(numbers.return_address));
+        Self {
+            function,
+            numbers,
+            cfa: CfaRule::RegisterAndOffset { register: base, offset: layout.size },
+            return_address: Some(layout.pc_at.map_or(link, RegisterRule::Offset)),
+            saved: fp.into_iter().chain(lost).collect(),
+            section: Bytes::File(&[]),
             encoding: Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 },
             is_signal_trampoline: false,
-            hop: None,
             framehop: None,
-        };
-        row.hop = row.as_hop();
-        row
+        }
     }
 
     /// Whether the table says that this function has no caller.
@@ -133,9 +144,10 @@ impl Row {
         self.saved.iter().find(|(register, _)| *register == number).map(|(_, rule)| rule)
     }
 
-    fn as_hop(&self) -> Option<Hop> {
+    /// `None` unless the frame has a fixed shape, with its return address on the stack.
+    pub fn layout(&self) -> Option<Layout> {
         let offset = |rule: &_| match *rule {
-            RegisterRule::Offset(offset) => i32::try_from(offset).ok(),
+            RegisterRule::Offset(offset) => Some(offset),
             _ => None,
         };
         let CfaRule::RegisterAndOffset { register: Register(base), offset: size } = self.cfa else {
@@ -145,86 +157,112 @@ impl Row {
         if (base != fp && base != sp) || self.rule(sp).is_some() || self.is_signal_trampoline {
             return None;
         }
-        let fp_at = match self.rule(fp) {
-            Some(rule) => Some(offset(rule)?),
+        let fp_at = self.rule(fp).map_or(Some(None), |rule| offset(rule).map(Some))?;
+        let pc_at = Some(offset(self.return_address.as_ref()?)?);
+        Some(Layout { from_fp: base == fp, size, pc_at, fp_at })
+    }
+
+    /// The caller's pc, sp and fp. Without `cursor`, `frame` is waiting in a call and has no other register.
+    #[inline(always)]
+    pub fn caller(
+        &self,
+        frame: Pointers,
+        cursor: Option<&Cursor>,
+        masks: Masks,
+        stack: &mut Window,
+    ) -> Option<Pointers> {
+        let interrupted = cursor.is_some_and(|cursor| cursor.frame.is_interrupted());
+        let by_framehop = match &self.framehop {
+            Some(framehop) => framehop.caller(frame, 0, interrupted, |at| stack.word(at)),
             None => None,
         };
-        let pc_at = offset(self.return_address.as_ref()?)?;
-        Some(Hop { from_fp: base == fp, size: size.try_into().ok()?, pc_at, fp_at })
+        // framehop also gives up at a saved fp of zero, and at a move to a lower stack.
+        let slots = cursor.map_or(&[][..], |cursor| &cursor.slots);
+        let caller =
+            by_framehop.or_else(|| Evaluator { row: self, frame, slots, masks, stack }.caller());
+        caller.map(|caller| masks.strip(caller))
     }
 
-    /// The caller's pc, sp and fp, still signed and tagged.
-    pub fn evaluate(&self, callee: &Cursor, masks: Masks, stack: &mut Window) -> Option<Core> {
-        let cfa = masks.data(match self.cfa {
-            CfaRule::RegisterAndOffset { register, offset } => {
-                callee.register(register.0, self.numbers).value(stack)?.wrapping_add_signed(offset)
-            }
-            CfaRule::Expression(expression) => self.run(expression, None, callee, masks, stack)?,
-        });
-        let mut value =
-            |rule| self.apply(rule, cfa, callee, masks, stack).value(stack).map(Address);
-        let pc = value(self.return_address.as_ref()?)?;
-        // `longjmp` and its kind give sp a rule of its own.
-        let sp = self.rule(self.numbers.sp).and_then(&mut value).unwrap_or(cfa);
-        // An epilogue's rule can point below sp, which a dump may not hold, once fp is restored.
-        let fp = self.rule(self.numbers.fp).and_then(&mut value).unwrap_or(callee.frame.fp);
-        Some(Core { pc, sp, fp })
-    }
-
-    /// The caller, with all the registers that this row recovers.
+    /// Adds the other registers that this row recovers, in case a later row needs one.
     pub fn complete(
         &self,
-        core: Core,
+        caller: Pointers,
         callee: &Cursor,
         masks: Masks,
         stack: &mut Window,
     ) -> Cursor {
-        let (pc, sp, fp) = (masks.code(core.pc.0), masks.data(core.sp.0), masks.data(core.fp.0));
-        let mut caller = Cursor::bare(pc, sp, fp, FoundBy::UnwindTable);
+        let mut cursor = Cursor::bare(caller, FoundBy::UnwindTable);
         // Where sp has its own rule it is not the frame's base, which the other rules start from.
         if self.rule(self.numbers.sp).is_none() {
-            caller.slots = callee.slots;
+            let (frame, slots) = (Pointers::from(&callee.frame), &callee.slots);
+            let mut evaluator = Evaluator { row: self, frame, slots, masks, stack };
+            cursor.slots = callee.slots;
             for (register, rule) in &self.saved {
-                caller.slots[usize::from(*register)] = self.apply(rule, sp, callee, masks, stack);
+                cursor.slots[usize::from(*register)] = evaluator.apply(rule, caller.sp);
             }
-            caller.slots[usize::from(self.numbers.return_address)] = Slot::Unknown;
+            cursor.slots[usize::from(self.numbers.return_address)] = Slot::Unknown;
         }
-        caller
+        cursor
+    }
+}
+
+/// Applies a row to one frame: any register, any expression.
+struct Evaluator<'e, 'a> {
+    row: &'e Row,
+    frame: Pointers,
+    slots: &'e [Slot],
+    masks: Masks,
+    stack: &'e mut Window<'a>,
+}
+
+impl Evaluator<'_, '_> {
+    fn caller(mut self) -> Option<Pointers> {
+        let Self { row, frame, masks, .. } = self;
+        let cfa = masks.data(match row.cfa {
+            CfaRule::RegisterAndOffset { register, offset } => {
+                self.register(register).value(self.stack)?.wrapping_add_signed(offset)
+            }
+            CfaRule::Expression(expression) => self.run(expression, None)?,
+        });
+        let mut value = |rule| self.apply(rule, cfa).value(self.stack).map(Address);
+        let pc = value(row.return_address.as_ref()?)?;
+        // `longjmp` and its kind give sp a rule of its own.
+        let sp = row.rule(row.numbers.sp).and_then(&mut value).unwrap_or(cfa);
+        // An epilogue's rule can point below sp, which a dump may not hold, once fp is restored.
+        let fp = row.rule(row.numbers.fp).and_then(&mut value).unwrap_or(frame.fp);
+        Some(Pointers { pc, sp, fp })
     }
 
-    fn apply(
-        &self,
-        rule: &RegisterRule<usize>,
-        cfa: Address,
-        callee: &Cursor,
-        masks: Masks,
-        stack: &mut Window,
-    ) -> Slot {
-        let mut run = |expression| self.run(expression, Some(cfa), callee, masks, stack);
+    fn register(&self, Register(number): Register) -> Slot {
+        match self.row.numbers {
+            Numbers { pc, .. } if number == pc => Slot::Value(self.frame.pc.0),
+            Numbers { sp, .. } if number == sp => Slot::Value(self.frame.sp.0),
+            Numbers { fp, .. } if number == fp => Slot::Value(self.frame.fp.0),
+            _ => self.slots.get(usize::from(number)).copied().unwrap_or(Slot::Unknown),
+        }
+    }
+
+    #[inline]
+    fn apply(&mut self, rule: &RegisterRule<usize>, cfa: Address) -> Slot {
         match *rule {
             RegisterRule::Offset(offset) => Slot::SavedAt(cfa + offset as u64),
             RegisterRule::ValOffset(offset) => Slot::Value((cfa + offset as u64).0),
-            RegisterRule::Register(other) => callee.register(other.0, self.numbers),
+            RegisterRule::Register(other) => self.register(other),
             RegisterRule::Expression(expression) => {
-                run(expression).map_or(Slot::Unknown, |address| Slot::SavedAt(masks.data(address)))
+                let address = self.run(expression, Some(cfa));
+                address.map_or(Slot::Unknown, |address| Slot::SavedAt(self.masks.data(address)))
             }
             RegisterRule::ValExpression(expression) => {
-                run(expression).map_or(Slot::Unknown, Slot::Value)
+                self.run(expression, Some(cfa)).map_or(Slot::Unknown, Slot::Value)
             }
             _ => Slot::Unknown,
         }
     }
 
-    fn run(
-        &self,
-        expression: UnwindExpression<usize>,
-        cfa: Option<Address>,
-        callee: &Cursor,
-        masks: Masks,
-        stack: &mut Window,
-    ) -> Option<u64> {
-        let program = self.section.get(expression.offset..)?.get(..expression.length)?;
-        let mut machine = Expression(Slice::new(program, LittleEndian)).evaluation(self.encoding);
+    fn run(&mut self, expression: UnwindExpression<usize>, cfa: Option<Address>) -> Option<u64> {
+        let program = self.row.section.get(expression.offset..)?.get(..expression.length)?;
+        let mut machine =
+            Expression(Slice::new(program, LittleEndian)).evaluation(self.row.encoding);
         machine.set_max_iterations(MOST_OPERATIONS);
         if let Some(cfa) = cfa {
             machine.set_initial_value(cfa.0);
@@ -234,11 +272,12 @@ impl Row {
             state = match state.ok()? {
                 EvaluationResult::Complete => break,
                 EvaluationResult::RequiresRegister { register, .. } => {
-                    let value = callee.register(register.0, self.numbers).value(stack)?;
+                    let value = self.register(register).value(self.stack)?;
                     machine.resume_with_register(Value::Generic(value))
                 }
                 EvaluationResult::RequiresMemory { address, size: size @ 1..=8, .. } => {
-                    let value = stack.word(masks.data(address))? & (u64::MAX >> (64 - 8 * size));
+                    let value =
+                        self.stack.word(self.masks.data(address))? & (u64::MAX >> (64 - 8 * size));
                     machine.resume_with_memory(Value::Generic(value))
                 }
                 _ => return None,

@@ -1,10 +1,10 @@
 //! From one frame to its caller, by the most trustworthy method that works.
 
 use super::code::{Code, Rule};
-use super::cursor::{Cursor, Numbers, Slot};
+use super::cursor::{Cursor, Numbers, Pointers, Slot};
 use super::row::Row;
 use super::window::Window;
-use super::{Bridge, FoundBy, RawFrame, signal, sigtramp};
+use super::{Bridge, FoundBy, RawFrame, signal_linux, signal_macos};
 use crate::process::{self, Address, Arch, Os};
 
 /// Why a frame has no caller.
@@ -42,19 +42,19 @@ impl Stepper<'_, '_> {
         let Code { os, arch, modules, masks, .. } = *self.code;
         if os == Os::MacOs
             && let Some((context, registers)) =
-                sigtramp::interrupted(arch, frame, modules, &mut self.stack)
+                signal_macos::interrupted(arch, frame, modules, &mut self.stack)
         {
             return Ok(Cursor::interrupted(&registers, masks, FoundBy::SignalFrame { context }));
         }
-        match &*self.code.rule(frame) {
-            Rule::Table(row) => self.by_table(row, callee),
+        match self.code.rule(frame) {
+            Rule::Table(row) => self.by_table(&row, callee),
             Rule::SignalReturn => self.by_signal_frame(frame),
             Rule::Unknown => {
                 if let Some(caller) = self.after_bad_call(callee).or_else(|| self.by_bridge(frame))
                 {
                     Ok(caller)
                 } else if self.code.is_executable(frame.pc)
-                    && signal::is_frame_at(self.code.arch, frame.sp, &mut self.stack)
+                    && signal_linux::is_frame_at(self.code.arch, frame.sp, &mut self.stack)
                 {
                     self.by_signal_frame(frame)
                 } else if self.code.is_executable(frame.code_address()) {
@@ -67,32 +67,22 @@ impl Stepper<'_, '_> {
     }
 
     fn by_table(&mut self, row: &Row, callee: &Cursor) -> Result<Cursor, Stop> {
-        /// What a row with expressions can cost, in ordinary steps.
+        /// What a row that framehop does not take can cost, in ordinary steps.
         const UNUSUAL_ROW: u64 = 4;
+        let (frame, masks) = (Pointers::from(&callee.frame), self.code.masks);
+        let caller = row.caller(frame, Some(callee), masks, &mut self.stack);
+        self.work += if row.framehop.is_some() { 0 } else { UNUSUAL_ROW };
         // A runtime may bring its own trampoline, known only by the mark on its table.
         if row.is_signal_trampoline
-            && let Ok(caller) = self.by_signal_frame(&callee.frame)
-            && let Some(core) = row.evaluate(callee, self.code.masks, &mut self.stack)
-            && core.pc == caller.frame.pc
+            && let Ok(interrupted) = self.by_signal_frame(&callee.frame)
+            && caller.is_some_and(|caller| caller.pc == interrupted.frame.pc)
         {
-            return Ok(caller);
+            return Ok(interrupted);
         }
         if row.is_outermost() {
             return Err(Stop::Outermost);
         }
-        let (masks, stack) = (self.code.masks, &mut self.stack);
-        let mut caches = self.code.framehop_caches.take();
-        let by_framehop = row
-            .framehop
-            .as_ref()
-            .and_then(|framehop| framehop.caller(&callee.frame, &mut caches, stack));
-        self.code.framehop_caches.set(caches);
-        // framehop also gives up at a saved fp of zero, and at a move to a lower stack.
-        let core = by_framehop.or_else(|| {
-            self.work += UNUSUAL_ROW;
-            row.evaluate(callee, masks, stack)
-        });
-        let caller = row.complete(core.ok_or(Stop::Unreadable)?, callee, masks, stack);
+        let caller = row.complete(caller.ok_or(Stop::Unreadable)?, callee, masks, &mut self.stack);
         match (caller.frame.pc.0, caller.frame.fp.0) {
             // Compact unwind info has no mark for a first function, so its frame record is zeros.
             (0, 0) if self.code.os == Os::MacOs => Err(Stop::Outermost),
@@ -102,8 +92,8 @@ impl Stepper<'_, '_> {
     }
 
     fn by_signal_frame(&mut self, trampoline: &RawFrame) -> Result<Cursor, Stop> {
-        let context = signal::context_at(self.code.arch, trampoline.sp);
-        let registers = signal::registers(self.code.arch, context, &mut self.stack);
+        let context = signal_linux::context_at(self.code.arch, trampoline.sp);
+        let registers = signal_linux::registers(self.code.arch, context, &mut self.stack);
         let found_by = FoundBy::SignalFrame { context };
         Ok(Cursor::interrupted(&registers.ok_or(Stop::Unreadable)?, self.code.masks, found_by))
     }
@@ -113,10 +103,10 @@ impl Stepper<'_, '_> {
             return None;
         }
         let caller = self.bridge?.caller(frame, self.code.memory)?;
-        Some(self.above_record(caller.pc, caller.sp, caller.fp, caller.found_by))
+        Some(self.above_record((&caller).into(), caller.found_by))
     }
 
-    /// No instruction has run at an address that holds no code, so the call's traces are intact.
+    /// No instruction has run at an address that holds no code, so the return address is still in place.
     fn after_bad_call(&mut self, callee: &Cursor) -> Option<Cursor> {
         /// Never mapped, so bad even where there is no memory map to say so.
         const NEAR_NULL: Address = Address(0x1_0000);

@@ -2,14 +2,15 @@
 
 use std::cell::OnceCell;
 
+use framehop::ExplicitModuleSectionInfo;
 use gimli::{
     BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry,
     LittleEndian, ParsedEhFrameHdr, UnwindSection, Vendor,
 };
 
-use super::elf::{self, Image, Section};
+use super::binary::{Binary, Bytes, Section};
+use super::framehop::Framehop;
 use super::mach_o::{Compact, Found};
-use super::ordinary::Framehop;
 use super::row::{Row, Scratch};
 use crate::process::{Address, Arch, Memory, Module, READS_MACH_O};
 use crate::symbols::Symbolizer;
@@ -18,7 +19,7 @@ pub(super) type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
 /// The unwind tables of one module.
 pub(super) struct Tables<'a> {
-    pub image: Image<'a>,
+    pub binary: Binary<'a>,
     arch: Arch,
     module: &'a Module,
     files: &'a Symbolizer,
@@ -49,26 +50,37 @@ impl<'a> Tables<'a> {
         memory: &'a dyn Memory,
         files: &'a Symbolizer,
     ) -> Option<Self> {
-        let (image, compact) = match Image::open(module, files.binary(module), memory) {
-            Some(image) => (image, None),
+        let (binary, compact) = match Binary::of_elf(module, files.binary(module), memory) {
+            Some(binary) => (binary, None),
             None if !READS_MACH_O => return None,
             None => Compact::open(arch, module, files.binary(module), memory)
-                .map(|(image, compact)| (image, Some(compact)))?,
+                .map(|(binary, compact)| (binary, Some(compact)))?,
         };
-        let searchable = image.eh_frame_hdr().and_then(|header| {
+        let searchable = binary.eh_frame_hdr().and_then(|header| {
             let linked_at = parse_header(&header)?.eh_frame_ptr().direct().ok()?;
-            let eh_frame = image.read(linked_at, u64::MAX)?;
-            let framehop = Framehop::for_elf(arch, module, image.linked_base, &header, &eh_frame);
+            let eh_frame = binary.read(linked_at, u64::MAX)?;
+            let range = |it: &Section| {
+                Some(it.linked_at..it.linked_at.saturating_add(it.bytes.len() as u64))
+            };
+            let sections = ExplicitModuleSectionInfo {
+                base_svma: binary.linked_base,
+                eh_frame_hdr_svma: range(&header),
+                eh_frame_hdr: Some(header.bytes.clone()),
+                eh_frame_svma: range(&eh_frame),
+                eh_frame: Some(eh_frame.bytes.clone()),
+                ..Default::default()
+            };
+            let framehop = Framehop::new(arch, module, sections);
             Some(Searchable { header, eh_frame, framehop })
         });
         let (unsearchable, debug_frame) = Default::default();
-        Some(Self { image, arch, module, files, searchable, compact, unsearchable, debug_frame })
+        Some(Self { binary, arch, module, files, searchable, compact, unsearchable, debug_frame })
     }
 
     pub fn row(&self, address: Address, interrupted: bool, scratch: &mut Scratch) -> Option<Row> {
-        let linked = self.image.linked(address)?;
+        let linked = self.binary.linked(address)?;
         if READS_MACH_O && let Some(compact) = &self.compact {
-            return match compact.find(&self.image, linked, interrupted)? {
+            return match compact.find(&self.binary, linked, interrupted)? {
                 Found::Row(row) => Some(row),
                 Found::Dwarf(offset) => {
                     let section = compact.eh_frame.as_ref()?;
@@ -90,7 +102,7 @@ impl<'a> Tables<'a> {
             }
             None => {
                 let indexed = self.unsearchable.get_or_init(|| {
-                    let section = elf::section(self.image.file.as_ref()?, ".eh_frame")?;
+                    let section = self.section(".eh_frame")?;
                     let starts = starts(&self.eh_frame(&section), &bases(&section));
                     Some(Indexed { section, starts })
                 });
@@ -101,7 +113,9 @@ impl<'a> Tables<'a> {
         let entry = entry_at(&table, &bases, offset, linked)?;
         let mut row = Row::read(self.arch, section, &table, &bases, &entry, linked, scratch)?;
         if let Some(Searchable { framehop, .. }) = &self.searchable
-            && Framehop::understands(self.arch, &row, &table, &bases, &entry)
+            && row
+                .layout()
+                .is_some_and(|layout| framehop.understands(layout, &table, &bases, &entry))
         {
             row.framehop = Some(framehop.clone());
         }
@@ -111,9 +125,7 @@ impl<'a> Tables<'a> {
     fn debug_frame_row(&self, linked: u64, scratch: &mut Scratch) -> Option<Row> {
         let bases = BaseAddresses::default();
         let indexed = self.debug_frame.get_or_init(|| {
-            let find = |file| elf::section(&file, ".debug_frame");
-            let section = self.image.file.clone().and_then(find);
-            let section = section.or_else(|| self.files.debug_file(self.module).and_then(find))?;
+            let section = self.section(".debug_frame")?;
             let starts = starts(&self.debug_frame(&section), &bases);
             Some(Indexed { section, starts })
         });
@@ -121,6 +133,11 @@ impl<'a> Tables<'a> {
         let table = self.debug_frame(section);
         let entry = entry_at(&table, &bases, offset, linked)?;
         Row::read(self.arch, section, &table, &bases, &entry, linked, scratch)
+    }
+
+    fn section(&self, name: &str) -> Option<Section> {
+        let (linked_at, bytes) = self.files.section(self.module, name)?;
+        Some(Section { linked_at, bytes: Bytes::File(bytes) })
     }
 
     fn eh_frame<'s>(&self, section: &'s Section) -> EhFrame<Slice<'s>> {

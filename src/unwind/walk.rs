@@ -1,16 +1,19 @@
 //! A thread's frames one after another, with no loop and a bound on the work.
 
+use std::rc::Rc;
 use std::time::Instant;
 
-use super::code::{Code, Rule};
+use super::code::Code;
 use super::cursor::Cursor;
-use super::hop::{self, Core, Hop, Recent};
+use super::deep::RecentRows;
+use super::row::Row;
 use super::step::{Stepper, Stop};
 use super::window::Window;
 use super::{Bridge, FoundBy, RawFrame};
 use crate::process::{self, Address, Registers};
 
-/// The work allowed for one thread, in ordinary steps. Hops are free: each climbs readable memory.
+/// The work allowed for one thread, in ordinary steps. Frames that `deep` skips are free, since
+/// each climbs readable memory.
 const MOST_WORK: u64 = 1 << 20;
 const OUTER_END_WORK: u64 = 1 << 17;
 /// Interpreting this much of a table costs as much as one step.
@@ -18,10 +21,10 @@ const TABLE_BYTES_PER_STEP: u64 = 32;
 /// Signals, coroutines and JITs move to other stacks, which may lie lower.
 const MOST_DESCENTS: usize = 256;
 
-/// The clock is read after this much work, or this many hops.
+/// The clock is read after this much work, or this many skipped frames.
 const WORK_BETWEEN_CLOCKS: u64 = 256;
-const HOPS_BETWEEN_CLOCKS: u64 = 1 << 16;
-/// How much of a stack's outer end is walked after a leap: enough for a thread's local storage and
+const SKIPS_BETWEEN_CLOCKS: u64 = 1 << 16;
+/// How much of a stack's outer end is walked when the middle is given up: enough for a thread's local storage and
 /// the frames that led into a recursion. Less if the time is up.
 const OUTER_END_BYTES: u64 = 256 << 10;
 const LATE_OUTER_END_BYTES: u64 = 32 << 10;
@@ -35,19 +38,19 @@ pub(super) const OUT_OF_TIME: &str =
 pub(super) struct Position {
     /// The frame to be given next, or why there is none and the frame that had no caller.
     next: Result<Cursor, (Stop, RawFrame)>,
-    /// Where the walk stood each time it failed to climb. To do so twice from one place is a loop.
+    /// The pc and sp after each step that did not go up the stack. A repeated one is a loop.
     descents: Vec<(Address, Address)>,
     work: u64,
     /// Set if the work or the time ran out, and the walk went on near the outer end.
-    leapt: Option<Stop>,
+    gave_up_middle: Option<Stop>,
     /// Whether a frame given so far was a guess.
     pub guessed: bool,
 }
 
 pub(super) struct Walk<'w, 'a> {
-    stepper: Stepper<'w, 'a>,
+    pub stepper: Stepper<'w, 'a>,
     pub position: Position,
-    recent: Option<Recent>,
+    recent: RecentRows,
     deadline: Option<Instant>,
     is_late: bool,
 }
@@ -66,10 +69,10 @@ impl<'w, 'a> Walk<'w, 'a> {
                 next: Ok(first),
                 descents: Vec::new(),
                 work: 0,
-                leapt: None,
+                gave_up_middle: None,
                 guessed: false,
             },
-            recent: None,
+            recent: Vec::new(),
             deadline,
             is_late: false,
         }
@@ -89,53 +92,25 @@ impl<'w, 'a> Walk<'w, 'a> {
         self.position.next.is_err()
     }
 
-    /// The hop that leaves each frame of `cycle`, if all have one.
-    pub fn hops(&self, cycle: &[RawFrame]) -> Option<Vec<(Address, Hop)>> {
-        let callers = cycle.iter().cycle().skip(1);
-        let hops = cycle.iter().zip(callers).map(|(frame, caller)| match caller.found_by {
-            FoundBy::UnwindTable => Some((frame.pc, hop_at(self.stepper.code, frame.pc)?)),
-            FoundBy::FramePointer => Some((frame.pc, Hop::FRAME_POINTER)),
-            _ => None,
-        });
-        // Not a mixture: on aarch64 a frame record does not give the sp that a table starts from.
-        hops.collect::<Option<_>>()
-            .filter(|_| cycle.iter().all(|at| at.found_by == cycle[0].found_by))
-    }
-
     /// Passes over whole rounds of a cycle, and returns how many.
-    pub fn skip_rounds(&mut self, cycle: &[(Address, Hop)]) -> u64 {
-        let Ok(cursor) = &mut self.position.next else { return 0 };
-        let mut core = Core::from(&cursor.frame);
-        let Stepper { code, stack, .. } = &mut self.stepper;
-        let limit = HOPS_BETWEEN_CLOCKS / cycle.len() as u64;
-        let rounds = hop::over_rounds(&mut core, cycle, limit, code.masks, stack);
-        if rounds > 0 {
-            *cursor = Cursor::bare(core.pc, core.sp, core.fp, cursor.frame.found_by);
-        }
+    pub fn skip_rounds(&mut self, cycle: &[(Address, Rc<Row>)]) -> u64 {
         self.read_clock();
-        rounds
+        let Ok(cursor) = &mut self.position.next else { return 0 };
+        self.stepper.skip_rounds(cursor, cycle, SKIPS_BETWEEN_CLOCKS / cycle.len() as u64)
     }
 
     /// Passes over `limit` frames or all that are left, and returns how many.
     pub fn skip_frames(&mut self, limit: u64) -> u64 {
+        self.read_clock();
         let mut count = 0;
         while count < limit && self.next().is_some() {
             count += 1;
             if let Ok(cursor) = &mut self.position.next
                 && cursor.frame.found_by == FoundBy::UnwindTable
             {
-                let Stepper { code, stack, .. } = &mut self.stepper;
-                let mut core = Core::from(&cursor.frame);
-                let recent = self.recent.get_or_insert_with(Recent::new);
-                let find = &mut |pc| hop_at(code, pc);
-                let hopped = recent.over_frames(&mut core, limit - count, code.masks, stack, find);
-                if hopped > 0 {
-                    *cursor = Cursor::bare(core.pc, core.sp, core.fp, FoundBy::UnwindTable);
-                    count += hopped;
-                }
+                count += self.stepper.skip_frames(cursor, &mut self.recent, limit - count);
             }
         }
-        self.read_clock();
         count
     }
 
@@ -149,7 +124,7 @@ impl<'w, 'a> Walk<'w, 'a> {
             None => pc.to_string(),
         };
         Some(match stop {
-            _ if self.position.leapt == Some(Stop::OutOfTime) => OUT_OF_TIME.into(),
+            _ if self.position.gave_up_middle == Some(Stop::OutOfTime) => OUT_OF_TIME.into(),
             Stop::OutOfTime => OUT_OF_TIME.into(),
             Stop::Outermost => return None,
             Stop::NoTable => format!("no unwind table covers {place}"),
@@ -169,20 +144,20 @@ impl Iterator for Walk<'_, '_> {
     type Item = RawFrame;
 
     fn next(&mut self) -> Option<RawFrame> {
-        let Position { next, descents, work, leapt, guessed } = &mut self.position;
+        let Position { next, descents, work, gave_up_middle, guessed } = &mut self.position;
         let callee = next.as_ref().ok()?;
         let frame = callee.frame;
         *guessed |= frame.found_by.is_guess();
         let table_bytes = self.stepper.code.table_bytes_read();
         let work_before = *work;
-        let caller = match *leapt {
+        let caller = match *gave_up_middle {
             Some(stop) if *work >= MOST_WORK => Err(stop),
             None if self.is_late || *work >= MOST_WORK => {
                 let (stop, bytes, allowed) = match self.is_late {
                     true => (Stop::OutOfTime, LATE_OUTER_END_BYTES, LATE_OUTER_END_WORK),
                     false => (Stop::TooLong, OUTER_END_BYTES, OUTER_END_WORK),
                 };
-                (*leapt, *work) = (Some(stop), MOST_WORK - allowed);
+                (*gave_up_middle, *work) = (Some(stop), MOST_WORK - allowed);
                 self.stepper.near_outer_end(&frame, bytes).ok_or(stop)
             }
             _ => self.stepper.caller(callee),
@@ -207,12 +182,5 @@ impl Iterator for Walk<'_, '_> {
             self.read_clock();
         }
         Some(frame)
-    }
-}
-
-fn hop_at(code: &Code, return_address: Address) -> Option<Hop> {
-    match &*code.rule_on_return(return_address) {
-        Rule::Table(row) => row.hop,
-        _ => None,
     }
 }

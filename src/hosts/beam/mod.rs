@@ -50,8 +50,8 @@ pub(super) struct Inspector {
 impl Inspector {
     pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
         let mut candidates = modules.iter().filter(|module| module.name().starts_with("beam"));
-        let emulator = candidates
-            .find_map(|module| Emulator::read(module, (*symbols.binary(module)?).as_ref()))?;
+        let emulator =
+            candidates.find_map(|module| Emulator::read(module, symbols.binary(module)?))?;
         // `load_nif` adds the extension, which spares us the system's versioned libraries.
         let is_nif = |module: &&Module| {
             module.name().ends_with(".so") && symbols.find(module, "nif_init").is_some()

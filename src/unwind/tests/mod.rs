@@ -1,7 +1,7 @@
 //! Real programs of both architectures are sampled, then unwound here. The truth comes from libgcc
 //! or from a record of calls and returns: see tests/fixtures/unwind.
 
-mod damage;
+mod fuzz;
 mod mach_o;
 mod programs;
 mod recording;
