@@ -8,6 +8,8 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::Report;
+
 const LINES: &str = "files, lines and inlined calls: the reporter did not finish reading debug info; \
     `lastgasp show` adds them";
 
@@ -120,44 +122,72 @@ impl<T: Into<String>> From<T> for Missing {
     }
 }
 
-/// The two fields of `report.json`.
-#[derive(Serialize, Deserialize)]
-struct Fields<Detail> {
-    missing: Vec<String>,
-    missing_details: Option<Vec<Detail>>,
-}
-
-pub(super) fn serialize<S: Serializer>(entries: &[Missing], out: S) -> Result<S::Ok, S::Error> {
-    let details = entries.iter().filter(|entry| !matches!(entry, Missing::Other { .. }));
-    let missing = entries.iter().map(Missing::to_string).collect();
-    Fields { missing, missing_details: Some(details.collect()) }.serialize(out)
+impl Serialize for Report {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct WithDetails<'a> {
+            #[serde(flatten, with = "Report")]
+            report: &'a Report,
+            missing_details: Vec<&'a Missing>,
+        }
+        let details = self.missing.iter().filter(|entry| !matches!(entry, Missing::Other { .. }));
+        WithDetails { report: self, missing_details: details.collect() }.serialize(out)
+    }
 }
 
 /// The sentences always stay as they were stored. A detail counts only if it gives one of them.
-pub(super) fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Missing>, D::Error> {
-    let Fields::<serde_json::Value> { missing, missing_details } = Fields::deserialize(input)?;
-    let details: Vec<Missing> = match missing_details {
-        // A later version may have kinds that this one does not know.
-        Some(details) => details.into_iter().flat_map(serde_json::from_value).collect(),
-        None => missing.iter().filter_map(|text| Missing::from_old_sentence(text)).collect(),
-    };
-    let details: BTreeMap<_, _> = details.iter().map(|it| (it.to_string(), it)).collect();
-    let entry = |text: String| details.get(&text).map_or_else(|| text.into(), |&it| it.clone());
-    Ok(missing.into_iter().map(entry).collect())
+impl<'de> Deserialize<'de> for Report {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let mut report = Report::deserialize(input)?;
+        let details: Vec<Missing> = match report.missing_details.take() {
+            // A later version may have kinds that this one does not know.
+            Some(details) => details.into_iter().flat_map(serde_json::from_value).collect(),
+            None => (report.missing.iter())
+                .filter_map(|entry| Missing::from_old_sentence(&entry.to_string()))
+                .collect(),
+        };
+        let details: BTreeMap<_, _> = details.iter().map(|it| (it.to_string(), it)).collect();
+        for entry in &mut report.missing {
+            if let Some(&detail) = details.get(&entry.to_string()) {
+                *entry = detail.clone();
+            }
+        }
+        Ok(report)
+    }
+}
+
+/// The field `missing` of `report.json`.
+pub(super) mod sentences {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(entries: &[Missing], out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(entries.iter().map(Missing::to_string))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Missing>, D::Error> {
+        Ok(Vec::<String>::deserialize(input)?.into_iter().map(Missing::from).collect())
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
+
+    fn read(mut fields: Value) -> Report {
+        let required =
+            json!({ "format": 1, "kind": "abort", "message": "", "signature": "", "threads": [] });
+        fields.as_object_mut().unwrap().extend(required.as_object().unwrap().clone());
+        serde_json::from_value(fields).unwrap()
+    }
 
     #[test]
     fn old_sentences_and_new_details_give_the_same_entries() {
         let rows = [
-            json!(["lines in a.so, b.so, 3 more: /d/a.so was not used, because: no", {
+            json!(["lines in a.so, b.so, 3 more: /d/a.so was not used, because it: differs", {
                 "kind": "symbols", "what": "lines", "modules": ["a.so", "b.so"], "more_modules": 3,
-                "why": "/d/a.so was not used, because: no", "refused_file": true }]),
+                "why": "/d/a.so was not used, because it: differs", "refused_file": true }]),
             json!([LINES, { "kind": "lines" }]),
             json!(["the outer frames of the crashed thread: no table",
                 { "kind": "outer_frames", "other_threads": null, "why": "no table" }]),
@@ -169,15 +199,16 @@ mod tests {
         for row in rows {
             let old = json!({ "missing": [row[0], "anything else"] });
             let new = json!({ "missing": old["missing"], "missing_details": [row[1]] });
-            let entries = deserialize(old).unwrap();
-            assert_eq!(serialize(&entries, serde_json::value::Serializer).unwrap(), new);
-            assert_eq!(deserialize(new).unwrap(), entries);
+            let written = serde_json::to_value(read(old.clone())).unwrap();
+            assert_eq!(written["missing"], new["missing"]);
+            assert_eq!(written["missing_details"], new["missing_details"]);
+            assert_eq!(read(new), read(old));
         }
     }
 
     #[test]
     fn a_detail_of_an_unknown_kind_leaves_its_sentence() {
         let stored = json!({ "missing": [LINES], "missing_details": [{ "kind": "later" }] });
-        assert_eq!(deserialize(stored).unwrap(), [Missing::from(LINES)]);
+        assert_eq!(read(stored).missing, [Missing::from(LINES)]);
     }
 }

@@ -11,6 +11,8 @@ use crate::process::Address;
 pub(crate) const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+// The derived code becomes plain functions, which missing.rs wraps to handle `missing_details`.
+#[serde(remote = "Self")]
 pub(crate) struct Report {
     pub format: u32,
     pub kind: Kind,
@@ -44,8 +46,11 @@ pub(crate) struct Report {
     #[serde(default)]
     pub versions: BTreeMap<String, String>,
     /// Each thing that could not be collected, and why.
-    #[serde(flatten, with = "super::missing")]
+    #[serde(with = "super::missing::sentences")]
     pub missing: Vec<Missing>,
+    /// Set only while the JSON is being read. It is then merged into `missing`.
+    #[serde(default, skip_serializing)]
+    pub missing_details: Option<Vec<serde_json::Value>>,
 }
 
 impl Report {
@@ -319,7 +324,7 @@ impl From<&crate::process::Module> for Module {
             path: module.path.to_string_lossy().into_owned(),
             base: module.base,
             size: module.size,
-            build_id: (!module.build_id.is_empty()).then(|| crate::symbols::hex(&module.build_id)),
+            build_id: (!module.build_id.is_empty()).then(|| crate::process::hex(&module.build_id)),
         }
     }
 }
