@@ -1,12 +1,20 @@
-//! From what was captured to a report. The reporter and the command line both run this.
+//! From any source to a report: `examine` makes [`Evidence`] of a process, and this names its frames.
 
+#![forbid(unsafe_code)]
+
+mod allocation;
+mod examine;
 pub(crate) mod heap;
-pub(crate) mod memory;
+mod memory;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "cli")]
+pub(crate) use self::examine::list_threads;
+pub(crate) use self::examine::{Analyzer, Request};
+pub(crate) use self::memory::RUST_FAILURE;
 use crate::hosts::Findings;
 use crate::process::{self, Isolation, Module};
 use crate::report::{self, Frame, Report};

@@ -6,49 +6,11 @@ use crate::handler::incident::{Incident, Plan};
 use crate::handler::notes::NotesAt;
 use crate::handler::privacy;
 use crate::handler::time::Utc;
-use crate::process::{self, Address, Memory};
-use crate::report::{self, Breadcrumb, FORMAT, Missing, ProcessFacts, Report, Rung, Signal};
+use crate::process::{self, Memory};
+use crate::report::{self, Breadcrumb, FORMAT, ProcessFacts, Report, Rung, Signal};
 use crate::sys::Target;
-use crate::unwind::Stack;
 
 const LONGEST_VARIABLE: usize = 32 << 10;
-
-/// A report with only the threads, the crashed one first.
-pub(super) fn of_threads(
-    threads: &[process::Thread],
-    stacks: &[Stack],
-    incident: &Incident,
-) -> Report {
-    let mut report = Report::default();
-    let mut others_cut_short = BTreeMap::<&str, usize>::new();
-    for (thread, stack) in threads.iter().zip(stacks) {
-        let crashed = thread.id == incident.marked_thread;
-        let registers =
-            thread.registers.iter().filter(|_| crashed).flat_map(|registers| registers.named());
-        report.threads.push(report::Thread {
-            id: thread.id,
-            name: thread.name.clone(),
-            crashed,
-            registers: registers.map(|(name, value)| (name.to_owned(), Address(value))).collect(),
-            ..report::Thread::default()
-        });
-        match &stack.cut_short {
-            Some(reason) if crashed => report
-                .missing
-                .push(Missing::OuterFrames { other_threads: None, why: reason.clone() }),
-            Some(reason) => *others_cut_short.entry(reason).or_default() += 1,
-            None => {}
-        }
-    }
-    let others = others_cut_short.into_iter().take(3);
-    report.missing.extend(others.map(|(reason, count)| Missing::OuterFrames {
-        other_threads: Some(count),
-        why: reason.to_owned(),
-    }));
-    let marked = report.threads.iter().position(|thread| thread.crashed).unwrap_or(0);
-    report.threads[..=marked].rotate_right(1);
-    report
-}
 
 /// The annotations and breadcrumbs of every copy of lastgasp.
 pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {

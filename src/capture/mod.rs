@@ -4,7 +4,6 @@ mod cause;
 mod dump;
 mod facts;
 mod heap;
-mod memory;
 #[cfg(backend = "linux")]
 mod pressure;
 mod redact;
@@ -18,19 +17,19 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use self::dump::Dump;
-use crate::analysis::Evidence;
+use crate::analysis::{Analyzer, Evidence, RUST_FAILURE, Request};
+use crate::config::Settings;
 use crate::handler::directory;
 use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::notes::NotesAt;
 use crate::handler::text::Text;
-use crate::hosts::{Inspectors, Scene};
+use crate::hosts::HostOptions;
 use crate::process::{Isolation, Process};
 use crate::report::store::{self, DUMP, JSON, SUMMARY};
 use crate::report::{self, Kind, Missing, Report, Rung};
 use crate::symbols::{Detail, Symbolizer};
 use crate::sys::reporter::{announce, isolate};
 use crate::sys::{Stopped, Target};
-use crate::unwind::{Stack, Unwinder};
 
 /// Writes the whole report. A process that is dying stays stopped until it is done.
 pub(crate) fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
@@ -120,19 +119,20 @@ impl Reporter<'_> {
         stopped: Option<Stopped>,
     ) -> (Evidence, Dump, Stopped) {
         let Self { target, plan, symbols, started, isolation } = *self;
-        let (memory, modules, mappings) =
-            (target.memory(), target.modules.as_slice(), target.mappings.as_slice());
-        let (os, arch) = (Target::OS, incident.registers.arch);
-        let command_line = target.command_line();
-        let mut missing = Vec::new();
-        let hosts = Inspectors::prepare(modules, memory, symbols, isolation, &mut missing);
-        let unwinder = Unwinder::new(os, arch, modules, mappings, memory, symbols);
-        // This thread may use a quarter of the time, and the others what is left of a third.
-        let walk_all = |threads: &[_], part: u32| {
-            let deadline = started + plan.settings.deadline / part;
-            unwinder.walk_all(threads, hosts.bridge(), isolation, deadline)
+        let Settings { deadline: time, keep_nif_arguments, any_lean_version, .. } = plan.settings;
+        let memory = target.memory();
+        let process = Process {
+            os: Target::OS,
+            arch: incident.registers.arch,
+            modules: &target.modules,
+            mappings: &target.mappings,
+            memory,
+            has_heap: true,
+            command_line: &target.command_line(),
         };
-        let walk = |registers: &_| walk_all(&[Some(*registers)], 4).remove(0);
+        let analyzer = Analyzer::new(process, symbols, isolation);
+        // This thread may use a quarter of the time, and the others what is left of a third.
+        let walk = |registers: &_| analyzer.walk(&[Some(*registers)], started + time / 4).remove(0);
         // This thread is waiting for us, and its walk loads the tables that the others need too.
         let own_stack = cause::settle(incident, target, plan, walk);
 
@@ -143,43 +143,35 @@ impl Reporter<'_> {
         if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
             incident.marked_thread = incident.thread;
         }
-        let others: Vec<_> = stopped.threads[1..].iter().map(|thread| thread.registers).collect();
-        let mut stacks: Vec<Stack> = [own_stack].into_iter().chain(walk_all(&others, 3)).collect();
-        let process = Process { arch, threads: &stopped.threads, modules, mappings, memory };
-        let scene = Scene {
-            process: &process,
-            stacks: &stacks,
+        let has_aborted = incident.kind == Kind::Abort && incident.fault.raised;
+        let request = Request {
             crashed_thread: incident.marked_thread,
             kind: incident.kind,
-            command_line: &command_line,
-            settings: &plan.settings,
-            symbols,
-            unwinder: &unwinder,
-            isolation,
+            stacks: [(stopped.threads[0].id, own_stack)].into(),
+            deadline: started + time / 3,
+            aborted: has_aborted.then_some(plan.landmarks.allocation_error),
+            options: HostOptions { keep_nif_arguments, any_lean_version },
         };
-        let failure =
-            isolation.run(|| self::memory::failed_allocation(&scene, incident, plan)).flatten();
-        if let Some(cause) = failure {
-            (incident.kind, incident.message) = (Kind::OutOfMemory, Text::of(cause.as_bytes()));
+        let mut evidence = analyzer.examine(&stopped.threads, request);
+        let Evidence { facts, stacks, .. } = &mut evidence;
+        if facts.kind != incident.kind {
+            (incident.kind, incident.message) = (facts.kind, Text::of(facts.message.as_bytes()));
         }
-        let scene = Scene { kind: incident.kind, ..scene };
-        let findings = hosts.inspect(&scene, &mut missing);
-        let dump = Dump::capture(&process, &stacks, incident, plan, target);
-        cause::restore_unwound_frames(&mut stacks[0], incident, memory);
+        let dump = Dump::capture(&process, &stopped.threads, stacks, incident, plan, target);
+        if let Some(own_stack) = stacks.get_mut(&stopped.threads[0].id) {
+            cause::restore_unwound_frames(own_stack, incident, memory);
+        }
 
-        let mut facts = facts::of_threads(&stopped.threads, &stacks, incident);
         facts
             .missing
             .extend(stopped.missing.iter().cloned().map(|text| Missing::OtherThreads { text }));
         facts.missing.extend(target.missing.iter().map(Missing::from));
-        facts::add_notes(&mut facts, memory, plan);
+        facts::add_notes(facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
-        heap::read(memory, copies.filter_map(NotesAt::heap_profile), &mut facts);
+        heap::read(memory, copies.filter_map(NotesAt::heap_profile), facts);
         // A program may get over a failed allocation, and die of something else.
-        facts.memory.failed_allocation.take_if(|_| failure != Some(self::memory::RUST_FAILURE));
-        facts.missing.extend(missing.into_iter().map(Missing::from));
-        let stacks = stopped.threads.iter().map(|thread| thread.id).zip(stacks).collect();
-        (Evidence { facts, stacks, findings }, dump, stopped)
+        facts.memory.failed_allocation.take_if(|_| facts.message != RUST_FAILURE);
+        (evidence, dump, stopped)
     }
 }
 

@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use super::{Context, Result};
-use crate::symbols::{Role, Symbolizer, has_build_id, hex};
+use crate::process::hex;
+use crate::symbols::{Role, Symbolizer, has_build_id};
 
 /// The defaults of `DEBUGINFOD_TIMEOUT` (as in elfutils 0.188) and `DEBUGINFOD_MAXSIZE`.
 const STALL_SECONDS: u64 = 90;

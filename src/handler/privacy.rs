@@ -287,7 +287,10 @@ fn filter_bit(bytes: &[u8]) -> Option<(usize, u8)> {
 /// Copies a C string, or as much as fits, and returns its length.
 pub(crate) fn read_string(memory: &dyn Memory, address: Address, room: &mut [u8]) -> usize {
     let mut len = 0usize;
-    for chunk in room.chunks_mut(256) {
+    // Aligned reads stay out of the page after the string. A fault there would stop a debugger.
+    let misaligned = (address.0.wrapping_neg() % 256) as usize;
+    let (first, rest) = room.split_at_mut_checked(misaligned.min(room.len())).unwrap_or_default();
+    for chunk in [first].into_iter().chain(rest.chunks_mut(256)) {
         let read = memory.read_some(address + len as u64, chunk);
         let text = chunk.iter().take(read).take_while(|&&byte| byte != 0).count();
         len = len.wrapping_add(text);

@@ -1,34 +1,39 @@
 //! The frames and facts that a native unwinder cannot name. Each host is one module.
 
+#![forbid(unsafe_code)]
+
 pub(crate) mod beam;
 mod lean;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::lean::INTERNAL_PANIC as LEAN_INTERNAL_PANIC;
-use crate::config::Settings;
-use crate::process::{Address, Isolation, Memory, Module, Process, mapping_at};
-use crate::report::{Kind, Report};
+use crate::process::{Address, Isolation, Process, Thread, mapping_at};
+use crate::report::{Kind, Missing, Report};
 use crate::symbols::Symbolizer;
-use crate::unwind::{Bridge, Stack, Unwinder};
+use crate::unwind::{Bridge, Stack};
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct HostOptions {
+    pub keep_nif_arguments: bool,
+    /// Reads any version of Lean as if it were the known one.
+    pub any_lean_version: bool,
+}
 
 /// A stopped process, as a host may read it.
-pub(crate) struct Scene<'a> {
+pub(crate) struct Inspection<'a> {
     pub process: &'a Process<'a>,
-    /// One for each of the process's threads, in the same order.
+    pub threads: &'a [Thread],
+    /// One for each thread, in the same order.
     pub stacks: &'a [Stack],
     pub crashed_thread: u64,
     /// The cause as the signal alone tells it. A fatal `exit` arrives as [`Kind::Abort`].
     pub kind: Kind,
-    /// The real arguments, secrets included.
-    pub command_line: &'a [String],
-    pub settings: &'a Settings,
-    pub symbols: &'a Symbolizer,
-    pub unwinder: &'a Unwinder<'a>,
+    pub options: HostOptions,
     pub isolation: Isolation,
 }
 
-impl Scene<'_> {
+impl Inspection<'_> {
     /// Where to look for the thread-local storage of a thread that has no known thread pointer. glibc
     /// and musl put it just above the outermost frame, at the end of the stack's mapping.
     fn above_stack(&self, stack: &Stack) -> Option<Address> {
@@ -52,14 +57,14 @@ pub(crate) struct Inspectors {
 impl Inspectors {
     /// Does the slow work, such as finding symbols. The process may still be running.
     pub fn prepare(
-        modules: &[Module],
-        memory: &dyn Memory,
+        process: &Process<'_>,
         symbols: &Symbolizer,
         isolation: Isolation,
-        missing: &mut Vec<String>,
+        missing: &mut Vec<Missing>,
     ) -> Self {
-        let beam = || beam::Inspector::prepare(modules, memory, symbols);
-        let lean = || lean::Inspector::prepare(modules, memory, symbols);
+        let Process { modules, memory, has_heap, .. } = *process;
+        let beam = || has_heap.then(|| beam::Inspector::prepare(modules, memory, symbols))?;
+        let lean = || has_heap.then(|| lean::Inspector::prepare(modules, memory, symbols))?;
         Self {
             beam: isolated("Erlang", isolation, missing, beam),
             lean: isolated("Lean", isolation, missing, lean),
@@ -71,12 +76,12 @@ impl Inspectors {
     }
 
     /// Reads the hosts' state. The process is stopped meanwhile, so this is quick.
-    pub fn inspect(&self, scene: &Scene<'_>, missing: &mut Vec<String>) -> Findings {
-        let beam = || Some(self.beam.as_ref()?.inspect(scene));
-        let lean = || Some(self.lean.as_ref()?.inspect(scene));
+    pub fn inspect(&self, inspection: &Inspection<'_>, missing: &mut Vec<Missing>) -> Findings {
+        let beam = || Some(self.beam.as_ref()?.inspect(inspection));
+        let lean = || Some(self.lean.as_ref()?.inspect(inspection));
         Findings {
-            beam: isolated("Erlang", scene.isolation, missing, beam),
-            lean: isolated("Lean", scene.isolation, missing, lean),
+            beam: isolated("Erlang", inspection.isolation, missing, beam),
+            lean: isolated("Lean", inspection.isolation, missing, lean),
         }
     }
 }
@@ -84,12 +89,13 @@ impl Inspectors {
 fn isolated<T>(
     language: &str,
     isolation: Isolation,
-    missing: &mut Vec<String>,
+    missing: &mut Vec<Missing>,
     step: impl FnOnce() -> Option<T>,
 ) -> Option<T> {
     isolation.run(step).unwrap_or_else(|| {
-        missing
-            .push(format!("{language} frames: reading the host's state failed or took too long"));
+        missing.push(
+            format!("{language} frames: reading the host's state failed or took too long").into(),
+        );
         None
     })
 }

@@ -1,9 +1,7 @@
 //! An address in the process under study. It is never a pointer in ours.
 
-use std::fmt;
-use std::ops::{Add, Sub};
-
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use core::fmt;
+use core::ops::{Add, Sub};
 
 /// Arithmetic wraps, because the values come from a process that cannot be trusted.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,21 +38,6 @@ impl fmt::Display for Address {
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-/// A hexadecimal string, since many JSON readers round integers above 2^53.
-impl Serialize for Address {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for Address {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(deserializer)?;
-        let value = u64::from_str_radix(text.trim_start_matches("0x"), 16);
-        value.map(Self).map_err(de::Error::custom)
     }
 }
 

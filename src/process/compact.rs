@@ -1,9 +1,9 @@
 //! Finds the entry for an address in a Mach-O `__unwind_info` section, whatever its bytes are.
 //!
 //! The layout is that of LLVM 14, libunwind/include/mach-o/compact_unwind_encoding.h. It allocates
-//! nothing and cannot panic, so stage 0 uses it too.
+//! nothing and cannot panic, so the signal handler uses it too.
 
-use std::ops::Range;
+use core::ops::Range;
 
 use super::Arch;
 

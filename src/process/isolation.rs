@@ -21,12 +21,10 @@ impl Isolation {
         (self.guard)(budget.max(LEAST), &mut || result = step.take().map(|step| step()));
         result
     }
-}
 
-/// With no guard, for a caller that no process waits on.
-#[cfg(test)]
-impl Default for Isolation {
-    fn default() -> Self {
-        Self { guard: |_, step| step(), deadline: Instant::now() }
+    /// For a caller that no process waits on.
+    #[cfg(any(test, feature = "cli"))]
+    pub fn unguarded(deadline: Instant) -> Self {
+        Self { guard: |_, step| step(), deadline }
     }
 }

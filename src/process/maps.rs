@@ -1,6 +1,6 @@
 //! The text of Linux's `/proc/PID/maps`.
 
-use super::{Address, Mapping};
+use super::{Address, Mapping, path_from};
 
 impl Mapping {
     /// Reads `START-END PERMISSIONS OFFSET DEVICE INODE NAME`, where the name may have spaces.
@@ -16,7 +16,7 @@ impl Mapping {
             writable: permissions.contains('w'),
             executable: permissions.contains('x'),
             file_offset: number(field()?)?,
-            name: crate::symbols::path_from(fields.nth(2).unwrap_or_default().trim_ascii_start()),
+            name: path_from(fields.nth(2).unwrap_or_default().trim_ascii_start()),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The one interface between capture and analysis.
+//! Reads of another process's memory that need no heap.
 
 use super::Address;
 
@@ -10,14 +10,6 @@ pub(crate) trait Memory {
     /// Fills `buffer`, or fails.
     fn read(&self, address: Address, buffer: &mut [u8]) -> Option<()> {
         (self.read_some(address, buffer) == buffer.len()).then_some(())
-    }
-
-    /// Up to `limit` bytes: fewer where readable memory ends.
-    fn read_up_to(&self, address: Address, limit: usize) -> Vec<u8> {
-        let mut bytes = vec![0; limit];
-        let count = self.read_some(address, &mut bytes);
-        bytes.truncate(count);
-        bytes
     }
 
     fn read_u64(&self, address: Address) -> Option<u64> {
@@ -32,12 +24,5 @@ pub(crate) trait Memory {
 
     fn read_address(&self, address: Address) -> Option<Address> {
         self.read_u64(address).map(Address)
-    }
-
-    /// The bytes before the first NUL, if there is one within `limit` bytes.
-    fn read_c_string(&self, address: Address, limit: usize) -> Option<Vec<u8>> {
-        let mut bytes = self.read_up_to(address, limit);
-        bytes.truncate(bytes.iter().position(|&byte| byte == 0)?);
-        Some(bytes)
     }
 }

@@ -6,9 +6,11 @@ pub(crate) mod darwin;
 mod isolation;
 mod maps;
 mod memory;
+mod memory_ext;
 #[cfg(test)]
 mod regions;
 mod registers;
+mod serialize;
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -16,6 +18,7 @@ use std::path::PathBuf;
 pub(crate) use address::Address;
 pub(crate) use isolation::Isolation;
 pub(crate) use memory::Memory;
+pub(crate) use memory_ext::MemoryExt;
 #[cfg(test)]
 pub(crate) use regions::Regions;
 pub(crate) use registers::{Arch, Registers};
@@ -27,15 +30,21 @@ pub(crate) const READS_MACH_O: bool = READS_FOREIGN || cfg!(backend = "macos");
 pub(crate) const READS_X86_64: bool = READS_FOREIGN || cfg!(target_arch = "x86_64");
 pub(crate) const READS_AARCH64: bool = READS_FOREIGN || cfg!(target_arch = "aarch64");
 
-/// Threads, modules and memory at one instant.
+/// What every source gives, beside its [`Thread`]s. Those come apart, since the rest can be used before
+/// a live process is stopped.
+#[derive(Clone, Copy)]
 pub(crate) struct Process<'a> {
+    pub os: Os,
     pub arch: Arch,
-    pub threads: &'a [Thread],
     /// Sorted by address.
     pub modules: &'a [Module],
     /// Sorted by address. Empty where the source has no memory map.
     pub mappings: &'a [Mapping],
     pub memory: &'a dyn Memory,
+    /// Whether `memory` has more than stacks. The hosts' state is read only then.
+    pub has_heap: bool,
+    /// The real arguments, secrets included.
+    pub command_line: &'a [String],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,4 +111,17 @@ pub(crate) fn module_at(modules: &[Module], address: Address) -> Option<&Module>
 pub(crate) fn mapping_at(mappings: &[Mapping], address: Address) -> Option<&Mapping> {
     let after = mappings.partition_point(|mapping| mapping.range.start <= address);
     mappings[..after].last().filter(|mapping| mapping.range.contains(&address))
+}
+
+/// In lower case, as build ids are written.
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A path that was stored as bytes, as in an object file or a memory map.
+pub(crate) fn path_from(bytes: &[u8]) -> PathBuf {
+    #[cfg(unix)]
+    return <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).into();
+    #[cfg(not(unix))]
+    return String::from_utf8_lossy(bytes).into_owned().into();
 }

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use super::compression;
 use super::dwarf::SplitFiles;
 use super::image::Image;
-use super::search::{self, Role, SYSTEM_DEBUG_DIR, Search, hex, path_from, with_suffix};
-use crate::process::Module;
+use super::search::{self, Role, SYSTEM_DEBUG_DIR, Search, with_suffix};
+use crate::process::{Module, hex, path_from};
 
 pub(super) struct Files {
     pub module: Module,

@@ -27,7 +27,6 @@ use std::time::Instant;
 use files::Files;
 use lookup::Lookup;
 use search::Search;
-pub(crate) use search::{hex, path_from};
 #[cfg(feature = "cli")]
 pub(crate) use {
     audit::Audit,

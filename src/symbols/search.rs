@@ -7,6 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::image;
+use crate::process::hex;
 
 /// Where distributions install debug files.
 pub(super) const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
@@ -96,19 +97,6 @@ pub(super) fn is_same_build(loaded: &[u8], file: &[u8]) -> bool {
     !loaded.is_empty() && (loaded == file || loaded.len() == 16 && file.starts_with(loaded))
 }
 
-/// In lower case, as build ids are written.
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     [path.as_os_str(), OsStr::new(suffix)].join(OsStr::new("")).into()
-}
-
-/// A path stored in an object file.
-pub(crate) fn path_from(bytes: &[u8]) -> PathBuf {
-    #[cfg(unix)]
-    return <OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).into();
-    #[cfg(not(unix))]
-    return String::from_utf8_lossy(bytes).into_owned().into();
 }

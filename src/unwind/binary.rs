@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 
-use crate::process::{Address, Memory, Module};
+use crate::process::{Address, Memory, MemoryExt, Module};
 
 /// The most that is copied out of memory for one table.
 const LARGEST_TABLE: usize = 256 << 20;

@@ -10,7 +10,7 @@ use super::cursor::Masks;
 use super::instructions::{self, Call, LONGEST_CALL, MUSL_THREAD_START};
 use super::row::{Row, Scratch};
 use super::tables::Tables;
-use crate::process::{self, Address, Arch, Mapping, Memory, Module, Os};
+use crate::process::{self, Address, Arch, Mapping, Memory, Module, Os, Process};
 use crate::symbols::Symbolizer;
 
 /// No user address is higher on either architecture.
@@ -44,14 +44,8 @@ pub(super) struct Code<'a> {
 }
 
 impl<'a> Code<'a> {
-    pub fn new(
-        os: Os,
-        arch: Arch,
-        modules: &'a [Module],
-        mappings: &'a [Mapping],
-        memory: &'a dyn Memory,
-        files: &'a Symbolizer,
-    ) -> Self {
+    pub fn new(process: Process<'a>, files: &'a Symbolizer) -> Self {
+        let Process { os, arch, modules, mappings, memory, .. } = process;
         let ranges = mappings.iter().map(|mapping| mapping.range.clone());
         let last_bytes = ranges.chain(modules.iter().map(Module::range)).map(|range| range.end - 1);
         let highest = last_bytes.filter(|&last| last < USER_SPACE_END).max().unwrap_or_default();

@@ -12,7 +12,7 @@ use super::binary::{Binary, Bytes, Section};
 use super::framehop::Framehop;
 use super::row::{Layout, Row};
 use crate::process::compact::{self, Entry};
-use crate::process::{Arch, Memory, Module, darwin};
+use crate::process::{Arch, Memory, MemoryExt, Module, darwin};
 
 /// The load commands follow the header, and a large program's take a tenth of this.
 const HEADERS_SIZE: usize = 64 << 10;

@@ -32,7 +32,7 @@ use self::code::Code;
 pub(crate) use self::cursor::Numbers;
 pub(crate) use self::framehop::MOST_REMEMBERED;
 pub(crate) use self::machine_code::MachineCode;
-use crate::process::{Address, Arch, Mapping, Memory, Module, Os, Registers};
+use crate::process::{Address, Memory, Process};
 use crate::symbols::Symbolizer;
 
 /// A thread's native frames, innermost first, with each recursion folded to one cycle.
@@ -113,26 +113,13 @@ pub(crate) struct Unwinder<'a> {
 }
 
 impl<'a> Unwinder<'a> {
-    /// Tables come from the files that `files` finds, else from `memory`.
-    pub fn new(
-        os: Os,
-        arch: Arch,
-        modules: &'a [Module],
-        mappings: &'a [Mapping],
-        memory: &'a dyn Memory,
-        files: &'a Symbolizer,
-    ) -> Self {
-        Self { code: Code::new(os, arch, modules, mappings, memory, files) }
+    /// Tables come from the files that `files` finds, else from the process's memory.
+    pub fn new(process: Process<'a>, files: &'a Symbolizer) -> Self {
+        Self { code: Code::new(process, files) }
     }
 
     /// Whether `frame` runs the function at an address. The tables tell, so no symbol is needed.
     pub fn is_in_function(&self, frame: &RawFrame, function: Address) -> bool {
         self.code.is_in_function(frame, function)
-    }
-
-    /// Never fails, and its time is bounded whatever the registers, stack and tables hold.
-    #[cfg(any(test, feature = "cli"))]
-    pub fn walk(&self, registers: &Registers, bridge: Option<&dyn Bridge>) -> Stack {
-        fold::stack(walk::Walk::new(&self.code, registers, bridge, None))
     }
 }

@@ -15,8 +15,8 @@ const COST_OF_A_FRAME: Duration = Duration::from_micros(10);
 
 impl Unwinder<'_> {
     /// A stack for each of `threads`, empty for one with no registers. Deep stacks share the time
-    /// up to `deadline`.
-    pub fn walk_all(
+    /// up to `deadline`. The work is bounded whatever the registers, stacks and tables hold.
+    pub fn walk(
         &self,
         threads: &[Option<Registers>],
         bridge: Option<&dyn Bridge>,
@@ -24,9 +24,16 @@ impl Unwinder<'_> {
         mut deadline: Instant,
     ) -> Vec<Stack> {
         let (mut stacks, mut deep) = (vec![Stack::default(); threads.len()], Vec::new());
-        for (stack, registers) in stacks.iter_mut().zip(threads) {
-            let Some(registers) = registers else { continue };
-            let mut first_pass = || self.first_pass(registers, bridge, deadline, stack);
+        let known =
+            stacks.iter_mut().zip(threads).filter_map(|(stack, it)| Some((stack, it.as_ref()?)));
+        for (index, (stack, registers)) in known.enumerate() {
+            // Very many threads must not keep the report from being written at all.
+            let wanted = match Instant::now() {
+                now if now < deadline => FIRST_PASS_FRAMES,
+                now if now < isolation.deadline || index == 0 => FEWEST_FRAMES,
+                _ => 1,
+            };
+            let mut first_pass = || self.first_pass(registers, bridge, wanted, stack);
             // A module whose tables broke the first try is left out of the second.
             match isolation.run(&mut first_pass).or_else(|| isolation.run(first_pass)) {
                 Some(true) => {}
@@ -54,10 +61,9 @@ impl Unwinder<'_> {
         &self,
         registers: &Registers,
         bridge: Option<&dyn Bridge>,
-        deadline: Instant,
+        wanted: usize,
         stack: &mut Stack,
     ) -> bool {
-        let wanted = if Instant::now() < deadline { FIRST_PASS_FRAMES } else { FEWEST_FRAMES };
         let mut walk = Walk::new(&self.code, registers, bridge, None);
         stack.frames = Vec::with_capacity(wanted);
         walk.by_ref().take(wanted).for_each(|frame| stack.frames.push(frame));

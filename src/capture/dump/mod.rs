@@ -2,12 +2,14 @@
 
 mod encode;
 
+use std::collections::BTreeMap;
+
 use super::system_streams::SystemStreams;
 use super::{redact, stacks};
 use crate::config::Settings;
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::privacy::{self, Content, Secrets};
-use crate::process::{self, Address, Module, Process, Thread};
+use crate::process::{self, Address, MemoryExt, Module, Process, Thread};
 use crate::sys::Target;
 use crate::sys::reporter::isolate;
 use crate::unwind::Stack;
@@ -39,16 +41,16 @@ impl Dump {
     /// Copies memory out of the stopped process. Threads and stacks get half of the cap at most.
     pub fn capture(
         process: &Process<'_>,
-        stacks: &[Stack],
+        threads: &[Thread],
+        stacks: &BTreeMap<u64, Stack>,
         incident: &Incident,
         plan: &Plan,
         target: &Target,
     ) -> Self {
-        let mut threads: Vec<_> = process
-            .threads
+        let mut threads: Vec<_> = threads
             .iter()
-            .zip(stacks)
-            .filter(|(thread, _)| thread.registers.is_some())
+            .filter(|thread| thread.registers.is_some())
+            .filter_map(|thread| Some((thread, stacks.get(&thread.id)?)))
             .collect();
         let marked =
             threads.iter().position(|(thread, _)| thread.id == incident.marked_thread).unwrap_or(0);

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::Finding;
-use crate::symbols::{Audit, Standalone, hex};
+use crate::process::hex;
+use crate::symbols::{Audit, Standalone};
 
 type Fix = &'static [&'static str];
 

@@ -9,10 +9,11 @@ use minidump::{
 
 use super::exception::{self, Event};
 use super::file::Dump;
+use crate::analysis::list_threads;
 use crate::handler::cause::{Cause, SEGV_ACCERR, SIGSEGV};
 use crate::handler::time::Utc;
 use crate::process::{self, Address, Memory, Os, Registers};
-use crate::report::{FORMAT, Kind, ProcessFacts, Report, Signal, Thread};
+use crate::report::{FORMAT, Kind, ProcessFacts, Report, Signal};
 
 /// The command line and environment stay in the dump: nobody has taken the secrets out of them.
 pub(super) fn facts(dump: &Dump<'_>) -> Report {
@@ -31,7 +32,7 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
             executable: dump.executable.clone(),
             ..ProcessFacts::default()
         },
-        threads: threads(dump, crashed.unwrap_or(0)),
+        threads: list_threads(&dump.threads, dump.threads[crashed.unwrap_or(0)].id),
         annotations: annotations(dump).into_iter().collect(),
         versions: [("os", os.trim()), ("cpu", dump.arch.name())]
             .into_iter()
@@ -111,19 +112,6 @@ impl Memory for Mapped<'_, '_> {
             _ => self.0.memory.read_some(address, buffer),
         }
     }
-}
-
-fn threads(dump: &Dump<'_>, crashed: usize) -> Vec<Thread> {
-    let threads = dump.threads.iter();
-    let mut threads: Vec<_> = threads
-        .map(|thread| Thread { id: thread.id, name: thread.name.clone(), ..Thread::default() })
-        .collect();
-    let registers = dump.threads[crashed].registers;
-    let named = registers.iter().flat_map(|registers| registers.named());
-    threads[crashed].registers = named.map(|(name, value)| (name.into(), Address(value))).collect();
-    threads[crashed].crashed = true;
-    threads[..=crashed].rotate_right(1);
-    threads
 }
 
 fn process_id(dump: &Dump<'_>) -> Option<u32> {

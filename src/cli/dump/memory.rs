@@ -44,6 +44,7 @@ impl Memory for Pieces<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::process::MemoryExt;
 
     #[test]
     fn a_read_crosses_pieces_that_touch_or_overlap_and_stops_at_a_gap() {

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::file::Dump;
-use crate::analysis::Evidence;
+use crate::analysis::{Analyzer, Evidence, Request};
 use crate::cli::Progress;
-use crate::process::{Address, Mapping};
+use crate::process::{Address, Isolation, Mapping, Process};
 use crate::report::{Frame, Kind, Language, Missing, Report, Rung};
 use crate::symbols::Symbolizer;
-use crate::unwind::{FoundBy, RawFrame, Stack, Unwinder};
+use crate::unwind::{FoundBy, RawFrame, Stack};
 
 /// Each walk is bounded; this bounds a dump of very many threads.
 const MOST_TIME: Duration = Duration::from_secs(60);
@@ -32,32 +32,39 @@ pub(super) fn unwind(
     raw: Option<&Report>,
     symbols: &Symbolizer,
 ) -> Walks {
-    let Dump { os, arch, modules, mappings, memory, threads, .. } = dump;
+    let Dump { os, arch, ref modules, ref mappings, ref memory, ref threads, .. } = *dump;
     let Report { kind, written_by, .. } = evidence.facts;
     let is_raw_overflow = (kind, written_by) == (Kind::StackOverflow, Rung::Handler);
     let mappings =
         if is_raw_overflow && mappings.is_empty() { &implied_mappings(dump) } else { mappings };
-    let unwinder = Unwinder::new(*os, *arch, modules, mappings, memory, symbols);
-    let crashed = evidence.facts.crashed_thread().map(|thread| thread.id);
-    let progress = Progress::start("Unwinding", Some(threads.len() as u64));
-    let (started, mut walks) = (Instant::now(), Walks::default());
-    for thread in threads {
-        progress.advance(1);
-        let (id, is_crashed) = (thread.id, crashed == Some(thread.id));
-        let old = evidence.stacks.get(&id).filter(|stack| !stack.frames.is_empty());
-        // The frames that a panic unwound are in the old stack, and no longer in memory.
-        let is_final = |old| is_whole(old) || (is_crashed && kind == Kind::Panic);
-        let Some(registers) = thread.registers.filter(|_| !old.is_some_and(is_final)) else {
+    let process =
+        Process { os, arch, modules, mappings, memory, has_heap: false, command_line: &[] };
+    let crashed_thread = evidence.facts.crashed_thread().map_or(u64::MAX, |thread| thread.id);
+    let mut stacks = evidence.stacks.clone();
+    // The frames that a panic unwound are in the old stack, and no longer in memory.
+    let is_final =
+        |id, stack: &Stack| is_whole(stack) || (id == crashed_thread && kind == Kind::Panic);
+    stacks.retain(|&id, stack| !stack.frames.is_empty() && is_final(id, stack));
+    let finished: BTreeSet<_> = stacks.keys().copied().collect();
+
+    let _progress = Progress::start("Unwinding", None);
+    let (deadline, options) = (Instant::now() + MOST_TIME, Default::default());
+    let request = Request { crashed_thread, kind, stacks, deadline, aborted: None, options };
+    let analyzer = Analyzer::new(process, symbols, Isolation::unguarded(deadline));
+    let walked = analyzer.examine(threads, request).stacks;
+    let mut walks = Walks::default();
+    if Instant::now() > deadline {
+        let seconds = MOST_TIME.as_secs();
+        walks
+            .missing
+            .push(format!("the later threads' stacks: unwinding took over {seconds} s").into());
+    }
+    for (id, mut new) in walked {
+        if finished.contains(&id) || new.frames.is_empty() {
             continue;
-        };
-        if started.elapsed() > MOST_TIME {
-            let seconds = MOST_TIME.as_secs();
-            walks.missing.push(
-                format!("stacks from thread {id} on: unwinding took over {seconds} s").into(),
-            );
-            break;
         }
-        let mut new = unwinder.walk(&registers, None);
+        let is_crashed = id == crashed_thread;
+        let old = evidence.stacks.get(&id).filter(|stack| !stack.frames.is_empty());
         let by_handler = raw.and_then(Report::crashed_thread).filter(|_| is_crashed);
         if let Some(better) = by_handler
             .map(|thread| as_walked(&thread.frames))

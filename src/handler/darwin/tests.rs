@@ -12,7 +12,7 @@ use super::image::Image;
 use super::symbols::Symbols;
 use super::{dump, dyld};
 use crate::handler::cause::Cause;
-use crate::process::{Address, Arch, Memory, Regions, Registers, darwin};
+use crate::process::{Address, Arch, MemoryExt, Regions, Registers, darwin};
 use crate::report::Kind;
 
 const BASE: Address = Address(0x1_0400_0000);
@@ -64,7 +64,7 @@ fn the_uuid_imports_and_functions_are_those_that_llvm_finds() {
         let image = library.load(BASE, &mut memory);
         assert!(!image.is_in_cache);
         let Some(uuid) = library.ask("llvm-dwarfdump", &["--uuid"]) else { return };
-        let ours = crate::symbols::hex(image.build_id.as_bytes());
+        let ours = crate::process::hex(image.build_id.as_bytes());
         assert!(ours.len() == 32 && uuid.replace('-', "").to_lowercase().contains(&ours), "{uuid}");
 
         let symbols = Symbols::of(&memory, &image).unwrap();

@@ -2,7 +2,7 @@
 
 use super::terms::{self, NIL, Terms};
 use super::words;
-use crate::process::Address;
+use crate::process::{Address, MemoryExt};
 
 /// Bounds on the text: terms in all, and bytes of one binary.
 const MOST_TERMS: usize = 64;

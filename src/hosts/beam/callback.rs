@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::terms::is_pid;
 use super::words;
-use crate::process::{Address, Memory};
+use crate::process::{Address, Memory, MemoryExt};
 
 /// The words of an `ErlNifEnv`.
 const ENV_WORDS: usize = 9;

@@ -2,7 +2,7 @@
 
 use super::emulator::Emulator;
 use super::words;
-use crate::process::{Address, Memory};
+use crate::process::{Address, Memory, MemoryExt};
 
 /// Far more than the emulator has (under 400 KiB).
 const MOST_VARIABLES: u64 = 8 << 20;

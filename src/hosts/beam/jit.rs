@@ -6,7 +6,7 @@ use memchr::memmem;
 
 use super::emulator::Emulator;
 use super::words;
-use crate::process::{Address, Arch, Memory};
+use crate::process::{Address, Arch, Memory, MemoryExt};
 use crate::unwind::{Bridge, FoundBy, RawFrame};
 
 /// The JIT's one frame holds `ErtsSchedulerRegisters`: 2,051 registers and a little more

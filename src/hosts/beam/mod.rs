@@ -31,7 +31,7 @@ use scheduler::{Scheduler, Schedulers};
 use terms::Terms;
 use thread::SchedulerThread;
 
-use super::Scene;
+use super::Inspection;
 use crate::process::{Address, Memory, Module, Thread, module_at};
 use crate::report::Fact;
 use crate::symbols::Symbolizer;
@@ -68,16 +68,16 @@ impl Inspector {
         self.emulator.build.jit.then_some(&self.emulator)
     }
 
-    pub fn inspect(&self, scene: &Scene<'_>) -> Findings {
+    pub fn inspect(&self, inspection: &Inspection<'_>) -> Findings {
         let build = &self.emulator.build;
         let terms = match build.unrecognised() {
             Some(reason) => Err(reason),
-            None => Terms::new(scene.process.memory, build.release, &self.globals)
+            None => Terms::new(inspection.process.memory, build.release, &self.globals)
                 .ok_or_else(|| "the VM's atom table is damaged, or is not made yet".to_owned()),
         };
         let mut found = Findings { facts: self.facts(terms.as_ref().ok()), ..Findings::default() };
         match terms {
-            Ok(terms) => self.inspect_threads(scene, &terms, &mut found),
+            Ok(terms) => self.inspect_threads(inspection, &terms, &mut found),
             Err(reason) => found.missing.push(format!("Erlang processes and frames: {reason}")),
         }
         found
@@ -97,19 +97,24 @@ impl Inspector {
         facts
     }
 
-    fn inspect_threads(&self, scene: &Scene<'_>, terms: &Terms<'_>, found: &mut Findings) {
+    fn inspect_threads(
+        &self,
+        inspection: &Inspection<'_>,
+        terms: &Terms<'_>,
+        found: &mut Findings,
+    ) {
         let mut code = Code::new(terms, &self.globals);
         let mut known = Schedulers::default();
-        for (thread, native) in scene.process.threads.iter().zip(scene.stacks) {
-            let (id, crashed) = (thread.id, thread.id == scene.crashed_thread);
+        for (thread, native) in inspection.threads.iter().zip(inspection.stacks) {
+            let (id, crashed) = (thread.id, thread.id == inspection.crashed_thread);
             let scheduler = match thread.thread_pointer {
                 Some(pointer) => known.of_thread(terms.memory, pointer),
-                None => scene
+                None => inspection
                     .above_stack(native)
                     .and_then(|at| Scheduler::above_stack(terms.memory, at)),
             };
             if let Some(scheduler) = scheduler {
-                let keep_nif_arguments = scene.settings.keep_nif_arguments;
+                let keep_nif_arguments = inspection.options.keep_nif_arguments;
                 let thread = SchedulerThread {
                     vm: self,
                     terms,

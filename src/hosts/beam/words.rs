@@ -1,6 +1,6 @@
 //! The VM's structures are read as arrays of 64-bit words.
 
-use crate::process::{Address, Memory};
+use crate::process::{Address, Memory, MemoryExt};
 
 /// Exactly `N` words.
 pub(super) fn read<const N: usize>(memory: &dyn Memory, address: Address) -> Option<[u64; N]> {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::objects::words;
 use super::runtime::Runtime;
-use crate::process::{Address, Process};
+use crate::process::{Address, MemoryExt, Process};
 use crate::report::Kind;
 use crate::unwind::{MachineCode, RawFrame};
 

@@ -25,7 +25,7 @@ use self::elaboration::Elaboration;
 use self::interpreter::{Function, THREAD_LOCAL_REACH};
 use self::runtime::{KNOWN_RELEASE, Runtime};
 use self::weave::{Woven, weave};
-use super::Scene;
+use super::Inspection;
 use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
 use crate::symbols::Symbolizer;
@@ -42,27 +42,27 @@ impl Inspector {
         Runtime::find(modules, memory, symbols).map(|runtime| Self { runtime })
     }
 
-    pub fn inspect(&self, scene: &Scene<'_>) -> Findings {
-        let (runtime, process) = (&self.runtime, scene.process);
+    pub fn inspect(&self, inspection: &Inspection<'_>) -> Findings {
+        let (runtime, process) = (&self.runtime, inspection.process);
         let mut findings = Findings {
             version: runtime.version.clone(),
-            readable: runtime.is_known() || scene.settings.any_lean_version,
+            readable: runtime.is_known() || inspection.options.any_lean_version,
             interpreter: runtime.interpreter.as_ref().map(|code| code.range.clone()),
-            file: file_argument(scene.command_line),
+            file: file_argument(process.command_line),
             ..Findings::default()
         };
-        for (thread, stack) in process.threads.iter().zip(scene.stacks) {
-            let crashed = thread.id == scene.crashed_thread;
-            if crashed && scene.kind == Kind::Abort {
+        for (thread, stack) in inspection.threads.iter().zip(inspection.stacks) {
+            let crashed = thread.id == inspection.crashed_thread;
+            if crashed && inspection.kind == Kind::Abort {
                 findings.death = Death::read(process, &stack.frames, runtime);
             }
             let Some(code) = runtime.interpreter.as_ref().filter(|_| findings.readable) else {
                 continue;
             };
             let read_name = |address| Function::read(process, address);
-            let estimate = || Some(scene.above_stack(stack)? + THREAD_LOCAL_REACH);
+            let estimate = || Some(inspection.above_stack(stack)? + THREAD_LOCAL_REACH);
             let thread_pointer = thread.thread_pointer.or_else(estimate);
-            let woven = scene.isolation.run(|| {
+            let woven = inspection.isolation.run(|| {
                 let calls = Calls::read(process, thread_pointer, stack, code)?;
                 Some(weave(&stack.frames, &calls, &read_name))
             });

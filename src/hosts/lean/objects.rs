@@ -1,7 +1,7 @@
 //! Lean's heap objects, as include/lean/lean.h (4.33) lays them out. Every read checks the shape.
 
 use super::name::{Name, Part};
-use crate::process::{Address, Memory};
+use crate::process::{Address, Memory, MemoryExt};
 
 const ARRAY_TAG: u8 = 246;
 const CLOSURE_TAG: u8 = 245;

@@ -7,8 +7,8 @@ use gimli::{DwarfPackage, SectionId};
 
 use super::units::Units;
 use super::{Dwarf, Reader, Unit};
+use crate::process::path_from;
 use crate::symbols::image::Image;
-use crate::symbols::search::path_from;
 
 /// Lists the paths at which a file of this name may be.
 pub(in crate::symbols) type Places = Box<dyn Fn(&Path) -> Vec<PathBuf>>;

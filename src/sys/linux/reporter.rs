@@ -48,7 +48,7 @@ pub(crate) fn launcher(lookup: Lookup<'_>) -> Launcher {
 
 /// A deploy may have replaced the file between its loading and `init`. The first page has the build id.
 fn is_own_file(file: &File) -> bool {
-    use crate::process::Memory;
+    use crate::process::MemoryExt;
     use std::os::unix::fs::FileExt;
     let mut start = [0; 1024];
     let loaded =

@@ -20,7 +20,7 @@ use crate::handler::mach::{self, Region};
 use crate::handler::machine::Machine;
 use crate::handler::notes::read_value;
 use crate::handler::{modules, os};
-use crate::process::{Address, Mapping, Memory, Module, Os, Registers, Thread, darwin};
+use crate::process::{Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread, darwin};
 use crate::report::Rung;
 
 const LONGEST_NAME: usize = 4096;

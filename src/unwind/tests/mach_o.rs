@@ -7,7 +7,9 @@ use std::sync::LazyLock;
 
 use harness::{build, fuzz, hosts};
 
-use super::recording::{ARCHES, Recording, Sample, Toolchain, addresses, has_guess};
+use super::recording::{
+    ARCHES, Recording, Sample, Toolchain, addresses, has_guess, process, walk_one,
+};
 use crate::process::{Address, Arch, Module, Os, Regions, compact};
 use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, Stack, Unwinder};
@@ -161,8 +163,8 @@ fn walk(stepped: &Stepped, path: &str, (pc, lr): (Address, Address), stack: &[u6
         .into_iter()
         .chain([("rbp", STACK + 16), ("fp", STACK + 16)])
         .for_each(|(name, value)| set(name, value));
-    Unwinder::new(Os::MacOs, arch, &modules, &[], &memory, &Symbolizer::default())
-        .walk(&registers, None)
+    let process = process(Os::MacOs, arch, &modules, &memory);
+    walk_one(&Unwinder::new(process, &Symbolizer::default()), &registers, None)
 }
 
 const STACK: Address = Address(0x1000_0000);

@@ -3,10 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use harness::{Ending, Run, TempDir, build, hosts};
 
-use crate::process::{Address, Arch, Mapping, Memory, Module, Os, Regions, Registers};
+use crate::process::{
+    Address, Arch, Isolation, Mapping, Memory, Module, Os, Process, Regions, Registers,
+};
 use crate::symbols::Symbolizer;
 use crate::unwind::{Bridge, RawFrame, Stack, Unwinder};
 
@@ -148,8 +151,11 @@ impl Recording {
 
     pub fn unwinding_with<T>(&self, files: &Symbolizer, test: impl FnOnce(&Walker) -> T) -> T {
         let memory = Both(Default::default(), &self.code);
-        let Self { arch, modules, mappings, .. } = self;
-        let unwinder = Unwinder::new(Os::Linux, *arch, modules, mappings, &memory, files);
+        let process = Process {
+            mappings: &self.mappings,
+            ..process(Os::Linux, self.arch, &self.modules, &memory)
+        };
+        let unwinder = Unwinder::new(process, files);
         test(&Walker { unwinder, memory: &memory })
     }
 
@@ -179,8 +185,22 @@ impl Walker<'_> {
 
     pub fn walk_over(&self, at: &Registers, stack: Regions, bridge: Option<&dyn Bridge>) -> Stack {
         self.memory.0.replace(stack);
-        self.unwinder.walk(at, bridge)
+        walk_one(&self.unwinder, at, bridge)
     }
+}
+
+pub fn process<'a>(
+    os: Os,
+    arch: Arch,
+    modules: &'a [Module],
+    memory: &'a dyn Memory,
+) -> Process<'a> {
+    Process { os, arch, modules, mappings: &[], memory, has_heap: false, command_line: &[] }
+}
+
+pub fn walk_one(unwinder: &Unwinder, at: &Registers, bridge: Option<&dyn Bridge>) -> Stack {
+    let deadline = Instant::now() + Duration::from_secs(600);
+    unwinder.walk(&[Some(*at)], bridge, Isolation::unguarded(deadline), deadline).remove(0)
 }
 
 /// A stack, and code.

@@ -175,9 +175,10 @@ fn a_thread_of_which_only_pc_and_sp_are_known_is_walked_and_its_guesses_marked()
                 let found = addresses(&stack);
                 assert_eq!(found.last(), truth.last(), "{label}: {stack:?}");
                 assert!(has_guess(&stack) || found == *truth, "{label}: {stack:?}");
-                // On aarch64 a return address that is only in the link register is lost.
+                // On aarch64 a return address that is only in the link register is lost. What a
+                // realigned frame leaves unwritten varies from run to run, and can mislead a guess.
+                let is_exact = label == "no_table_frame_pointer" && recording.arch == Arch::X86_64;
                 let needs_only_fp = label == "realigned" || label == "no_table_frame_pointer";
-                let is_exact = needs_only_fp && recording.arch == Arch::X86_64;
                 assert!(!is_exact || found == *truth, "{label}: {stack:?}");
                 right_guesses += usize::from(needs_only_fp && has_guess(&stack) && found == *truth);
             }

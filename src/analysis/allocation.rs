@@ -1,54 +1,43 @@
 //! Whether an abort came of a failed allocation.
 
-pub(super) use crate::analysis::memory::RUST_FAILURE;
-use crate::analysis::memory::{DEEPEST, is_rust_error_handler};
-use crate::handler::incident::{Incident, Plan};
-use crate::hosts::Scene;
-use crate::process::{self, Address, Memory};
-use crate::report::Kind;
-use crate::symbols::Detail;
-use crate::unwind::{RawFrame, Stack};
+use super::memory::{DEEPEST, RUST_FAILURE, is_rust_error_handler};
+use crate::process::{self, Address, Memory, MemoryExt, Process};
+use crate::symbols::{Detail, Symbolizer};
+use crate::unwind::{RawFrame, Stack, Unwinder};
 
 /// How much stack is searched on each side of the stack pointer.
 const REACH: u64 = 2048;
 
 const CPP_FAILURE: &str = "an allocation failed with std::bad_alloc";
 
-/// The cause, if the first thread is aborting because an allocation failed. It goes by what the
-/// thread is doing now, so a failure that the program got over counts for nothing.
-pub(super) fn failed_allocation(
-    scene: &Scene<'_>,
-    incident: &Incident,
-    plan: &Plan,
+/// The cause, if the aborting thread with this stack is doing so because an allocation failed. It goes
+/// by what the thread is doing now, so a failure that the program got over counts for nothing.
+///
+/// `error_handler` is the `handle_alloc_error` that is linked with us, which so needs no symbol.
+pub(super) fn failure(
+    process: &Process<'_>,
+    stack: &Stack,
+    error_handler: Address,
+    unwinder: &Unwinder<'_>,
+    symbols: &Symbolizer,
 ) -> Option<&'static str> {
-    let stack = scene.stacks.first()?;
-    let (memory, sp) = (scene.process.memory, incident.registers.sp());
-    if incident.kind != Kind::Abort || !incident.fault.raised {
-        None
-    } else if proved(stack).any(|frame| is_in_rust_error_handler(frame, scene, plan))
-        || pointers(memory, sp - REACH).any(|pointer| is_rust_last_words(memory, pointer))
-    {
-        Some(RUST_FAILURE)
-    } else {
-        let is_bad_alloc = |pointer| is_bad_alloc_in_flight(memory, pointer) == Some(true);
-        pointers(memory, sp).any(is_bad_alloc).then_some(CPP_FAILURE)
-    }
-}
-
-fn proved(stack: &Stack) -> impl Iterator<Item = &RawFrame> {
-    stack.frames.iter().take(DEEPEST).take_while(|frame| !frame.found_by.is_guess())
-}
-
-/// We know the address of the one that is linked with us, so that one needs no symbol.
-fn is_in_rust_error_handler(frame: &RawFrame, scene: &Scene<'_>, plan: &Plan) -> bool {
-    let is_named = || {
-        let module = process::module_at(scene.process.modules, frame.code_address())?;
-        let name =
-            scene.symbols.resolve(module, frame.code_address(), Detail::Names).pop()?.function?;
-        Some(is_rust_error_handler(&name))
+    let (memory, sp) = (process.memory, stack.frames.first()?.sp);
+    let name = |frame: &RawFrame| {
+        let module = process::module_at(process.modules, frame.code_address())?;
+        symbols.resolve(module, frame.code_address(), Detail::Names).pop()?.function
     };
-    scene.unwinder.is_in_function(frame, plan.landmarks.allocation_error)
-        || is_named() == Some(true)
+    let is_error_handler = |frame| {
+        unwinder.is_in_function(frame, error_handler)
+            || name(frame).is_some_and(|name| is_rust_error_handler(&name))
+    };
+    let mut proved = stack.frames.iter().take(DEEPEST).take_while(|it| !it.found_by.is_guess());
+    if proved.any(is_error_handler)
+        || pointers(memory, sp - REACH).any(|pointer| is_rust_failure_message(memory, pointer))
+    {
+        return Some(RUST_FAILURE);
+    }
+    let is_bad_alloc = |pointer| is_bad_alloc_in_flight(memory, pointer) == Some(true);
+    pointers(memory, sp).any(is_bad_alloc).then_some(CPP_FAILURE)
 }
 
 fn pointers(memory: &dyn Memory, start: Address) -> impl Iterator<Item = Address> {
@@ -60,7 +49,7 @@ fn pointers(memory: &dyn Memory, start: Address) -> impl Iterator<Item = Address
 
 /// Another library's stripped copy of Rust's runtime shows only by the message that it printed just
 /// before the abort: a pointer to the last piece is left below the stack pointer (1.95, std/src/alloc.rs).
-fn is_rust_last_words(memory: &dyn Memory, pointer: Address) -> bool {
+fn is_rust_failure_message(memory: &dyn Memory, pointer: Address) -> bool {
     const BEFORE: usize = 24;
     let mut text = [0; BEFORE + 16];
     let find = |text: &[u8], piece: &[u8]| text.windows(piece.len()).any(|window| window == piece);

@@ -1,0 +1,118 @@
+//! From a process to [`Evidence`], whatever the source: walks the threads, then lets the hosts read.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::{Evidence, allocation};
+use crate::hosts::{HostOptions, Inspection, Inspectors};
+use crate::process::{Address, Isolation, Process, Registers, Thread};
+use crate::report::{self, Kind, Missing, Report};
+use crate::symbols::Symbolizer;
+use crate::unwind::{Stack, Unwinder};
+
+/// What the source knows beyond the process's state, and what is wanted of it.
+pub(crate) struct Request {
+    pub crashed_thread: u64,
+    /// The cause as the signal alone tells it.
+    pub kind: Kind,
+    /// Stacks that need no walk, by thread id.
+    pub stacks: BTreeMap<u64, Stack>,
+    /// When deep walks must end.
+    pub deadline: Instant,
+    /// Set if the first thread called `abort`: the address of `handle_alloc_error`, or zero.
+    pub aborted: Option<Address>,
+    pub options: HostOptions,
+}
+
+/// The unwinder and the hosts' readers for one process.
+pub(crate) struct Analyzer<'a> {
+    process: Process<'a>,
+    symbols: &'a Symbolizer,
+    isolation: Isolation,
+    unwinder: Unwinder<'a>,
+    hosts: Inspectors,
+    missing: Vec<Missing>,
+}
+
+impl<'a> Analyzer<'a> {
+    /// Does the slow work, such as finding symbols. The process may still be running.
+    pub fn new(process: Process<'a>, symbols: &'a Symbolizer, isolation: Isolation) -> Self {
+        let mut missing = Vec::new();
+        let hosts = Inspectors::prepare(&process, symbols, isolation, &mut missing);
+        let unwinder = Unwinder::new(process, symbols);
+        Self { process, symbols, isolation, unwinder, hosts, missing }
+    }
+
+    /// One stack for each of `threads`, which hold still even if the rest of the process does not.
+    pub fn walk(&self, threads: &[Option<Registers>], deadline: Instant) -> Vec<Stack> {
+        self.unwinder.walk(threads, self.hosts.bridge(), self.isolation, deadline)
+    }
+
+    /// The process is stopped meanwhile. The facts that this gives are the threads, the kind and what
+    /// is missing, and a message only where it found a better cause.
+    pub fn examine(self, threads: &[Thread], mut request: Request) -> Evidence {
+        let is_new = |thread: &Thread| !request.stacks.contains_key(&thread.id);
+        let registers: Vec<_> =
+            threads.iter().map(|it| it.registers.filter(|_| is_new(it))).collect();
+        let walked = threads.iter().zip(self.walk(&registers, request.deadline));
+        let stacks: Vec<_> =
+            walked.map(|(it, new)| request.stacks.remove(&it.id).unwrap_or(new)).collect();
+
+        let Self { process, symbols, isolation, unwinder, hosts, missing } = self;
+        let Request { crashed_thread, kind, aborted, options, .. } = request;
+        let mut facts =
+            Report { kind, threads: list_threads(threads, crashed_thread), ..Report::default() };
+        facts.missing = [unfinished_walks(threads, &stacks, crashed_thread), missing].concat();
+        let failure = aborted.and_then(|error_handler| {
+            isolation.run(|| {
+                allocation::failure(&process, stacks.first()?, error_handler, &unwinder, symbols)
+            })?
+        });
+        if let Some(message) = failure {
+            (facts.kind, facts.message) = (Kind::OutOfMemory, message.to_owned());
+        }
+        let (process, kind) = (&process, facts.kind);
+        let inspection = Inspection {
+            process,
+            threads,
+            stacks: &stacks,
+            crashed_thread,
+            kind,
+            options,
+            isolation,
+        };
+        let findings = hosts.inspect(&inspection, &mut facts.missing);
+        let stacks = threads.iter().map(|thread| thread.id).zip(stacks).collect();
+        Evidence { facts, stacks, findings }
+    }
+}
+
+/// A report's threads, with no frames yet. The crashed one, or else the first, leads and has registers.
+pub(crate) fn list_threads(threads: &[Thread], crashed_thread: u64) -> Vec<report::Thread> {
+    let describe =
+        |it: &Thread| report::Thread { id: it.id, name: it.name.clone(), ..Default::default() };
+    let mut listed: Vec<_> = threads.iter().map(describe).collect();
+    let crashed = threads.iter().position(|thread| thread.id == crashed_thread).unwrap_or(0);
+    let registers = threads[crashed].registers.iter().flat_map(Registers::named);
+    listed[crashed].registers =
+        registers.map(|(name, value)| (name.into(), Address(value))).collect();
+    listed[crashed].crashed = true;
+    listed[..=crashed].rotate_right(1);
+    listed
+}
+
+/// The crashed thread's reason, and up to three of the others'.
+fn unfinished_walks(threads: &[Thread], stacks: &[Stack], crashed_thread: u64) -> Vec<Missing> {
+    let (mut crashed, mut others) = (None, BTreeMap::<_, usize>::new());
+    for (thread, stack) in threads.iter().zip(stacks) {
+        match &stack.cut_short {
+            Some(why) if thread.id == crashed_thread => crashed = Some((why, None)),
+            Some(why) => *others.entry(why).or_default() += 1,
+            None => {}
+        }
+    }
+    let others = others.into_iter().take(3).map(|(why, count)| (why, Some(count)));
+    let all = crashed.into_iter().chain(others);
+    all.map(|(why, other_threads)| Missing::OuterFrames { other_threads, why: why.clone() })
+        .collect()
+}
