@@ -13,7 +13,7 @@ const CPP_FAILURE: &str = "an allocation failed with std::bad_alloc";
 /// The cause, if the aborting thread with this stack is doing so because an allocation failed. It goes
 /// by what the thread is doing now, so a failure that the program got over counts for nothing.
 ///
-/// `error_handler` is the `handle_alloc_error` that is linked with us, which so needs no symbol.
+/// `error_handler` is the `handle_alloc_error` that is linked with us, and so needs no symbol.
 pub(super) fn failure(
     process: &Process<'_>,
     stack: &Stack,

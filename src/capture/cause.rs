@@ -1,4 +1,4 @@
-//! Looks behind the signal that ended the process, for the one that began it.
+//! Finds the original fault when a host's handler ended the process with another signal.
 
 use crate::handler::cause::Cause;
 use crate::handler::incident::{Incident, Plan, Trigger};
@@ -11,7 +11,7 @@ use crate::unwind::{FoundBy, RawFrame, Stack};
 
 /// Walks the reporting thread. If a host's handler is ending the process because of a fault, as Rust's,
 /// Lean's and the JVM's do, the incident becomes that fault and the stack starts there.
-pub(super) fn settle(
+pub(super) fn find_first_fault(
     incident: &mut Incident,
     target: &Target,
     plan: &Plan,
@@ -65,7 +65,7 @@ pub(super) fn settle(
     stack
 }
 
-/// A panic that unwound before it aborted took its frames with it. The panic hook saw them.
+/// A panic that unwound before it aborted has lost its frames. The panic hook recorded them.
 pub(super) fn restore_unwound_frames(stack: &mut Stack, incident: &Incident, memory: &dyn Memory) {
     let Some((address, serial)) = incident.unwound_panic else { return };
     let Some(panic) = (NotesAt { memory, address }).last_panic(incident.thread, serial + 1) else {

@@ -134,7 +134,7 @@ impl Reporter<'_> {
         // This thread may use a quarter of the time, and the others what is left of a third.
         let walk = |registers: &_| analyzer.walk(&[Some(*registers)], started + time / 4).remove(0);
         // This thread is waiting for us, and its walk loads the tables that the others need too.
-        let own_stack = cause::settle(incident, target, plan, walk);
+        let own_stack = cause::find_first_fault(incident, target, plan, walk);
 
         let mut stopped = stopped.unwrap_or_else(|| target.stop(incident));
         stopped.threads[0].registers = Some(incident.registers);

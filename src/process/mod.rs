@@ -30,8 +30,8 @@ pub(crate) const READS_MACH_O: bool = READS_FOREIGN || cfg!(backend = "macos");
 pub(crate) const READS_X86_64: bool = READS_FOREIGN || cfg!(target_arch = "x86_64");
 pub(crate) const READS_AARCH64: bool = READS_FOREIGN || cfg!(target_arch = "aarch64");
 
-/// What every source gives, beside its [`Thread`]s. Those come apart, since the rest can be used before
-/// a live process is stopped.
+/// What every source gives. [`Thread`]s are passed separately, since all this can be used before a
+/// live process is stopped.
 #[derive(Clone, Copy)]
 pub(crate) struct Process<'a> {
     pub os: Os,

@@ -41,7 +41,7 @@ pub(crate) struct Registers {
 }
 
 impl Registers {
-    /// Of a thread about which nothing else is known.
+    /// For a thread of which only pc and sp are known. The other registers are zero.
     pub fn at(arch: Arch, pc: Address, sp: Address) -> Self {
         let mut values = [0; 34];
         match arch {

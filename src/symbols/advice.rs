@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::image::Image;
 use super::lookup::Lookup;
+use super::object_file::ObjectFile;
 use crate::report::{Missing, SymbolGap};
 
 /// Libraries below these belong to the operating system, and nobody expects lines from them.
@@ -21,7 +21,7 @@ const SYSTEM_DIRS: [&str; 9] = [
 /// How many modules one line names.
 const MAX_NAMED: usize = 6;
 
-/// What is missing, and its cause and cure. Modules with the same two share a line.
+/// What is missing, and why, with the fix. Modules with the same two share a line.
 type Gap = (&'static str, String);
 
 pub(super) fn missing<'a>(lookups: impl Iterator<Item = &'a Lookup>) -> Vec<Missing> {
@@ -80,7 +80,7 @@ fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
         return None;
     }
     let (module, binary) = (&files.module, files.binary());
-    let is_rust = binary.is_some_and(Image::is_rust);
+    let is_rust = binary.is_some_and(ObjectFile::is_rust);
     let is_system = !is_rust && SYSTEM_DIRS.iter().any(|dir| module.path.starts_with(dir));
     // Stubs and the kernel's own code (the vDSO) have no names to find.
     let is_complete = files.with_dwarf().is_some() && !shortfall.lines;
@@ -103,7 +103,7 @@ fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
         "the file was not found; pass a directory with a copy to `lastgasp show --symbols`".into()
     } else {
         let fix = match binary {
-            Some(image) if image.is_mach_o => "keep the dSYM beside it",
+            Some(object) if object.is_mach_o => "keep the dSYM beside it",
             _ if is_rust => {
                 "set `debug = \"line-tables-only\"` and no `strip` under [profile.release]"
             }

@@ -7,8 +7,8 @@ use gimli::{
     BaseAddresses, CieOrFde, DebugFrame, EhFrame, EndianSlice, LittleEndian, UnwindSection,
 };
 
-use super::image::Image;
 use super::names;
+use super::object_file::ObjectFile;
 use super::ranges::RangeMap;
 use super::standalone::Standalone;
 
@@ -35,7 +35,7 @@ pub(crate) struct Audit {
 impl Standalone {
     pub fn audit(&self) -> Option<Audit> {
         let binary = self.0.files.binary()?;
-        let tables = self.0.images().flat_map(|image| &image.tables);
+        let tables = self.0.objects().flat_map(|object| &object.tables);
         let functions: Vec<_> = tables.flat_map(|table| table.functions()).collect();
         let sample = functions.iter().step_by(functions.len() / SAMPLE_SIZE + 1);
         let sample: Vec<_> =
@@ -50,7 +50,7 @@ impl Standalone {
             self.at(*address).iter().filter_map(|call| call.symbol.file.as_deref()).any(is_own)
         });
 
-        let covered = unwind_ranges(self.0.images());
+        let covered = unwind_ranges(self.0.objects());
         let bare = sample.iter().filter(|(address, _)| covered.at(*address).next().is_none());
         let bare: Vec<_> = bare.map(|(_, name)| name).collect();
         // A few routines in assembly, ours among them, lack tables without harm to most reports.
@@ -69,7 +69,7 @@ impl Standalone {
             is_mach_o: binary.is_mach_o,
             has_code: binary.has_code,
             has_lastgasp: binary.has_section(".note.lastgasp"),
-            has_names: self.0.images().any(Image::has_full_symbol_table),
+            has_names: self.0.objects().any(ObjectFile::has_full_symbol_table),
             lines_in: self.0.files.with_dwarf().filter(|_| has_lines).map(|it| it.path.clone()),
             needs_show: self.0.files.with_dwarf().is_some_and(|it| it.is_zstd(".debug_info")),
             unwind_tables,
@@ -77,11 +77,11 @@ impl Standalone {
     }
 }
 
-fn unwind_ranges<'a>(images: impl Iterator<Item = &'a Image>) -> RangeMap {
+fn unwind_ranges<'a>(objects: impl Iterator<Item = &'a ObjectFile>) -> RangeMap {
     let mut ranges = RangeMap::default();
-    for image in images {
-        let bytes = |name| image.section(name).unwrap_or_default();
-        let bases = BaseAddresses::default().set_eh_frame(image.address_of(".eh_frame"));
+    for object in objects {
+        let bytes = |name| object.section(name).unwrap_or_default();
+        let bases = BaseAddresses::default().set_eh_frame(object.address_of(".eh_frame"));
         add_ranges(&EhFrame::new(bytes(".eh_frame"), LittleEndian), &bases, &mut ranges);
         add_ranges(&DebugFrame::new(bytes(".debug_frame"), LittleEndian), &bases, &mut ranges);
     }

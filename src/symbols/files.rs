@@ -6,16 +6,16 @@ use std::rc::Rc;
 
 use super::compression;
 use super::dwarf::SplitFiles;
-use super::image::Image;
+use super::object_file::ObjectFile;
 use super::search::{self, Role, SYSTEM_DEBUG_DIR, Search, with_suffix};
 use crate::process::{Module, hex, path_from};
 
 pub(super) struct Files {
     pub module: Module,
     search: Rc<Search>,
-    binary: OnceCell<Option<Image>>,
-    separate: OnceCell<Option<Image>>,
-    embedded: OnceCell<Result<Option<Image>, &'static str>>,
+    binary: OnceCell<Option<ObjectFile>>,
+    separate: OnceCell<Option<ObjectFile>>,
+    embedded: OnceCell<Result<Option<ObjectFile>, &'static str>>,
     /// Files that looked right and were not, each with the reason.
     pub refused: RefCell<Vec<(PathBuf, String)>>,
     pub download_error: OnceCell<String>,
@@ -35,29 +35,30 @@ impl Files {
     }
 
     /// The file that was loaded, or a copy of it.
-    pub fn binary(&self) -> Option<&Image> {
+    pub fn binary(&self) -> Option<&ObjectFile> {
         let Module { path, build_id, mapped_file, .. } = &self.module;
         let find = || {
-            let mapped = mapped_file.as_ref().and_then(|file| Image::open(file, build_id).ok());
+            let mapped =
+                mapped_file.as_ref().and_then(|file| ObjectFile::open(file, build_id).ok());
             mapped.or_else(|| {
                 let named = |_: &Search| vec![path.clone()];
-                self.find(build_id, Role::Binary, &named, &|image| image.has_code)
+                self.find(build_id, Role::Binary, &named, &|object| object.has_code)
             })
         };
         self.binary.get_or_init(find).as_ref()
     }
 
     /// A file with the debug info, or at least the names, that the binary lacks.
-    pub fn separate(&self) -> Option<&Image> {
+    pub fn separate(&self) -> Option<&ObjectFile> {
         let find = || {
             let binary = self.binary();
-            if binary.is_some_and(Image::has_dwarf) {
+            if binary.is_some_and(ObjectFile::has_dwarf) {
                 return None;
             }
             let id = binary.map_or(&self.module.build_id, |binary| &binary.build_id);
             let named = |search: &Search| self.named_debug_files(search);
-            self.find(id, Role::Debug, &named, &Image::has_dwarf).or_else(|| {
-                let names = &Image::has_full_symbol_table;
+            self.find(id, Role::Debug, &named, &ObjectFile::has_dwarf).or_else(|| {
+                let names = &ObjectFile::has_full_symbol_table;
                 let lacks_names = !binary.is_some_and(names);
                 lacks_names.then(|| self.find_here(id, Role::Debug, &named, names))?
             })
@@ -65,35 +66,36 @@ impl Files {
         self.separate.get_or_init(find).as_ref()
     }
 
-    pub fn with_dwarf(&self) -> Option<&Image> {
-        self.separate().or(self.binary()).filter(|image| image.has_dwarf())
+    pub fn with_dwarf(&self) -> Option<&ObjectFile> {
+        self.separate().or(self.binary()).filter(|object| object.has_dwarf())
     }
 
     /// The symbol table that some distributions compress into a stripped file (MiniDebugInfo).
-    pub fn embedded(&self) -> Result<Option<&Image>, &'static str> {
+    pub fn embedded(&self) -> Result<Option<&ObjectFile>, &'static str> {
         let expand = || {
             let binary = self.binary().filter(|binary| binary.has_section(".gnu_debugdata"));
             let Some(binary) = binary.filter(|_| self.separate().is_none()) else {
                 return Ok(None);
             };
             let bytes = compression::xz(binary.section(".gnu_debugdata")?)?;
-            Image::parse(&binary.path, bytes).map(Some).or(Err("its MiniDebugInfo is damaged"))
+            ObjectFile::parse(&binary.path, bytes).map(Some).or(Err("its MiniDebugInfo is damaged"))
         };
         self.embedded.get_or_init(expand).as_ref().map(Option::as_ref).map_err(|reason| *reason)
     }
 
-    /// The file that `image` shares debug info with. The error is its path, if it was not found.
-    pub fn shared(&self, image: &Image) -> Result<Option<Image>, PathBuf> {
-        let Some((path, build_id)) = image.alt_link else { return Ok(None) };
-        let path = real_directory(&image.path).join(path_from(path));
+    /// The file that `object` shares debug info with. The error is its path, if it was not found.
+    pub fn shared(&self, object: &ObjectFile) -> Result<Option<ObjectFile>, PathBuf> {
+        let Some((path, build_id)) = object.alt_link else { return Ok(None) };
+        let path = real_directory(&object.path).join(path_from(path));
         let named = |search: &Search| [vec![path.clone()], search.named_like(&path)].concat();
         self.find(build_id, Role::Debug, &named, &|_| true).map(Some).ok_or(path)
     }
 
-    /// Where to look for the `.dwo` and `.dwp` files of `image`.
-    pub fn split_files(&self, image: &Image) -> SplitFiles {
+    /// Where to look for the `.dwo` and `.dwp` files of `object`.
+    pub fn split_files(&self, object: &ObjectFile) -> SplitFiles {
         let mut packages = vec![with_suffix(&self.module.path, ".dwp")];
-        packages.extend((image.path != self.module.path).then(|| with_suffix(&image.path, ".dwp")));
+        packages
+            .extend((object.path != self.module.path).then(|| with_suffix(&object.path, ".dwp")));
         let (search, beside) = (self.search.clone(), real_directory(&self.module.path));
         let places = move |path: &Path| {
             let mut places =
@@ -119,7 +121,7 @@ impl Files {
         places
     }
 
-    fn find(&self, id: &[u8], role: Role, named: Named, wanted: Wanted) -> Option<Image> {
+    fn find(&self, id: &[u8], role: Role, named: Named, wanted: Wanted) -> Option<ObjectFile> {
         self.find_here(id, role, named, wanted).or_else(|| {
             let fetched = self.search.download.get().filter(|_| !id.is_empty())?(id, role);
             let path = fetched.map_err(|reason| self.download_error.set(reason)).ok()??;
@@ -128,7 +130,7 @@ impl Files {
     }
 
     /// Tries the cheap places first: the last one opens every file below the search directories.
-    fn find_here(&self, id: &[u8], role: Role, named: Named, wanted: Wanted) -> Option<Image> {
+    fn find_here(&self, id: &[u8], role: Role, named: Named, wanted: Wanted) -> Option<ObjectFile> {
         let first = |paths: Vec<PathBuf>| {
             paths
                 .iter()
@@ -141,13 +143,17 @@ impl Files {
             .or_else(|| first(self.search.with_build_id(id)))
     }
 
-    fn check(&self, path: &Path, id: &[u8]) -> Option<Image> {
-        let reason = match Image::open(path, id) {
-            Ok(image) if search::is_same_build(id, &image.build_id) => return Some(image),
-            Ok(image) if id.is_empty() && self.has_linked_checksum(&image) => return Some(image),
+    fn check(&self, path: &Path, id: &[u8]) -> Option<ObjectFile> {
+        let reason = match ObjectFile::open(path, id) {
+            Ok(object) if search::is_same_build(id, &object.build_id) => return Some(object),
+            Ok(object) if id.is_empty() && self.has_linked_checksum(&object) => {
+                return Some(object);
+            }
             Ok(_) if id.is_empty() => "the module has no build id to check it against".to_owned(),
-            Ok(image) if image.build_id.is_empty() => format!("it lacks the build id {}", hex(id)),
-            Ok(image) => format!("its build id is {}, not {}", hex(&image.build_id), hex(id)),
+            Ok(object) if object.build_id.is_empty() => {
+                format!("it lacks the build id {}", hex(id))
+            }
+            Ok(object) => format!("its build id is {}, not {}", hex(&object.build_id), hex(id)),
             Err(reason) => reason,
         };
         let mut refused = self.refused.borrow_mut();
@@ -158,14 +164,14 @@ impl Files {
     }
 
     /// Without a build id, the checksum in `.gnu_debuglink` is the only proof.
-    fn has_linked_checksum(&self, image: &Image) -> bool {
+    fn has_linked_checksum(&self, object: &ObjectFile) -> bool {
         let link = self.binary.get().and_then(|binary| binary.as_ref()?.debug_link);
-        link.is_some_and(|(_, checksum)| crc32fast::hash(image.bytes) == checksum)
+        link.is_some_and(|(_, checksum)| crc32fast::hash(object.bytes) == checksum)
     }
 }
 
 type Named<'a> = &'a dyn Fn(&Search) -> Vec<PathBuf>;
-type Wanted<'a> = &'a dyn Fn(&Image) -> bool;
+type Wanted<'a> = &'a dyn Fn(&ObjectFile) -> bool;
 
 /// The directory of a file after links are followed, which is where relative links start.
 fn real_directory(file: &Path) -> PathBuf {

@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use super::dwarf::{self, Call, DebugInfo};
 use super::files::Files;
-use super::image::Image;
+use super::object_file::ObjectFile;
 use super::search::SYSTEM_DEBUG_DIR;
 use super::table::Binding;
 use super::{Detail, Symbol, names};
 
-/// What a dying process waits to have decompressed: about 2 ms for a distribution's debug file
+/// How many bytes are decompressed while a process waits: about 2 ms for a distribution's debug file
 /// (glibc's would take 40), and about half a second for the user's own.
 const SYSTEM_ALLOWANCE: u64 = 512 << 10;
 const OWN_ALLOWANCE: u64 = 128 << 20;
@@ -50,7 +50,7 @@ impl Lookup {
 
     /// The address that the module's files give its first byte.
     pub(super) fn base(&self) -> u64 {
-        self.files.binary().or_else(|| self.files.separate()).map_or(0, |image| image.base)
+        self.files.binary().or_else(|| self.files.separate()).map_or(0, |object| object.base)
     }
 
     /// The functions at `address`, innermost first.
@@ -84,22 +84,22 @@ impl Lookup {
 
     /// The address and size of a function or variable.
     pub(super) fn find(&self, name: &str) -> Option<(u64, u64)> {
-        self.images().flat_map(|image| &image.tables).find_map(|table| table.find(name))
+        self.objects().flat_map(|object| &object.tables).find_map(|table| table.find(name))
     }
 
     /// Every file with symbols. Each is opened only if the ones before it had no answer.
-    pub(super) fn images(&self) -> impl Iterator<Item = &Image> {
-        let sources: [fn(&Files) -> Option<&Image>; 3] =
+    pub(super) fn objects(&self) -> impl Iterator<Item = &ObjectFile> {
+        let sources: [fn(&Files) -> Option<&ObjectFile>; 3] =
             [Files::binary, Files::separate, |files| files.embedded().ok()?];
         sources.into_iter().filter_map(|source| source(&self.files))
     }
 
-    /// Among aliases: the most public, then the one that debug info means by `call`.
+    /// The symbol table's name. Of several aliases, prefers the most public, then the one like `call`'s.
     fn table_name(&self, address: u64, call: &Call) -> Option<String> {
         let written = call.name.as_ref().and_then(|it| it.split('<').next()).unwrap_or_default();
-        // Only an exported name can improve on a C function's own, so the large table is spared.
+        // Only an exported name can improve on a C function's own, so the full table is not searched.
         let is_enough = call.is_c && call.name.is_some();
-        let tables = self.images().flat_map(|image| &image.tables);
+        let tables = self.objects().flat_map(|object| &object.tables);
         let tables = tables.filter(|table| table.is_dynamic || !is_enough);
         let aliases = tables.map(|table| table.functions_at(address)).find(|it| !it.is_empty())?;
         let ranked = aliases.into_iter().map(|(name, binding)| {
@@ -113,26 +113,26 @@ impl Lookup {
 
     fn calls_at(&self, address: u64) -> Vec<Call> {
         let out_of_time = || self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
-        let Some(image) = self.files.with_dwarf() else { return Vec::new() };
-        let info = (!out_of_time()).then(|| self.debug_info.get_or_init(|| self.open(image)));
+        let Some(object) = self.files.with_dwarf() else { return Vec::new() };
+        let info = (!out_of_time()).then(|| self.debug_info.get_or_init(|| self.open(object)));
         let calls = info.and_then(Option::as_ref).map(|info| info.calls_at(address, &out_of_time));
         let calls = calls.unwrap_or_default();
         self.shortfall.borrow_mut().time |= calls.is_empty() && out_of_time();
         calls
     }
 
-    fn open(&self, image: &Image) -> Option<DebugInfo> {
+    fn open(&self, object: &ObjectFile) -> Option<DebugInfo> {
         let mut shortfall = self.shortfall.borrow_mut();
-        let shared = self.files.shared(image).map_err(|path| shortfall.shared_file = Some(path));
+        let shared = self.files.shared(object).map_err(|path| shortfall.shared_file = Some(path));
         let shared = shared.ok().flatten();
-        let is_system = image.path.starts_with(SYSTEM_DEBUG_DIR) && !image.is_rust();
+        let is_system = object.path.starts_with(SYSTEM_DEBUG_DIR) && !object.is_rust();
         let allowance = if is_system { SYSTEM_ALLOWANCE } else { OWN_ALLOWANCE };
-        let cost = shared.iter().chain([image]).map(dwarf::cost_of_opening);
+        let cost = shared.iter().chain([object]).map(dwarf::cost_of_opening);
         if self.deadline.is_some() && cost.fold(0, u64::saturating_add) > allowance {
             shortfall.time |= !is_system;
             return None;
         }
-        let info = DebugInfo::new(image, shared.as_ref(), self.files.split_files(image));
+        let info = DebugInfo::new(object, shared.as_ref(), self.files.split_files(object));
         info.map_err(|reason| shortfall.unreadable = Some(reason)).ok()
     }
 }

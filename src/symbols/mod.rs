@@ -4,13 +4,13 @@ mod advice;
 #[cfg(feature = "cli")]
 mod audit;
 mod compression;
-#[cfg(all(test, feature = "cli", backend = "linux"))]
-mod damage;
 mod dwarf;
 mod files;
-mod image;
+#[cfg(all(test, feature = "cli", backend = "linux"))]
+mod fuzz;
 mod lookup;
 mod names;
+mod object_file;
 mod pages;
 mod ranges;
 mod search;
@@ -65,11 +65,11 @@ pub(crate) struct Symbolizer {
     search: Rc<Search>,
     deadline: Option<Instant>,
     without_file: Option<NameOf>,
-    modules: RefCell<BTreeMap<(Address, PathBuf), Rc<Known>>>,
+    modules: RefCell<BTreeMap<(Address, PathBuf), Rc<CachedModule>>>,
 }
 
 /// A module that has been asked about. Threads share most of their frames, so answers are kept.
-struct Known {
+struct CachedModule {
     lookup: Lookup,
     answers: Cell<HashMap<(Address, Detail), Vec<Symbol>>>,
     /// The lookup in progress. It stays set if that was abandoned, and then none like it is tried.
@@ -97,7 +97,7 @@ impl Symbolizer {
 
     /// The functions at `address`, innermost first; all but the last were inlined. Empty if unknown.
     pub fn resolve(&self, module: &Module, address: Address, detail: Detail) -> Vec<Symbol> {
-        let Known { lookup, answers, unfinished } = &*self.known(module);
+        let CachedModule { lookup, answers, unfinished } = &*self.cached(module);
         let abandoned = unfinished.get();
         let detail = match abandoned {
             Some(Detail::Names) => return Vec::new(),
@@ -125,24 +125,24 @@ impl Symbolizer {
 
     /// The size of the file that lines are read from, as a measure of how long that may take.
     pub fn debug_info_size(&self, module: &Module) -> usize {
-        self.known(module).lookup.files.with_dwarf().map_or(0, |file| file.bytes.len())
+        self.cached(module).lookup.files.with_dwarf().map_or(0, |file| file.bytes.len())
     }
 
     /// Where the function or variable with this linker name is in the process, and its size.
     pub fn find(&self, module: &Module, name: &str) -> Option<(Address, u64)> {
-        let lookup = &self.known(module).lookup;
+        let lookup = &self.cached(module).lookup;
         let (address, size) = lookup.find(name)?;
         Some((module.base + address - lookup.base(), size))
     }
 
     /// The module's own file, proved to be the one that was loaded.
     pub fn binary(&self, module: &Module) -> Option<&'static [u8]> {
-        self.known(module).lookup.files.binary().map(|file| file.bytes)
+        self.cached(module).lookup.files.binary().map(|file| file.bytes)
     }
 
     /// The linked address and the bytes of a section, from the module's file or else its debug file.
     pub fn section(&self, module: &Module, name: &str) -> Option<(u64, &'static [u8])> {
-        let files = &self.known(module).lookup.files;
+        let files = &self.cached(module).lookup.files;
         let file =
             files.binary().filter(|file| file.has_section(name)).or_else(|| files.separate())?;
         Some((file.address_of(name), file.section(name).ok().filter(|bytes| !bytes.is_empty())?))
@@ -157,7 +157,7 @@ impl Symbolizer {
     /// Why modules that were asked about gave no names or no lines, each with how to get more.
     pub fn missing(&self) -> Vec<Missing> {
         let modules = self.modules.borrow();
-        let sound = modules.values().filter(|known| known.unfinished.get().is_none());
+        let sound = modules.values().filter(|it| it.unfinished.get().is_none());
         let abandoned = modules.values().filter_map(|known| {
             let what = if known.unfinished.get()? == Detail::Names { "names" } else { "lines" };
             let (modules, why) = (
@@ -171,13 +171,13 @@ impl Symbolizer {
                 ..SymbolGap::default()
             }))
         });
-        advice::missing(sound.map(|known| &known.lookup)).into_iter().chain(abandoned).collect()
+        advice::missing(sound.map(|it| &it.lookup)).into_iter().chain(abandoned).collect()
     }
 
-    fn known(&self, module: &Module) -> Rc<Known> {
+    fn cached(&self, module: &Module) -> Rc<CachedModule> {
         let new = || {
             let files = Files::new(module.clone(), self.search.clone());
-            Rc::new(Known {
+            Rc::new(CachedModule {
                 lookup: Lookup::new(files, self.deadline),
                 answers: Cell::default(),
                 unfinished: Cell::default(),

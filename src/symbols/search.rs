@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::image;
+use super::object_file;
 use crate::process::hex;
 
 /// Where distributions install debug files.
@@ -60,7 +60,7 @@ impl Search {
     pub fn with_build_id(&self, build_id: &[u8]) -> Vec<PathBuf> {
         let known = self.build_ids.get_or_init(|| {
             let ids = |file: &PathBuf| {
-                let ids = image::identities(file).into_iter();
+                let ids = object_file::identities(file).into_iter();
                 ids.map(|(_, id)| (id, file.clone())).collect::<Vec<_>>()
             };
             self.files().iter().flat_map(ids).collect()

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::files::Files;
-use super::image::{self, Image};
 use super::lookup::{Located, Lookup};
+use super::object_file::{self, ObjectFile};
 use super::search::{self, Download};
 use super::{Detail, Symbolizer, advice};
 use crate::process::Module;
@@ -24,21 +24,21 @@ impl Symbolizer {
     pub fn open(&self, path: &Path, arch: Option<&str>) -> Result<Standalone, String> {
         let in_bundle = search::children(&path.join(search::INSIDE_DSYM)).next();
         let path = in_bundle.as_deref().unwrap_or(path);
-        let parts = image::identities(path);
+        let parts = object_file::identities(path);
         let names = parts.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(" and ");
         let wanted = arch.map(|arch| arch.to_lowercase().replace("aarch64", "arm64"));
         let part = parts.iter().find(|(name, _)| wanted.as_ref().is_none_or(|arch| arch == name));
         if parts.len() > 1 && arch.is_none() || !parts.is_empty() && part.is_none() {
             return Err(format!("it holds code for {names}; choose with --arch"));
         }
-        let image = Image::open(path, part.map_or(&[], |(_, id)| id))?;
-        if image.is_relocatable {
+        let object = ObjectFile::open(path, part.map_or(&[], |(_, id)| id))?;
+        if object.is_relocatable {
             return Err("it is an object file, whose addresses are not final; link it first".into());
         }
         let module = Module {
             path: path.to_owned(),
             mapped_file: Some(path.to_owned()),
-            build_id: image.build_id,
+            build_id: object.build_id,
             ..Module::default()
         };
         Ok(Standalone(Lookup::new(Files::new(module, self.search.clone()), None)))
@@ -74,5 +74,5 @@ impl Standalone {
 
 /// Whether the file at `path` is the build with this id.
 pub(crate) fn has_build_id(path: &Path, build_id: &[u8]) -> bool {
-    image::identities(path).iter().any(|(_, id)| search::is_same_build(build_id, id))
+    object_file::identities(path).iter().any(|(_, id)| search::is_same_build(build_id, id))
 }

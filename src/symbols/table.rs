@@ -1,4 +1,4 @@
-//! Symbol tables. A symbol names an address only if its own extent holds it.
+//! Symbol tables. A symbol names only the addresses from its start to its size.
 
 use std::cell::OnceCell;
 use std::ffi::CStr;
@@ -8,7 +8,7 @@ use object::read::elf::{GnuHashTable, Sym, VersionTable};
 use object::read::macho::Nlist;
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, SectionKind, macho};
 
-use super::image::{Elf, MachO};
+use super::object_file::{Elf, MachO};
 use super::pages::PageIndex;
 
 /// Which of several names for one address is the public one: the lowest.

@@ -84,7 +84,7 @@ pub(super) fn unwind(
     walks
 }
 
-/// A raw record has no memory map. All its memory is the two ends of one stack, and the unwinder
+/// The signal handler's dump has no memory map. All its memory is the two ends of one stack, and the unwinder
 /// only crosses the gap between them if it knows that.
 fn implied_mappings(dump: &Dump<'_>) -> Vec<Mapping> {
     let readable = Mapping { readable: true, ..Mapping::default() };

@@ -19,7 +19,7 @@ pub(super) enum Callback {
     Load,
     /// One that no process calls: a resource's destructor, `down` or `stop`, or `unload`.
     WithoutProcess {
-        /// Whether the VM's function that made the call is the destructor's unless it has a name.
+        /// Whether a caller in the VM that has no name must be the one that runs destructors.
         unnamed_is_destructor: bool,
     },
 }

@@ -53,7 +53,7 @@ impl<'a> Code<'a> {
         self.lookup(pc, |_, _| true)
     }
 
-    /// Which generation is in force is a bare integer that a stripped VM does not name. It is one
+    /// The active generation is an integer that cannot be found in a stripped VM. It is one
     /// of the three, so where they all lead to one answer, that is the VM's.
     fn lookup(&mut self, pc: Address, accept: impl Fn(Address, u64) -> bool) -> Option<Frame> {
         let (mut answer, mut tried) = (None, None);

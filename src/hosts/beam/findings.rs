@@ -7,7 +7,7 @@ use super::death;
 use crate::process::Address;
 use crate::report::{Fact, Frame, HostFacts, Report, Thread};
 
-/// The VM's ways into a NIF and out of life, which say nothing of the cause.
+/// The VM's functions that call a NIF or end the VM, which say nothing of the cause.
 const MACHINERY: [&str; 8] = [
     "beam_jit_call_nif",
     "erts_call_dirty_nif",
@@ -34,7 +34,8 @@ pub(super) struct ThreadFindings {
     pub facts: Vec<Fact>,
     /// With the stack pointer of the frame that made the call.
     pub callback: Option<(Callback, Address)>,
-    pub seam: Seam,
+    #[serde(rename = "seam")]
+    pub insert_at: InsertAt,
     /// The Erlang function that the JIT's frame is in.
     pub running: Option<Frame>,
     /// Innermost first.
@@ -44,7 +45,7 @@ pub(super) struct ThreadFindings {
 /// Where the Erlang frames belong among the native ones, which are known by their stack pointers.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Seam {
+pub(super) enum InsertAt {
     /// After the JIT's frame. Unless it was `bridged`, what follows it is not the native stack.
     Jit { sp: Address, bridged: bool },
     /// Before the scheduler loop.
@@ -105,8 +106,8 @@ impl ThreadFindings {
         thread.facts.extend_from_slice(&self.facts);
 
         let is_at = |frame: &Frame, sp| frame.stack_pointer == Some(sp);
-        let place = match self.seam {
-            Seam::Jit { sp, bridged } => {
+        let place = match self.insert_at {
+            InsertAt::Jit { sp, bridged } => {
                 let jit =
                     frames.iter().position(|frame| is_at(frame, sp) && frame.module.is_none());
                 jit.map(|jit| {
@@ -116,8 +117,8 @@ impl ThreadFindings {
                     jit + 1
                 })
             }
-            Seam::Loop { sp } => frames.iter().position(|frame| is_at(frame, sp)),
-            Seam::End => None,
+            InsertAt::Loop { sp } => frames.iter().position(|frame| is_at(frame, sp)),
+            InsertAt::End => None,
         };
         let place = place.unwrap_or(frames.len());
         frames.splice(place..place, self.calls.iter().cloned());
@@ -131,7 +132,7 @@ fn nif_as_written(name: &str) -> Option<String> {
     (!function.starts_with('{')).then(|| format!("{module}::{function}"))
 }
 
-/// An announced death is reported from inside the VM's call of `write`, which is no part of the story.
+/// An announced death is reported from inside the VM's call of `write`, whose frames say nothing of the cause.
 fn drop_printing(frames: &mut Vec<Frame>) {
     let is_vm =
         |frame: &Frame| frame.module.as_deref().is_some_and(|name| name.starts_with("beam"));

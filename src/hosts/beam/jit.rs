@@ -1,4 +1,4 @@
-//! The seam between native code and the JIT's, which has no unwind tables.
+//! Unwinding past the JIT's code, which has no unwind tables.
 
 use std::ops::Range;
 

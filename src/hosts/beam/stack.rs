@@ -8,12 +8,12 @@ use super::words;
 use crate::process::{Address, Memory};
 use crate::report::Frame;
 
-/// Of a stack too deep to read whole, this much of its far end is read too, in words.
+/// Of a stack too deep to read whole, this much of its outer end is read too, in words.
 const OUTERMOST_WORDS: u64 = 512;
 const LONGEST_CYCLE: usize = 16;
 const MOST_FRAMES: usize = 256;
 
-/// Innermost first, with each recursion listed once. Reads `limit` words, and the far end.
+/// Innermost first, with each recursion listed once. Reads `limit` words, and the outer end.
 pub(super) fn walk(
     code: &mut Code<'_>,
     memory: &dyn Memory,
@@ -66,7 +66,7 @@ fn fold(mut calls: &[u64]) -> Vec<(u64, u64)> {
             (period, 1 + repeated / period)
         };
         let cycles = (1..=LONGEST_CYCLE.min(calls.len() / 2)).rev().map(rounds);
-        // Twice round is as often chance as recursion, but the VM itself merges equal neighbours.
+        // Two rounds are often not a recursion, unless of one call: the VM merges those too.
         let cycles = cycles.filter(|&(period, rounds)| rounds > period.min(2));
         // The cycle that saves the most frames.
         let (period, rounds) =

@@ -3,7 +3,7 @@
 use super::Inspector;
 use super::callback::Callback;
 use super::code::Code;
-use super::findings::{Seam, ThreadFindings};
+use super::findings::{InsertAt, ThreadFindings};
 use super::process::ErlangProcess;
 use super::scheduler::{Scheduler, SchedulerKind};
 use super::terms::Terms;
@@ -41,7 +41,8 @@ impl SchedulerThread<'_> {
         let jit = self.jit_frame(process.as_ref());
         let callback = self.callback();
         let in_load = matches!(callback, Some((Callback::Load, _)));
-        let mut found = ThreadFindings { id, callback, seam: self.seam(jit), ..Default::default() };
+        let mut found =
+            ThreadFindings { id, callback, insert_at: self.insert_at(jit), ..Default::default() };
         if let Some(process) = &process {
             found.facts = self.process_facts(process);
             found.running = jit.and_then(|frame| name_jit_frame(frame, code));
@@ -106,7 +107,7 @@ impl SchedulerThread<'_> {
         Some(calls)
     }
 
-    /// Another JIT, inside a NIF, is in no module either. Ours is known by the stack it runs on.
+    /// A JIT inside a NIF is in no module either, so the VM's is told by the stack it runs on.
     fn jit_frame(&self, process: Option<&ErlangProcess<'_>>) -> Option<&RawFrame> {
         let emulator = &self.vm.emulator;
         if !emulator.build.jit || self.scheduler.kind != SchedulerKind::Normal {
@@ -119,15 +120,15 @@ impl SchedulerThread<'_> {
         })
     }
 
-    fn seam(&self, jit: Option<&RawFrame>) -> Seam {
+    fn insert_at(&self, jit: Option<&RawFrame>) -> InsertAt {
         if let Some(frame) = jit {
             let bridged = self.native.frames.iter().any(|frame| frame.found_by == FoundBy::Host);
-            return Seam::Jit { sp: frame.sp, bridged };
+            return InsertAt::Jit { sp: frame.sp, bridged };
         }
         // From the outside, a scheduler's stack is a thread wrapper, a thread function and the loop.
         let in_vm = self.native.frames.iter().rev().filter(|frame| self.is_in_vm(frame));
         let whole = self.native.cut_short.is_none();
-        in_vm.skip(2).find(|_| whole).map_or(Seam::End, |frame| Seam::Loop { sp: frame.sp })
+        in_vm.skip(2).find(|_| whole).map_or(InsertAt::End, |frame| InsertAt::Loop { sp: frame.sp })
     }
 
     /// With the stack pointer of the VM's frame that made the call.

@@ -99,7 +99,7 @@ impl Calls {
             ));
         };
 
-        // Interpreters may hide in what was not seen, so each end is named from its own side.
+        // The part not searched may hold interpreters, so the two ends are named separately.
         let outer: Vec<_> =
             interpreters.iter().filter(|found| found.address >= unseen.end).cloned().collect();
         interpreters.retain(|found| found.address < unseen.start);
@@ -126,7 +126,7 @@ fn functions(memory: &dyn Memory, interpreters: &[Interpreter]) -> Vec<u64> {
 }
 
 /// The ranges of `frames` that are each one frame or one folded recursion.
-pub(super) fn stretches(frames: &[RawFrame]) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn frame_groups(frames: &[RawFrame]) -> impl Iterator<Item = Range<usize>> {
     let cycles = frames.chunk_by(|a, b| a.repeat > 1 && a.repeat == b.repeat && b.skipped == 0);
     cycles.scan(0, |end, cycle| {
         *end += cycle.len();
@@ -134,7 +134,7 @@ pub(super) fn stretches(frames: &[RawFrame]) -> impl Iterator<Item = Range<usize
     })
 }
 
-/// The interpreters in a thread's frames, innermost first, and the span of stack that may hide more.
+/// The interpreters in a thread's frames, innermost first, and the span of stack that was not searched.
 fn search(
     memory: &dyn Memory,
     frames: &[RawFrame],
@@ -144,11 +144,11 @@ fn search(
     let mut miss = |span: Range<Address>| {
         unseen = Some(unseen.as_ref().map_or(span.start, |unseen| unseen.start)..span.end);
     };
-    for stretch in stretches(frames) {
-        let Some(caller) = frames.get(stretch.end) else { break };
-        let (first, last) = (&frames[stretch.start], &frames[stretch.end - 1]);
+    for group in frame_groups(frames) {
+        let Some(caller) = frames.get(group.end) else { break };
+        let (first, last) = (&frames[group.start], &frames[group.end - 1]);
         let mut found = Vec::new();
-        for pair in frames[stretch.start..=stretch.end].windows(2) {
+        for pair in frames[group.start..=group.end].windows(2) {
             if code.range.contains(&pair[0].pc) {
                 let size = (pair[1].sp - pair[0].sp).min(LARGEST_FRAME);
                 found.extend(Interpreter::all_in(memory, pair[0].sp, size));

@@ -12,7 +12,7 @@ use crate::unwind::{MachineCode, RawFrame};
 const NEAR_TOP: usize = 24;
 const LONGEST_MESSAGE: usize = 512;
 
-/// How the texts of runtime/exception.cpp (4.33) start. Uncaught, they end in `std::terminate`.
+/// Prefixes of the texts in runtime/exception.cpp (4.33). Uncaught, they end in `std::terminate`.
 const LIMIT_EXCEPTIONS: [(&str, Kind); 2] = [
     ("deep recursion was detected at '", Kind::StackOverflow),
     ("excessive memory consumption detected at '", Kind::OutOfMemory),

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
+use super::interleave::{Interleaved, Step};
 use super::mangling::demangle;
 use super::name::Origin;
 use super::runtime::may_hold_toolchain;
-use super::weave::{Step, Woven};
 use crate::process::Address;
 use crate::report::{Frame, Language};
 
-/// How the runtime's functions that only pass a call on start.
-const PLUMBING: [&str; 12] = [
+/// Prefixes of the runtime's functions that only pass a call on.
+const FORWARDERS: [&str; 12] = [
     "lean_apply_",
     "lean_eval_const",
     "lean_internal_panic",
@@ -25,7 +25,7 @@ const PLUMBING: [&str; 12] = [
     "std::_Function_handler<void (), lean_run_main",
 ];
 
-/// Renames compiled Lean functions and marks the runtime's plumbing.
+/// Renames compiled Lean functions and marks the runtime's forwarding functions.
 pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address>>) {
     let mut callee = None;
     for frame in frames {
@@ -34,7 +34,7 @@ pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address
                 interpreter.zip(frame.address).is_some_and(|(code, pc)| code.contains(&pc));
             continue;
         };
-        frame.machinery |= PLUMBING.iter().any(|start| symbol.starts_with(start));
+        frame.machinery |= FORWARDERS.iter().any(|start| symbol.starts_with(start));
         let Some((name, in_package)) = demangle(symbol) else {
             callee = None;
             continue;
@@ -45,11 +45,11 @@ pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address
         callee = Some(origin.declaration.clone());
         // A line of the generated C file would only mislead.
         (frame.file, frame.line) = (None, None);
-        name_after(frame, origin, in_toolchain);
+        set_origin(frame, origin, in_toolchain);
     }
 }
 
-fn name_after(frame: &mut Frame, origin: Origin, in_toolchain: bool) {
+fn set_origin(frame: &mut Frame, origin: Origin, in_toolchain: bool) {
     let specialized = origin.specialized_in.map(|caller| format!("specialized in {caller}"));
     let notes = [frame.note.take(), origin.lambda.then(|| "closure".to_owned()), specialized];
     let notes: Vec<_> = notes.into_iter().flatten().collect();
@@ -62,20 +62,20 @@ fn name_after(frame: &mut Frame, origin: Origin, in_toolchain: bool) {
 
 /// Outside the user's code, the elaborator's closures and specialized combinators only add length.
 pub(super) fn fold_elaborator(frames: &mut [Frame]) {
-    let mut is_outside = false;
+    let mut is_past_own_code = false;
     for frame in frames.iter_mut().filter(|frame| frame.language == Language::Lean) {
-        is_outside |= frame.own_code;
+        is_past_own_code |= frame.own_code;
         let Some(note) = &frame.note else { continue };
         frame.machinery =
-            (frame.machinery || is_outside && !frame.own_code) && !note.contains("left out");
+            (frame.machinery || is_past_own_code && !frame.own_code) && !note.contains("left out");
     }
 }
 
-/// The frames that `woven` describes. `native` has been through [`translate`].
-pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
+/// The frames that `interleaved` describes. `native` has been through [`translate`].
+pub(super) fn merge(native: &[Frame], interleaved: &Interleaved) -> Vec<Frame> {
     let mut frames: Vec<Frame> = Vec::new();
     let (mut left_out, mut previous) = (None, None);
-    for step in &woven.steps {
+    for step in &interleaved.steps {
         match step {
             &Step::Native { pc, sp, repeat, copy } => {
                 let same = native
@@ -96,7 +96,7 @@ pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
                 }
                 let mut frame = Frame {
                     repeat,
-                    guess: woven.guess || frames.last().is_some_and(|inner| inner.guess),
+                    guess: interleaved.guess || frames.last().is_some_and(|inner| inner.guess),
                     module: callee.filter(|_| compiled).and_then(|callee| callee.module.clone()),
                     machinery: (origin.boxed || forwards) && is_callee,
                     note: left_out
@@ -104,7 +104,7 @@ pub(super) fn interleave(native: &[Frame], woven: &Woven) -> Vec<Frame> {
                         .map(|calls| format!("{calls} Lean calls are left out above this one")),
                     ..Frame::default()
                 };
-                name_after(&mut frame, origin, function.in_toolchain);
+                set_origin(&mut frame, origin, function.in_toolchain);
                 frames.push(frame);
             }
             Step::LeftOut { calls } => left_out = Some(calls),

@@ -19,9 +19,9 @@ const CALL_SIZE: u64 = 24;
 /// Ten times what fits on Lean's default stack of 1 GiB.
 const MOST_CALLS: u64 = 8 << 20;
 const CALLS_PER_READ: u64 = 1 << 15;
-/// A vector that grows frees its elements, which may be both the first call and the last, and then
-/// has a new start before it has a new capacity.
-const FLAWS_IN_A_CHANGE: usize = 2;
+/// How many checks an interpreter may fail while one of its vectors grows. Either its first and last
+/// call are already freed, or the vector has its new start but its old capacity.
+const FAILED_CHECKS_WHILE_GROWING: usize = 2;
 /// How far from the thread pointer the thread-local variables of Lean's library may be.
 pub(super) const THREAD_LOCAL_REACH: u64 = 4096;
 
@@ -76,14 +76,19 @@ impl Interpreter {
             .map(|address| (address, words(memory, address, HEADER_WORDS as u64 * 8)))
             .filter(|(_, header)| header.len() == HEADER_WORDS)
             .collect();
-        (0..=FLAWS_IN_A_CHANGE).find_map(|flaws| {
+        (0..=FAILED_CHECKS_WHILE_GROWING).find_map(|tolerance| {
             headers
                 .iter()
-                .find_map(|(address, header)| Self::parse(memory, *address, header, flaws))
+                .find_map(|(address, header)| Self::parse(memory, *address, header, tolerance))
         })
     }
 
-    fn parse(memory: &dyn Memory, address: Address, header: &[u64], flaws: usize) -> Option<Self> {
+    fn parse(
+        memory: &dyn Memory,
+        address: Address,
+        header: &[u64],
+        tolerance: usize,
+    ) -> Option<Self> {
         let length = |start: u64, end: u64, element: u64| {
             let size = end.checked_sub(start)?;
             (start.is_multiple_of(8) && size % element == 0).then_some(size / element)
@@ -93,7 +98,7 @@ impl Interpreter {
             length(used.0, used.1, element).and(length(spare.0, spare.1, element)).is_none()
         });
         length(header[6], header[7], CALL_SIZE).filter(|calls| (1..=MOST_CALLS).contains(calls))?;
-        let flaws = flaws.checked_sub(misshapen.count())?;
+        let tolerance = tolerance.checked_sub(misshapen.count())?;
         (header[9] != 0 && header[10] != 0).then_some(())?;
 
         let calls = Address(header[6])..Address(header[7]);
@@ -105,7 +110,7 @@ impl Interpreter {
         };
         let count = |at: usize| length(header[at], header[at + 1], 8).unwrap_or(u64::MAX);
         let ends = [is_call(calls.start, 0, 0), is_call(calls.end - CALL_SIZE, count(0), count(3))];
-        (ends.iter().filter(|&&is_sound| !is_sound).count() <= flaws)
+        (ends.iter().filter(|&&is_sound| !is_sound).count() <= tolerance)
             .then_some(Self { address, calls })
     }
 

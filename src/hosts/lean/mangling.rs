@@ -17,7 +17,7 @@ pub(super) fn demangle(symbol: &str) -> Option<(Name, bool)> {
     if let Some(mangled) = symbol.strip_prefix("l_") {
         return Some((checked(mangled)?, false));
     }
-    // The package's name is escaped like a part, so the first split that leaves two wholes is right.
+    // The package's name is escaped like a part, so take the first split where both sides parse.
     let qualified = symbol.strip_prefix("lp_")?;
     qualified.match_indices('_').find_map(|(at, _)| {
         let (package, mangled) = (&qualified[..at], &qualified[at + 1..]);

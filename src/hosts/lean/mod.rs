@@ -2,17 +2,17 @@
 //! Lean gave up.
 
 mod calls;
-#[cfg(test)]
-mod damage;
 mod death;
 mod elaboration;
 mod frames;
+#[cfg(test)]
+mod fuzz;
+mod interleave;
 mod interpreter;
 mod mangling;
 mod name;
 mod objects;
 mod runtime;
-mod weave;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -22,9 +22,9 @@ use serde::{Deserialize, Serialize};
 use self::calls::Calls;
 use self::death::Death;
 use self::elaboration::Elaboration;
+use self::interleave::{Interleaved, interleave};
 use self::interpreter::{Function, THREAD_LOCAL_REACH};
 use self::runtime::{KNOWN_RELEASE, Runtime};
-use self::weave::{Woven, weave};
 use super::Inspection;
 use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
@@ -62,16 +62,16 @@ impl Inspector {
             let read_name = |address| Function::read(process, address);
             let estimate = || Some(inspection.above_stack(stack)? + THREAD_LOCAL_REACH);
             let thread_pointer = thread.thread_pointer.or_else(estimate);
-            let woven = inspection.isolation.run(|| {
+            let interleaved = inspection.isolation.run(|| {
                 let calls = Calls::read(process, thread_pointer, stack, code)?;
-                Some(weave(&stack.frames, &calls, &read_name))
+                Some(interleave(&stack.frames, &calls, &read_name))
             });
-            let (failed, woven) = (woven.is_none(), woven.flatten());
-            let Elaboration { file, facts } = match crashed || woven.is_some() {
+            let (failed, interleaved) = (interleaved.is_none(), interleaved.flatten());
+            let Elaboration { file, facts } = match crashed || interleaved.is_some() {
                 true => Elaboration::read(process.memory, &stack.frames),
                 false => Elaboration::default(),
             };
-            findings.threads.insert(thread.id, ThreadFindings { woven, facts, failed });
+            findings.threads.insert(thread.id, ThreadFindings { interleaved, facts, failed });
             findings.file = findings.file.or(file);
         }
         findings
@@ -100,7 +100,8 @@ pub(super) struct Findings {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct ThreadFindings {
-    woven: Option<Woven>,
+    #[serde(rename = "woven")]
+    interleaved: Option<Interleaved>,
     facts: Vec<Fact>,
     /// Reading the interpreter's calls failed, or took too long.
     failed: bool,
@@ -136,13 +137,14 @@ impl Findings {
             frames::translate(&mut thread.frames, self.interpreter.as_ref());
             let found = self.threads.get(&thread.id);
             thread.facts.extend(found.iter().flat_map(|found| found.facts.iter().cloned()));
-            let woven = found.and_then(|found| found.woven.as_ref());
-            if let Some(woven) = woven {
-                thread.frames = frames::interleave(&thread.frames, woven);
+            let interleaved = found.and_then(|found| found.interleaved.as_ref());
+            if let Some(interleaved) = interleaved {
+                thread.frames = frames::merge(&thread.frames, interleaved);
             }
             frames::fold_elaborator(&mut thread.frames);
             if found.is_some_and(|found| found.failed)
-                || woven.is_some_and(|woven| woven.guess || woven.unnamed > 0)
+                || interleaved
+                    .is_some_and(|interleaved| interleaved.guess || interleaved.unnamed > 0)
             {
                 report.missing.push(format!(
                     "some interpreted Lean frames of thread {}: the interpreter's call stack could \

@@ -9,7 +9,7 @@ use crate::symbols::Symbolizer;
 
 /// The release whose source was read and on which the tests run.
 pub(super) const KNOWN_RELEASE: &str = "4.33";
-/// How the names of the toolchain's shared libraries start.
+/// Prefixes of the names of the toolchain's shared libraries.
 const LIBRARIES: [&str; 3] = ["libleanshared", "libInit_shared", "libLake_shared"];
 /// Where the toolchain keeps its `.olean` and `.ir` files. No package may use these roots.
 const MODULE_DIRS: [&str; 4] =

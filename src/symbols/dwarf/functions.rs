@@ -13,7 +13,7 @@ const REMEMBERED_SIZES: usize = 1024;
 pub(super) struct Functions(RangeMap);
 
 impl Functions {
-    /// Of a damaged unit, keeps what comes before the damage.
+    /// If the unit is damaged, keeps what comes before the damage.
     pub fn read(unit: UnitRef, code_start: u64) -> Self {
         let mut map = RangeMap::default();
         each_function(unit, &mut |offset, function| {

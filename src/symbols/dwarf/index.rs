@@ -48,7 +48,7 @@ impl UnitIndex {
         self.ranges.at(address).collect()
     }
 
-    /// Learns of more units, in batches that grow so that sorting stays cheap. False if none is left.
+    /// Indexes more units, in batches that grow so that sorting stays cheap. False if none is left.
     pub fn grow(&mut self, dwarf: &Dwarf, out_of_time: &dyn Fn() -> bool) -> bool {
         let (before, mut changed) = (self.visited, false);
         while self.visited < before * 2 + 16

@@ -35,7 +35,7 @@ impl Lines {
 
     pub fn at(&mut self, address: u64) -> Option<Row> {
         if self.program.is_some() && self.by_address.at(address).next().is_none() {
-            // Growing by a quarter at least keeps the sorts few, whatever the order of questions.
+            // Growing by a quarter at least keeps the sorts few, whatever the order of lookups.
             let (enough, mut found) = (self.rows.len() * 5 / 4, false);
             while (!found || self.rows.len() < enough)
                 && let Some(extent) = self.decode_sequence()

@@ -22,8 +22,8 @@ pub(super) use split::SplitFiles;
 use units::Units;
 pub(super) use units::cost_of_opening;
 
-use super::image::Image;
 use super::names::{self, RustCrate};
+use super::object_file::ObjectFile;
 
 type Reader = gimli::EndianSlice<'static, gimli::LittleEndian>;
 type Dwarf = gimli::Dwarf<Reader>;
@@ -80,17 +80,17 @@ pub(super) struct DebugInfo {
 }
 
 impl DebugInfo {
-    /// `shared` is the file that `image` names in `.gnu_debugaltlink`.
+    /// `shared` is the file that `object` names in `.gnu_debugaltlink`.
     pub fn new(
-        image: &Image,
-        shared: Option<&Image>,
+        object: &ObjectFile,
+        shared: Option<&ObjectFile>,
         split_files: SplitFiles,
     ) -> Result<Self, &'static str> {
-        let units = Units::load(image, shared)?;
+        let units = Units::load(object, shared)?;
         Ok(Self {
-            index: RefCell::new(UnitIndex::new(&units.dwarf, image.code_start)),
+            index: RefCell::new(UnitIndex::new(&units.dwarf, object.code_start)),
             units,
-            code_start: image.code_start,
+            code_start: object.code_start,
             split_files,
             lost_split_file: OnceCell::new(),
             damage: OnceCell::new(),

@@ -8,7 +8,7 @@ use gimli::{DwarfPackage, SectionId};
 use super::units::Units;
 use super::{Dwarf, Reader, Unit};
 use crate::process::path_from;
-use crate::symbols::image::Image;
+use crate::symbols::object_file::ObjectFile;
 
 /// Lists the paths at which a file of this name may be.
 pub(in crate::symbols) type Places = Box<dyn Fn(&Path) -> Vec<PathBuf>>;
@@ -35,9 +35,9 @@ impl SplitFiles {
             Some((Units::new(dwarf), unit))
         };
         let packages = self.packages.get_or_init(|| {
-            let images = self.package_names.iter().flat_map(|name| self.images(name));
-            let load = |image| DwarfPackage::load(|id| part(&image, id), Reader::default()).ok();
-            images.filter_map(load).collect()
+            let objects = self.package_names.iter().flat_map(|name| self.objects(name));
+            let load = |object| DwarfPackage::load(|id| part(&object, id), Reader::default()).ok();
+            objects.filter_map(load).collect()
         });
         let packed = packages
             .iter()
@@ -48,8 +48,8 @@ impl SplitFiles {
         let path = path_from(&skeleton.comp_dir.unwrap_or_default())
             .join(path_from(&name.unwrap_or_default()));
         let loose = || {
-            self.images(&path).find_map(|image| {
-                let mut dwarf = Dwarf::load(|id| part(&image, id)).ok()?;
+            self.objects(&path).find_map(|object| {
+                let mut dwarf = Dwarf::load(|id| part(&object, id)).ok()?;
                 dwarf.make_dwo(parent);
                 matching(dwarf)
             })
@@ -57,13 +57,13 @@ impl SplitFiles {
         packed.or_else(loose).ok_or(path)
     }
 
-    fn images(&self, name: &Path) -> impl Iterator<Item = Image> {
-        (self.places)(name).into_iter().filter_map(|path| Image::open(&path, &[]).ok())
+    fn objects(&self, name: &Path) -> impl Iterator<Item = ObjectFile> {
+        (self.places)(name).into_iter().filter_map(|path| ObjectFile::open(&path, &[]).ok())
     }
 }
 
 /// A section that cannot be read counts as empty, so the file fails to match and is named.
-fn part(image: &Image, id: SectionId) -> gimli::Result<Reader> {
-    let bytes = id.dwo_name().and_then(|name| image.section(name).ok());
+fn part(object: &ObjectFile, id: SectionId) -> gimli::Result<Reader> {
+    let bytes = id.dwo_name().and_then(|name| object.section(name).ok());
     Ok(Reader::new(bytes.unwrap_or_default(), gimli::LittleEndian))
 }

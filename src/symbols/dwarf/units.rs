@@ -7,7 +7,7 @@ use std::rc::Rc;
 use gimli::{DebugInfoOffset, SectionId, UnitOffset};
 
 use super::{Dwarf, Reader, Unit};
-use crate::symbols::image::Image;
+use crate::symbols::object_file::ObjectFile;
 
 /// The sections that lead from an address to a line. The others are never decompressed.
 const NEEDED: [SectionId; 10] = [
@@ -23,9 +23,9 @@ const NEEDED: [SectionId; 10] = [
     SectionId::DebugStrOffsets,
 ];
 
-/// How many bytes must be decompressed before the first lookup in `image`.
-pub(in crate::symbols) fn cost_of_opening(image: &Image) -> u64 {
-    NEEDED.iter().map(|id| image.cost_of(id.name())).fold(0, u64::saturating_add)
+/// How many bytes must be decompressed before the first lookup in `object`.
+pub(in crate::symbols) fn cost_of_opening(object: &ObjectFile) -> u64 {
+    NEEDED.iter().map(|id| object.cost_of(id.name())).fold(0, u64::saturating_add)
 }
 
 pub(super) struct Units {
@@ -42,9 +42,9 @@ impl Units {
         Self { dwarf, shared: None, ends: RefCell::default(), parsed: RefCell::default() }
     }
 
-    pub fn load(image: &Image, shared: Option<&Image>) -> Result<Self, &'static str> {
+    pub fn load(object: &ObjectFile, shared: Option<&ObjectFile>) -> Result<Self, &'static str> {
         let dwarf = Dwarf::load(|id| {
-            let bytes = if NEEDED.contains(&id) { image.section(id.name())? } else { &[] };
+            let bytes = if NEEDED.contains(&id) { object.section(id.name())? } else { &[] };
             Ok(Reader::new(bytes, gimli::LittleEndian))
         });
         let mut units = Self::new(dwarf?);

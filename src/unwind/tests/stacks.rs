@@ -1,12 +1,19 @@
 //! Recursion, signals, and stacks that are broken or partly absent.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use super::recording::{ARCHES, Recording, Sample, Toolchain, addresses, has_guess, unfold};
+use super::recording::{
+    ARCHES, Recording, Sample, Toolchain, addresses, has_guess, process, unfold,
+};
 use super::tables::STEPPED;
-use crate::process::{Address, Arch, Mapping, Memory, Regions, Registers};
+use crate::process::{
+    Address, Arch, Isolation, Mapping, Memory, Module, Os, Process, Regions, Registers,
+};
+use crate::symbols::Symbolizer;
 use crate::unwind::cursor::Numbers;
-use crate::unwind::{Bridge, FoundBy, RawFrame, Stack};
+use crate::unwind::{Bridge, FoundBy, RawFrame, Stack, Unwinder};
 
 static WHOLE: LazyLock<Vec<(Recording, Toolchain)>> = LazyLock::new(|| {
     let record = |tools: Toolchain| {
@@ -184,6 +191,32 @@ fn a_thread_of_which_only_pc_and_sp_are_known_is_walked_and_its_guesses_marked()
             }
         });
         assert!(right_guesses >= 10, "{right_guesses}");
+    }
+}
+
+#[test]
+fn a_module_that_breaks_the_unwinder_costs_only_its_own_table() {
+    struct Breaks<'a>(&'a Module, Regions);
+    impl Memory for Breaks<'_> {
+        fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
+            assert_ne!(address, self.0.base, "reading this module's header fails");
+            self.1.read_some(address, buffer)
+        }
+    }
+    for (recording, sample) in just_called() {
+        let Recording { arch, modules, mappings, mut code, .. } = recording.without_files();
+        code.insert(sample.stack_start, sample.stack.clone());
+        let memory = Breaks(crate::process::module_at(&modules, sample.truth[0]).unwrap(), code);
+        let process =
+            Process { mappings: &mappings, ..process(Os::Linux, arch, &modules, &memory) };
+        let deadline = Instant::now() + Duration::from_secs(600);
+        let guard = |_, step: &mut dyn FnMut()| drop(catch_unwind(AssertUnwindSafe(step)));
+        let (threads, isolation) = ([Some(sample.registers); 2], Isolation { guard, deadline });
+        let files = Symbolizer::default();
+        for stack in Unwinder::new(process, &files).walk(&threads, None, isolation, deadline) {
+            assert_eq!(addresses(&stack), sample.truth);
+            assert_eq!(stack.frames.iter().filter(|it| it.found_by.is_guess()).count(), 1);
+        }
     }
 }
 

@@ -29,7 +29,7 @@ struct Section {
 
 /// A parsed file. Its bytes stay mapped until the process ends: only the reporter and the
 /// command line read symbols, and both are short-lived.
-pub(crate) struct Image {
+pub(crate) struct ObjectFile {
     pub path: PathBuf,
     pub bytes: &'static [u8],
     pub build_id: Vec<u8>,
@@ -52,8 +52,8 @@ pub(crate) struct Image {
     sections: Vec<Section>,
 }
 
-impl Image {
-    /// Of a universal file, takes the architecture with `build_id`, or else the first.
+impl ObjectFile {
+    /// From a universal file, takes the architecture with `build_id`, or else the first.
     pub fn open(path: &Path, build_id: &[u8]) -> Result<Self, String> {
         let slices = architectures(Box::leak(Box::new(map(path)?)));
         let has_id = |slice: &&&[u8]| identity(slice).is_some_and(|(_, id)| id == build_id);
@@ -80,13 +80,13 @@ impl Image {
                 let file = MachO::parse(bytes).map_err(damaged)?;
                 let text = file.segments().find(|segment| segment.name() == Ok(Some("__TEXT")));
                 let base = text.map_or(0, |segment| segment.address());
-                let image = Self::describe(path, bytes, &file);
+                let object = Self::describe(path, bytes, &file);
                 Ok(Self {
                     base,
                     is_mach_o: true,
-                    has_code: image.has_code && file.kind() != ObjectKind::Unknown,
+                    has_code: object.has_code && file.kind() != ObjectKind::Unknown,
                     tables: SymbolTable::of_mach_o(&file, base).into_iter().collect(),
-                    ..image
+                    ..object
                 })
             }
             Ok(FileKind::Elf32 | FileKind::MachO32) => Err("it is a 32-bit file".into()),

@@ -8,7 +8,7 @@ use std::slice;
 
 use serde::{Deserialize, Serialize};
 
-use super::calls::{Calls, Entry, stretches};
+use super::calls::{Calls, Entry, frame_groups};
 use super::interpreter::Function;
 use crate::process::Address;
 use crate::unwind::RawFrame;
@@ -20,7 +20,7 @@ const FEWEST_FOLDED: usize = 3;
 /// How many frames are kept at each end of a recursion that does not repeat itself.
 const KEPT_FRAMES: usize = 256;
 
-/// One frame of the woven stack.
+/// One frame of the interleaved stack.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Step {
@@ -44,7 +44,7 @@ pub(super) enum Step {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Woven {
+pub(super) struct Interleaved {
     pub steps: Vec<Step>,
     /// The places of the Lean frames are not proved.
     pub guess: bool,
@@ -52,20 +52,20 @@ pub(super) struct Woven {
     pub unnamed: u64,
 }
 
-pub(super) fn weave(
+pub(super) fn interleave(
     frames: &[RawFrame],
     calls: &Calls,
     read_name: &dyn Fn(u64) -> Option<Function>,
-) -> Woven {
+) -> Interleaved {
     let is_unplaced = calls.entries.iter().all(Option::is_none);
     let unnamed = if is_unplaced { calls.inner.len() as u64 } else { 0 };
-    let woven = Woven { guess: calls.guess, unnamed, ..Woven::default() };
-    let mut loom = Loom {
+    let interleaved = Interleaved { guess: calls.guess, unnamed, ..Interleaved::default() };
+    let mut interleaver = Interleaver {
         frames,
         entries: &calls.entries,
         read_name,
         names: HashMap::new(),
-        woven,
+        interleaved,
         written: 0,
     };
     let outer_sites =
@@ -74,29 +74,29 @@ pub(super) fn weave(
     let outer =
         calls.outer.len().checked_sub(outer_count as usize).map(|start| &calls.outer[start..]);
     let (mut inner, mut outer) = (&calls.inner[..], outer.unwrap_or_default());
-    for stretch in stretches(frames) {
-        if frames[stretch.start].skipped > 0 {
+    for group in frame_groups(frames) {
+        if frames[group.start].skipped > 0 {
             inner = &[];
         }
-        let names = if stretch.start < calls.outer_from { &mut inner } else { &mut outer };
-        loom.stretch(stretch, names);
+        let names = if group.start < calls.outer_from { &mut inner } else { &mut outer };
+        interleaver.group(group, names);
     }
-    loom.woven
+    interleaver.interleaved
 }
 
-struct Loom<'a> {
+struct Interleaver<'a> {
     frames: &'a [RawFrame],
     entries: &'a [Option<Entry>],
     read_name: &'a dyn Fn(u64) -> Option<Function>,
     names: HashMap<u64, Option<Function>>,
-    woven: Woven,
+    interleaved: Interleaved,
     /// How many of `frames` have been written at least once.
     written: usize,
 }
 
-impl Loom<'_> {
+impl Interleaver<'_> {
     /// Writes one native frame or recursion, and takes the names it needs from `names`.
-    fn stretch(&mut self, cycle: Range<usize>, names: &mut &[u64]) {
+    fn group(&mut self, cycle: Range<usize>, names: &mut &[u64]) {
         let rounds = self.frames[cycle.start].repeat;
         let width = self.entries[cycle.clone()].iter().flatten().count();
         if width == 0 {
@@ -114,21 +114,21 @@ impl Loom<'_> {
                 self.run(cycle.clone(), run.cycle, run.repeat);
             } else if index == head {
                 let calls = runs[head..tail].iter().map(|run| run.cycle.len() as u64 * run.repeat);
-                self.woven.steps.push(Step::LeftOut { calls: calls.sum() });
+                self.interleaved.steps.push(Step::LeftOut { calls: calls.sum() });
             }
         }
         let unnamed_rounds = rounds - named_rounds as u64;
         if unnamed_rounds > 0 {
             *names = &[];
-            self.woven.unnamed += unnamed_rounds * width as u64;
+            self.interleaved.unnamed += unnamed_rounds * width as u64;
             self.run(cycle, &[], unnamed_rounds);
         }
     }
 
     /// Writes the native cycle as often as it takes to use up `names`, and at least once.
     fn run(&mut self, cycle: Range<usize>, names: &[u64], mut repeat: u64) {
-        // Neighbours with one count read as one cycle, so a plain round has to part them.
-        if matches!(self.woven.steps.last(), Some(Step::Native { repeat: last, .. }) if repeat > 1 && *last == repeat)
+        // Adjacent cycles with the same count would read as one, so one round is listed unfolded.
+        if matches!(self.interleaved.steps.last(), Some(Step::Native { repeat: last, .. }) if repeat > 1 && *last == repeat)
         {
             self.run(cycle.clone(), names, 1);
             repeat -= 1;
@@ -149,19 +149,24 @@ impl Loom<'_> {
                 match self.names.entry(address).or_insert_with(|| (self.read_name)(address)).clone()
                 {
                     Some(function) => {
-                        self.woven.steps.push(Step::Lean { function, compiled, repeat })
+                        self.interleaved.steps.push(Step::Lean { function, compiled, repeat })
                     }
-                    None => self.woven.unnamed += repeat,
+                    None => self.interleaved.unnamed += repeat,
                 }
             }
             let RawFrame { pc, sp, .. } = self.frames[index];
-            self.woven.steps.push(Step::Native { pc, sp, repeat, copy: index < self.written });
+            self.interleaved.steps.push(Step::Native {
+                pc,
+                sp,
+                repeat,
+                copy: index < self.written,
+            });
             self.written = self.written.max(index + 1);
         }
     }
 }
 
-/// How many of the leading `sizes` are kept. The one that passes the budget is.
+/// How many of the leading `sizes` are kept, including the one that exceeds the budget.
 fn within_budget(sizes: impl Iterator<Item = usize>) -> usize {
     let starts = sizes.scan(0, |total, size| Some(std::mem::replace(total, *total + size)));
     starts.take_while(|&start| start < KEPT_FRAMES).count()
@@ -179,7 +184,7 @@ fn fold(mut names: &[u64], width: usize) -> Vec<Run<'_>> {
     while !names.is_empty() {
         let (mut length, mut repeat) = (width, 1);
         for period in (width..=names.len() / FEWEST_FOLDED).step_by(width).take(LONGEST_PERIOD) {
-            // A longer cycle can only do better if it holds where the best so far ends.
+            // A longer cycle covers more only if it still repeats where the best so far ends.
             let end = length * repeat;
             if end >= period && names.get(end) != names.get(end - period) {
                 continue;
@@ -240,7 +245,7 @@ mod tests {
         };
         let named =
             |number| Function { name: Name(vec![Part::Number(number)]), in_toolchain: false };
-        let steps = weave(&[frame], &calls, &|number| Some(named(number))).steps;
+        let steps = interleave(&[frame], &calls, &|number| Some(named(number))).steps;
         let call = |number| Step::Lean { function: named(number), compiled: false, repeat: 1 };
         assert_eq!(steps[0], call(0));
         assert_eq!(steps[2 * KEPT_FRAMES], Step::LeftOut { calls: 9000 - 2 * KEPT_FRAMES as u64 });
