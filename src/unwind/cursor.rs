@@ -73,6 +73,7 @@ pub(super) enum Slot {
 }
 
 impl Slot {
+    #[inline(always)]
     pub fn value(self, stack: &mut Window) -> Option<u64> {
         match self {
             Self::Unknown => None,

@@ -106,10 +106,11 @@ impl Stepper<'_, '_> {
         }
     }
 
-    /// `None` unless the caller is readable and further up the stack.
+    /// `None` unless the caller is readable and further up the stack. A call of framehop would take
+    /// several times as long.
     #[inline(always)]
     fn climb(&mut self, frame: Pointers, row: &Row) -> Option<Pointers> {
-        let caller = row.caller(frame, None, self.code.masks, &mut self.stack)?;
+        let caller = row.evaluate(frame, &[], self.code.masks, &mut self.stack)?;
         (caller.sp > frame.sp && caller.pc.0 != 0).then_some(caller)
     }
 }

@@ -1,4 +1,4 @@
-//! framehop, which steps over every ordinary frame.
+//! framehop, which steps over every ordinary frame that is not merely counted.
 //!
 //! Where it cannot read a table it follows the frame pointer without saying so, and it runs DWARF
 //! expressions without a limit. So it is given only the rows that it is known to understand.
@@ -95,7 +95,6 @@ impl Framehop {
     }
 
     /// The caller's registers, still signed and tagged.
-    #[inline(always)]
     pub fn caller(
         &self,
         frame: Pointers,

@@ -162,25 +162,27 @@ impl Row {
         Some(Layout { from_fp: base == fp, size, pc_at, fp_at })
     }
 
-    /// The caller's pc, sp and fp. Without `cursor`, `frame` is waiting in a call and has no other register.
+    /// The caller's pc, sp and fp.
+    pub fn caller(&self, callee: &Cursor, masks: Masks, stack: &mut Window) -> Option<Pointers> {
+        let (frame, interrupted) = (Pointers::from(&callee.frame), callee.frame.is_interrupted());
+        let read = |address| stack.word(address);
+        match self.framehop.as_ref().and_then(|it| it.caller(frame, 0, interrupted, read)) {
+            Some(caller) => Some(masks.strip(caller)),
+            // framehop also gives up at a saved fp of zero, and at a move to a lower stack.
+            None => self.evaluate(frame, &callee.slots, masks, stack),
+        }
+    }
+
+    /// The same, without framehop.
     #[inline(always)]
-    pub fn caller(
+    pub fn evaluate(
         &self,
         frame: Pointers,
-        cursor: Option<&Cursor>,
+        slots: &[Slot],
         masks: Masks,
         stack: &mut Window,
     ) -> Option<Pointers> {
-        let interrupted = cursor.is_some_and(|cursor| cursor.frame.is_interrupted());
-        let by_framehop = match &self.framehop {
-            Some(framehop) => framehop.caller(frame, 0, interrupted, |at| stack.word(at)),
-            None => None,
-        };
-        // framehop also gives up at a saved fp of zero, and at a move to a lower stack.
-        let slots = cursor.map_or(&[][..], |cursor| &cursor.slots);
-        let caller =
-            by_framehop.or_else(|| Evaluator { row: self, frame, slots, masks, stack }.caller());
-        caller.map(|caller| masks.strip(caller))
+        Evaluator { row: self, frame, slots, masks, stack }.caller().map(|it| masks.strip(it))
     }
 
     /// Adds the other registers that this row recovers, in case a later row needs one.
@@ -216,6 +218,7 @@ struct Evaluator<'e, 'a> {
 }
 
 impl Evaluator<'_, '_> {
+    #[inline(always)]
     fn caller(mut self) -> Option<Pointers> {
         let Self { row, frame, masks, .. } = self;
         let cfa = masks.data(match row.cfa {
@@ -224,8 +227,8 @@ impl Evaluator<'_, '_> {
             }
             CfaRule::Expression(expression) => self.run(expression, None)?,
         });
+        let pc = Address(self.apply(row.return_address.as_ref()?, cfa).value(self.stack)?);
         let mut value = |rule| self.apply(rule, cfa).value(self.stack).map(Address);
-        let pc = value(row.return_address.as_ref()?)?;
         // `longjmp` and its kind give sp a rule of its own.
         let sp = row.rule(row.numbers.sp).and_then(&mut value).unwrap_or(cfa);
         // An epilogue's rule can point below sp, which a dump may not hold, once fp is restored.
@@ -242,7 +245,7 @@ impl Evaluator<'_, '_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply(&mut self, rule: &RegisterRule<usize>, cfa: Address) -> Slot {
         match *rule {
             RegisterRule::Offset(offset) => Slot::SavedAt(cfa + offset as u64),

@@ -1,7 +1,7 @@
 //! From one frame to its caller, by the most trustworthy method that works.
 
 use super::code::{Code, Rule};
-use super::cursor::{Cursor, Numbers, Pointers, Slot};
+use super::cursor::{Cursor, Numbers, Slot};
 use super::row::Row;
 use super::window::Window;
 use super::{Bridge, FoundBy, RawFrame, signal_linux, signal_macos};
@@ -69,8 +69,8 @@ impl Stepper<'_, '_> {
     fn by_table(&mut self, row: &Row, callee: &Cursor) -> Result<Cursor, Stop> {
         /// What a row that framehop does not take can cost, in ordinary steps.
         const UNUSUAL_ROW: u64 = 4;
-        let (frame, masks) = (Pointers::from(&callee.frame), self.code.masks);
-        let caller = row.caller(frame, Some(callee), masks, &mut self.stack);
+        let masks = self.code.masks;
+        let caller = row.caller(callee, masks, &mut self.stack);
         self.work += if row.framehop.is_some() { 0 } else { UNUSUAL_ROW };
         // A runtime may bring its own trampoline, known only by the mark on its table.
         if row.is_signal_trampoline
