@@ -52,7 +52,7 @@ pub use hooks::allocator::Allocator;
 ///
 /// It never panics and never prints. Once it has succeeded, further calls do nothing. If another library
 /// in the process has its own copy of lastgasp, the first to call `init` writes the reports, with its
-/// settings and the annotations of both. The library that calls this is never unloaded.
+/// settings and the annotations of both. Its handlers go on working after its library is unloaded.
 ///
 /// # Errors
 /// The directory cannot be used, a setting is bad, or the platform has no back end.

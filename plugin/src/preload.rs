@@ -2,7 +2,7 @@
 //!
 //! Every program that the host starts inherits the variable, and must run as it would without it.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -14,16 +14,32 @@ const HELPERS: &str = "sh ash dash bash ksh mksh zsh fish busybox env timeout no
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = on_load;
+static ON_LOAD: extern "C" fn(c_int, *const *const c_char, *mut *mut c_char) = on_load;
 
-extern "C" fn on_load() {
-    if is_preloaded() && !is_helper() {
-        // SAFETY: `errno` is this thread's own. A program may count on it being zero in `main`.
-        let errno = unsafe { libc::__errno_location().read() };
-        crate::start(lastgasp::Config::new().watch_memory(starts_threads()));
-        // SAFETY: as above.
-        unsafe { libc::__errno_location().write(errno) };
+/// It runs before every other library's constructors (see `build.rs`), so that their crashes are
+/// reported. Only glibc passes the arguments.
+extern "C" fn on_load(
+    _count: c_int,
+    _arguments: *const *const c_char,
+    _variables: *mut *mut c_char,
+) {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: there is no other thread yet, and the C library's own constructor will store the same.
+    unsafe {
+        unsafe extern "C" {
+            static mut environ: *mut *mut c_char;
+        }
+        if environ.is_null() {
+            environ = _variables;
+        }
     }
+    // SAFETY: `errno` is this thread's own. A program may count on it being zero in `main`.
+    let errno = unsafe { libc::__errno_location().read() };
+    if is_preloaded() && !is_helper() {
+        crate::start(lastgasp::Config::new().watch_memory(starts_threads()));
+    }
+    // SAFETY: as above.
+    unsafe { libc::__errno_location().write(errno) };
 }
 
 /// A program that links the library starts it by calling `lastgasp_init`.

@@ -158,7 +158,7 @@ fn keep_largest(
     for (rank, (mut addresses, estimate)) in stacks.into_iter().enumerate() {
         if rank < count {
             let note = match addresses.len() {
-                0 => Some("no stack was taken, as after a fork"),
+                0 => Some("no stack could be taken"),
                 length => (length == depth).then_some("callers left out"),
             };
             kept.push(heap_stack(&addresses, note, estimate));

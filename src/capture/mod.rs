@@ -138,8 +138,6 @@ impl Reporter<'_> {
 
         let mut stopped = stopped.unwrap_or_else(|| target.stop(incident));
         stopped.threads[0].registers = Some(incident.registers);
-        #[cfg(backend = "linux")]
-        pressure::restore_held_threads(&mut stopped.threads, incident, target);
         if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
             incident.marked_thread = incident.thread;
         }

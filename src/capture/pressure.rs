@@ -2,19 +2,9 @@
 
 use crate::handler::incident::Incident;
 use crate::handler::pressure::Pressure;
-use crate::process::Thread;
 use crate::report::{Kind, MemoryFacts, MemoryLimit, MemorySample};
 use crate::sys::Target;
 use crate::sys::memory::facts::Subject;
-
-/// Gives the threads that wait in our signal handler the registers that they had before.
-pub(super) fn restore_held_threads(threads: &mut [Thread], incident: &Incident, target: &Target) {
-    for &(id, context) in incident.pressure.iter().flat_map(|pressure| &pressure.held) {
-        if let Some(thread) = threads.iter_mut().find(|thread| thread.id == u64::from(id)) {
-            thread.registers = target.registers_at(context).or(thread.registers);
-        }
-    }
-}
 
 /// Sizes and limits. A limit that a death turns out to have nothing to do with is dropped later.
 pub(super) fn add_facts(facts: &mut MemoryFacts, target: &Target, incident: &Incident) {

@@ -46,13 +46,16 @@ pub(crate) fn find(plan: &Plan, id: &Id) -> Option<PathText> {
     dirs.find(|dir| os::status(AT_FDCWD, dir.as_c_str()).is_ok())
 }
 
-/// Deletes a report. It is hidden first, so that no reader finds half of it.
+/// Deletes a report. It is hidden first, so that no reader finds half of it. A healthy host may be
+/// running, so no descriptor is opened.
 pub(crate) fn withdraw(plan: &Plan, id: &Id) {
-    let hidden = hidden(id);
-    for root in open_roots(plan) {
-        remove(&root, hidden.as_c_str());
-        if names::rename(&root, id.as_c_str(), &root, hidden.as_c_str()).is_ok() {
-            remove(&root, hidden.as_c_str());
+    for root in roots(plan) {
+        let [shown, hidden] = [id.as_bytes(), hidden(id).as_bytes()].map(|name| join(root, name));
+        if names::rename(AT_FDCWD, shown.as_c_str(), AT_FDCWD, hidden.as_c_str()).is_ok() {
+            for file in [JSON, SUMMARY, DUMP] {
+                names::unlink(AT_FDCWD, join(hidden, file.as_bytes()).as_c_str(), 0).ok();
+            }
+            names::unlink(AT_FDCWD, hidden.as_c_str(), libc::AT_REMOVEDIR).ok();
         }
     }
 }
@@ -185,11 +188,11 @@ fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
             file.write_all(bytes)?;
         }
         let Ok(earlier) = open(root.0, id.as_c_str()) else {
-            return names::rename(root, hidden.as_c_str(), root, id.as_c_str()).map(drop);
+            return names::rename(root.0, hidden.as_c_str(), root.0, id.as_c_str()).map(drop);
         };
         names::exchange(root, hidden.as_c_str(), id.as_c_str()).map(drop).or_else(|_| {
             files.iter().map(|(name, _)| Name::of(name.as_bytes())).try_for_each(|name| {
-                names::rename(&staging, name.as_c_str(), &earlier, name.as_c_str()).map(drop)
+                names::rename(staging.0, name.as_c_str(), earlier.0, name.as_c_str()).map(drop)
             })
         })
     });
@@ -201,7 +204,7 @@ fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
 pub(crate) fn remove(root: &File, name: &CStr) {
     let Ok(dir) = open(root.0, name) else { return };
     for file in [JSON, SUMMARY, DUMP] {
-        names::unlink(&dir, Name::of(file.as_bytes()).as_c_str(), 0).ok();
+        names::unlink(dir.0, Name::of(file.as_bytes()).as_c_str(), 0).ok();
     }
-    names::unlink(root, name, libc::AT_REMOVEDIR).ok();
+    names::unlink(root.0, name, libc::AT_REMOVEDIR).ok();
 }

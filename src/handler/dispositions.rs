@@ -2,33 +2,32 @@
 //!
 //! Our handler stays with the kernel, and the host's calls of `sigaction` come here instead. So the
 //! host behaves as it does alone, whichever of us installed first: Rust and Lean, for instance, only
-//! install their overflow handlers over the default action.
+//! install their overflow handlers over the default action. A signal that the host ignores is really
+//! ignored, so that it interrupts no call and stays ignored across `exec`.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
 
 use libc::{
     SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction,
 };
 
 use super::os::{self, FATAL_SIGNALS};
-use super::{machine, stage0};
+use super::{machine, owner, turn};
 
-/// The process whose handlers these are. A child of `vfork` shares the table but not the handlers.
-pub(crate) static OWNER: AtomicU32 = AtomicU32::new(0);
-/// The C library's own functions, once ours stand in for them.
+/// The C library's own `sigaction`, once ours stands in for it.
 pub(crate) static REAL_SIGACTION: AtomicUsize = AtomicUsize::new(0);
-pub(crate) static REAL_SIGNAL: AtomicUsize = AtomicUsize::new(0);
-#[cfg(backend = "linux")]
-pub(crate) static REAL_SYSV_SIGNAL: AtomicUsize = AtomicUsize::new(0);
 
 static TABLE: [Entry; FATAL_SIGNALS.len()] = [const { Entry::new() }; FATAL_SIGNALS.len()];
+
+/// The flags that the kernel may have differently from the host.
+const OUR_FLAGS: i32 = SA_SIGINFO | SA_ONSTACK | SA_RESETHAND | SA_RESTART | SA_NODEFER;
 
 struct Entry {
     /// A [`Disposition`]: one word, so that a signal never meets half of a change.
     disposition: AtomicU64,
+    /// As the kernel would give them back.
     flags: AtomicI32,
-    mask: AtomicU64,
 }
 
 /// A handler's address, with the flags that decide how to call it in the top bits.
@@ -38,18 +37,31 @@ pub(crate) struct Disposition(u64);
 impl Disposition {
     const ON_STACK: u64 = 1 << 63;
     const ONE_SHOT: u64 = 1 << 62;
+    const FULL_MASK: u64 = 1 << 61;
+
+    fn new(action: &sigaction) -> Self {
+        let flag = |is_set: bool, bit: u64| if is_set { bit } else { 0 };
+        Self(
+            action.sa_sigaction as u64
+                | flag(action.sa_flags & SA_ONSTACK != 0, Self::ON_STACK)
+                | flag(action.sa_flags & SA_RESETHAND != 0, Self::ONE_SHOT)
+                | flag(os::bits_of(&action.sa_mask).count_ones() >= 58, Self::FULL_MASK),
+        )
+    }
 
     pub fn handler(self) -> usize {
-        (self.0 & !(Self::ON_STACK | Self::ONE_SHOT)) as usize
+        (self.0 & !(Self::ON_STACK | Self::ONE_SHOT | Self::FULL_MASK)) as usize
     }
 
     pub fn is_function(self) -> bool {
         ![SIG_DFL, SIG_IGN].contains(&self.handler())
     }
 
+    /// Whether the handler runs on the thread's alternate stack. The host knows nothing of one that
+    /// `is_ours`, unless it asked the kernel directly. Go does, and its handlers block every signal.
     #[cfg(backend = "linux")]
-    pub fn wants_signal_stack(self) -> bool {
-        self.0 & Self::ON_STACK != 0
+    pub fn wants_signal_stack(self, is_ours: bool) -> bool {
+        self.0 & Self::ON_STACK != 0 && (!is_ours || self.0 & Self::FULL_MASK != 0)
     }
 
     pub fn is_one_shot(self) -> bool {
@@ -59,41 +71,41 @@ impl Disposition {
 
 impl Entry {
     const fn new() -> Self {
-        Self { disposition: AtomicU64::new(0), flags: AtomicI32::new(0), mask: AtomicU64::new(0) }
+        Self { disposition: AtomicU64::new(0), flags: AtomicI32::new(0) }
     }
 
     fn of(signal: i32) -> Option<&'static Self> {
         TABLE.get(FATAL_SIGNALS.iter().position(|&fatal| fatal == signal)?)
     }
 
-    fn get(&self) -> sigaction {
-        action(
-            Disposition(self.disposition.load(SeqCst)).handler(),
-            self.flags.load(SeqCst),
-            self.mask.load(SeqCst),
-        )
+    /// Records the host's action, and installs ours with its mask and flags, which the kernel then
+    /// applies at no cost per signal.
+    fn set(&self, signal: i32, host: &sigaction) -> Option<()> {
+        let (disposition, mut ours) = (Disposition::new(host), *host);
+        let on_stack = if os::CAN_MOVE_SIGNAL_FRAMES { SA_ONSTACK } else { 0 };
+        if disposition.handler() != SIG_IGN {
+            ours.sa_sigaction = our_handler();
+            ours.sa_flags = match disposition.is_function() {
+                true => host.sa_flags & !SA_RESETHAND | SA_SIGINFO | on_stack,
+                false => host.sa_flags & !OUR_FLAGS | SA_SIGINFO | SA_ONSTACK | SA_RESTART,
+            };
+        }
+        let before = self.disposition.swap(disposition.0, SeqCst);
+        install(signal, &ours).or_else(|| {
+            self.disposition.store(before, SeqCst);
+            None
+        })?;
+        // The C library adds a flag, and the kernel drops those that it does not know.
+        let stored = in_kernel(signal).map_or(host.sa_flags, |action| action.sa_flags);
+        self.flags.store(stored & !OUR_FLAGS | host.sa_flags & OUR_FLAGS, SeqCst);
+        Some(())
     }
 
-    fn set(&self, signal: i32, host: &sigaction) -> i32 {
-        // A host that learned of our handler behind our back may try to put it back.
-        if host.sa_sigaction != machine::entry as *const () as usize {
-            let flag = |flag: i32, bit: u64| if host.sa_flags & flag != 0 { bit } else { 0 };
-            let bits =
-                flag(SA_ONSTACK, Disposition::ON_STACK) | flag(SA_RESETHAND, Disposition::ONE_SHOT);
-            self.flags.store(host.sa_flags, SeqCst);
-            self.mask.store(os::bits_of(&host.sa_mask), SeqCst);
-            self.disposition.store(host.sa_sigaction as u64 | bits, SeqCst);
-        }
-        // The kernel applies the host's mask and flags for us, at no cost per signal.
-        let on_stack = if os::CAN_MOVE_SIGNAL_FRAMES { SA_ONSTACK } else { 0 };
-        let kept = self.flags.load(SeqCst) & (SA_RESTART | SA_NODEFER | SA_ONSTACK);
-        let (flags, mask) = match Disposition(self.disposition.load(SeqCst)).is_function() {
-            true => (kept | on_stack, self.mask.load(SeqCst)),
-            false => (SA_RESTART | SA_ONSTACK, 0),
-        };
-        let ours = action(machine::entry as *const () as usize, flags | SA_SIGINFO, mask);
-        // SAFETY: `ours` is a whole action.
-        unsafe { real_sigaction(signal, &ours, std::ptr::null_mut()) }
+    /// Puts our handler in front of an action that the kernel has.
+    fn adopt(&self, signal: i32, current: &sigaction) -> Option<()> {
+        self.set(signal, current)?;
+        self.flags.store(current.sa_flags, SeqCst);
+        Some(())
     }
 }
 
@@ -101,34 +113,53 @@ pub(crate) fn of(signal: i32) -> Disposition {
     Disposition(Entry::of(signal).map_or(0, |entry| entry.disposition.load(SeqCst)))
 }
 
-/// What the kernel does to a handler with `SA_RESETHAND` as it calls it.
-pub(super) fn spend(signal: i32) {
-    if let Some(entry) = Entry::of(signal) {
-        entry.disposition.store(SIG_DFL as u64, SeqCst);
+/// The action that the kernel would have without us.
+pub(crate) fn as_host_sees(signal: i32) -> Option<sigaction> {
+    let mut action = in_kernel(signal)?;
+    if let Some(entry) = Entry::of(signal).filter(|_| action.sa_sigaction == our_handler()) {
+        (action.sa_sigaction, action.sa_flags) = (of(signal).handler(), entry.flags.load(SeqCst));
+        // An action that was never set has no way back from a handler (`SA_RESTORER`).
+        #[cfg(backend = "linux")]
+        action.sa_restorer.take_if(|_| action.sa_flags & 0x0400_0000 == 0);
+    }
+    Some(action)
+}
+
+/// Does what the host's call of `sigaction` asks. On failure `errno` is set.
+pub(super) fn set_for_host(signal: i32, new: &sigaction) -> Option<()> {
+    // A host that learned of our handler behind our back may try to put it back.
+    let is_ours = new.sa_sigaction == our_handler();
+    match Entry::of(signal) {
+        Some(entry) if !is_ours && owner::is_this_process() => entry.set(signal, new),
+        _ => install(signal, new),
     }
 }
 
-/// Takes a signal back that the host defaulted or ignored without our stand-in seeing it: in a static
-/// executable, or through a `sigaction` of its own, as OTP 25 and 26 have.
+/// What the kernel does to a handler with `SA_RESETHAND` as it calls it.
+pub(super) fn spend(signal: i32) {
+    if let Some(action) = as_host_sees(signal) {
+        set_for_host(signal, &sigaction { sa_sigaction: SIG_DFL, ..action });
+    }
+}
+
+/// Takes a signal back that the host defaulted without our stand-in seeing it: in a static executable,
+/// or through a `sigaction` of its own, as OTP 25 and 26 have.
 pub(crate) fn reclaim(signal: i32) {
-    let mut current = action(SIG_DFL, 0, 0);
-    // SAFETY: `current` outlives the call.
-    let is_known = unsafe { real_sigaction(signal, std::ptr::null(), &mut current) } == 0;
-    let is_lost = is_known && [SIG_DFL, SIG_IGN].contains(&current.sa_sigaction);
-    if let Some(entry) = Entry::of(signal).filter(|_| is_lost && !stage0::is_process_dying()) {
-        entry.set(signal, &current);
+    if let Some((entry, current)) = Entry::of(signal).zip(in_kernel(signal))
+        && [SIG_DFL, SIG_IGN].contains(&current.sa_sigaction)
+        && owner::is_this_process()
+        && !turn::is_process_dying()
+    {
+        entry.adopt(signal, &current);
     }
 }
 
 /// Puts our handler in front of the current one, for every fatal signal.
 pub(crate) fn take_over() -> Result<(), i32> {
-    OWNER.store(os::process_id(), SeqCst);
-    FATAL_SIGNALS.into_iter().zip(&TABLE).try_for_each(|(signal, entry)| {
-        let mut current = action(SIG_DFL, 0, 0);
-        // SAFETY: `current` outlives the call.
-        let failed = unsafe { real_sigaction(signal, std::ptr::null(), &mut current) } != 0;
-        if failed || entry.set(signal, &current) != 0 { Err(os::errno()) } else { Ok(()) }
-    })
+    let mut entries = FATAL_SIGNALS.into_iter().zip(&TABLE);
+    entries
+        .try_for_each(|(signal, entry)| entry.adopt(signal, &in_kernel(signal)?))
+        .ok_or_else(os::errno)
 }
 
 /// Without us the process would be dead by now. So a timer, a supervisor or a broken pipe must not
@@ -138,8 +169,8 @@ pub(super) fn outlast_other_signals() {
     use libc::{SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ};
     /// Not `SIG_IGN`, which a child that another thread starts meanwhile would inherit for good.
     extern "C" fn on_signal(signal: i32) {
-        if !stage0::is_process_dying() {
-            set_default(signal);
+        if !turn::is_process_dying() {
+            os::set_default_action(signal);
             // SAFETY: it is safe in a signal handler.
             unsafe { libc::raise(signal) };
         }
@@ -147,94 +178,64 @@ pub(super) fn outlast_other_signals() {
     let ours = action(on_signal as *const () as usize, SA_RESTART | SA_ONSTACK, 0);
     let sent = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
     for signal in sent.into_iter().chain([SIGALRM, SIGVTALRM, SIGPROF, SIGPIPE, SIGXCPU, SIGXFSZ]) {
-        // SAFETY: `ours` is a whole action.
-        unsafe { real_sigaction(signal, &ours, std::ptr::null_mut()) };
+        install(signal, &ours);
     }
 }
 
-/// Really restores the default action.
-pub(crate) fn set_default(signal: i32) {
-    os::set_default_action(signal);
+/// Whether a fault would reach our handler. Without that, nothing that may fault can be tried.
+pub(super) fn catches_faults() -> bool {
+    let is_ignored = |signal| in_kernel(signal).is_some_and(|it| it.sa_sigaction == SIG_IGN);
+    !is_ignored(libc::SIGSEGV) && !is_ignored(libc::SIGBUS)
 }
 
-/// Really installs `handler`, as an `SA_SIGINFO` one.
-pub(crate) fn set_handler(signal: i32, handler: usize) {
-    let flags = if handler == SIG_DFL { 0 } else { SA_SIGINFO };
+/// Makes faults reach our handler, whatever the host wanted. Only for a process that is ending.
+pub(super) fn catch_faults() {
+    for signal in [libc::SIGSEGV, libc::SIGBUS] {
+        if in_kernel(signal).is_some_and(|it| [SIG_DFL, SIG_IGN].contains(&it.sa_sigaction)) {
+            install(signal, &action(our_handler(), SA_SIGINFO | SA_ONSTACK | SA_RESTART, 0));
+        }
+    }
+}
+
+pub(super) fn our_handler() -> usize {
+    machine::entry as *const () as usize
+}
+
+fn in_kernel(signal: i32) -> Option<sigaction> {
+    let mut current = action(SIG_DFL, 0, 0);
+    // SAFETY: `current` outlives the call.
+    (unsafe { real_sigaction(signal, core::ptr::null(), &mut current) } == 0).then_some(current)
+}
+
+/// Really installs an action.
+pub(crate) fn install(signal: i32, action: &sigaction) -> Option<()> {
     // SAFETY: the action is whole.
-    unsafe { real_sigaction(signal, &action(handler, flags, 0), std::ptr::null_mut()) };
+    (unsafe { real_sigaction(signal, action, core::ptr::null_mut()) } == 0).then_some(())
 }
 
-/// Stands in for `sigaction`.
-///
 /// # Safety
 /// That of `sigaction`.
-pub(crate) unsafe extern "C" fn host_sigaction(
+pub(super) unsafe fn real_sigaction(
     signal: i32,
     new: *const sigaction,
     old: *mut sigaction,
 ) -> i32 {
-    let Some(entry) = Entry::of(signal).filter(|_| OWNER.load(SeqCst) == os::process_id()) else {
-        // SAFETY: the host's own call, passed on.
-        return unsafe { real_sigaction(signal, new, old) };
-    };
-    let before = entry.get();
-    // SAFETY: the host passes null or a valid pointer for each.
-    unsafe {
-        let result = new.as_ref().map_or(0, |new| entry.set(signal, new));
-        if !old.is_null() {
-            old.write(before);
-        }
-        result
-    }
-}
-
-/// Stands in for `signal`.
-///
-/// # Safety
-/// That of `signal`.
-pub(crate) unsafe extern "C" fn host_signal(signal: i32, handler: usize) -> usize {
-    // SAFETY: the host's own call.
-    unsafe { set_by_signal(&REAL_SIGNAL, signal, &action(handler, SA_RESTART, os::bit(signal))) }
-}
-
-/// Stands in for what `signal` means to glibc in strict ISO C.
-///
-/// # Safety
-/// That of `signal`.
-#[cfg(backend = "linux")]
-pub(crate) unsafe extern "C" fn host_sysv_signal(signal: i32, handler: usize) -> usize {
-    // SAFETY: the host's own call.
-    unsafe {
-        set_by_signal(&REAL_SYSV_SIGNAL, signal, &action(handler, SA_RESETHAND | SA_NODEFER, 0))
-    }
-}
-
-unsafe fn set_by_signal(real: &AtomicUsize, signal: i32, new: &sigaction) -> usize {
-    // SAFETY: `real` was stored before we stood in for it, and both actions are whole.
-    unsafe {
-        if Entry::of(signal).is_none() || new.sa_sigaction == libc::SIG_ERR {
-            let real = std::mem::transmute::<usize, unsafe extern "C" fn(i32, usize) -> usize>(
-                real.load(SeqCst),
-            );
-            return real(signal, new.sa_sigaction);
-        }
-        let mut old = action(SIG_DFL, 0, 0);
-        if host_sigaction(signal, new, &mut old) == 0 { old.sa_sigaction } else { libc::SIG_ERR }
-    }
-}
-
-unsafe fn real_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction) -> i32 {
     type Function = unsafe extern "C" fn(i32, *const sigaction, *mut sigaction) -> i32;
+    #[cfg(backend = "linux")]
+    if !super::seccomp::allows(libc::SYS_rt_sigaction, &[signal as _, new as _, old as _, 8, 0, 0])
+    {
+        return -1;
+    }
     // SAFETY: the word is 0 or the C library's `sigaction`, and the caller vouches for the pointers.
     unsafe {
-        let real = std::mem::transmute::<usize, Option<Function>>(REAL_SIGACTION.load(SeqCst));
+        let real = core::mem::transmute::<usize, Option<Function>>(REAL_SIGACTION.load(SeqCst));
         real.unwrap_or(libc::sigaction)(signal, new, old)
     }
 }
 
-fn action(handler: usize, flags: i32, mask: u64) -> sigaction {
+pub(crate) fn action(handler: usize, flags: i32, mask: u64) -> sigaction {
     // SAFETY: zeros are a valid action.
-    let mut action: sigaction = unsafe { std::mem::zeroed() };
+    let mut action: sigaction = unsafe { core::mem::zeroed() };
     (action.sa_sigaction, action.sa_flags, action.sa_mask) = (handler, flags, os::set_of(mask));
     action
 }

@@ -5,6 +5,8 @@
 pub(crate) enum Failure {
     NoProcess,
     NoDescriptors,
+    NoMemory,
+    Valgrind,
     Crashed,
     Killed,
     Late,
@@ -16,6 +18,8 @@ impl Failure {
         match self {
             Self::NoProcess => "no new process could be started for the reporter",
             Self::NoDescriptors => "the hard limit on descriptors is too low for the reporter",
+            Self::NoMemory => "too little memory was left for the reporter",
+            Self::Valgrind => "the reporter cannot be started under valgrind",
             Self::Crashed => "the reporter crashed",
             Self::Killed => "the reporter was killed",
             Self::Late => "the reporter missed its deadline",

@@ -2,9 +2,8 @@
 
 use std::sync::atomic::AtomicBool;
 
-use once_cell::sync::OnceCell;
-
 use super::cause::Fault;
+use super::once::Once;
 use super::pressure::Pressure;
 use super::text::Text;
 use super::time::Utc;
@@ -18,7 +17,7 @@ pub(crate) const LONGEST_PATH: usize = 1000;
 pub(crate) type PathText = Text<{ LONGEST_PATH + 100 }>;
 
 /// Set once, by the copy of lastgasp that owns the handlers.
-pub(crate) static PLAN: OnceCell<Plan> = OnceCell::new();
+pub(crate) static PLAN: Once<Plan> = Once::new();
 /// Whether reports are wanted: false until `init` has finished, and inside the reporter.
 pub(crate) static ARMED: AtomicBool = AtomicBool::new(false);
 
@@ -96,7 +95,7 @@ pub(crate) struct Incident {
     pub thread: u64,
     pub registers: Registers,
     pub thread_pointer: Address,
-    /// The thread that the report marks as crashed.
+    /// The thread that the report marks as crashed, or 0 for the busiest.
     pub marked_thread: u64,
     /// The notes that hold the fatal panic, and its serial there, if it has unwound the stack.
     pub unwound_panic: Option<(Address, u64)>,
@@ -105,6 +104,8 @@ pub(crate) struct Incident {
     pub plan: Address,
     /// Set by the memory watcher.
     pub pressure: Option<Pressure>,
+    /// How many bytes the reporter may take.
+    pub budget: u64,
 }
 
 impl Incident {
@@ -127,6 +128,7 @@ impl Incident {
             proc_dir: os::proc_dir(),
             plan: Address::of(plan),
             pressure: None,
+            budget: u64::MAX,
         };
     }
 

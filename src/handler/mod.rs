@@ -17,7 +17,7 @@
 )]
 
 pub(crate) mod cause;
-mod chain;
+pub(crate) mod chain;
 mod context;
 pub(crate) mod cpu;
 #[cfg(any(backend = "macos", test))]
@@ -32,19 +32,25 @@ pub(crate) mod last_words;
 mod linux;
 #[cfg(backend = "macos")]
 mod macos;
+pub(crate) mod mapped;
 pub(crate) mod minidump;
 pub(crate) mod notes;
+mod offers;
+mod once;
+pub(crate) mod owner;
 mod posix;
 pub(crate) mod pressure;
 pub(crate) mod privacy;
+pub(crate) mod provisional;
 mod raw_record;
-mod reading;
 mod secrets;
 pub(crate) mod signal_stacks;
 mod small_dump;
 pub(crate) mod stage0;
+pub(crate) mod stand_ins;
 pub(crate) mod text;
 pub(crate) mod time;
+pub(crate) mod turn;
 pub(crate) mod vm_stderr;
 pub(crate) mod walk;
 

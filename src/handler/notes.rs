@@ -48,7 +48,9 @@ pub(crate) struct Header {
     dropped: AtomicU64,
     /// In the first copy to be loaded, 1 while some copy is finding out who owns the handlers.
     pub election: AtomicU64,
-    spare: [AtomicU64; 8],
+    /// In the copy that owns the handlers, the id of the process once it has begun to exit.
+    pub exiting: AtomicU64,
+    spare: [AtomicU64; 7],
 }
 
 /// One note, with two sides so that a crash in the middle of a write leaves the last one whole.
@@ -152,6 +154,14 @@ impl Notes {
         if let Some(slot) = self.breadcrumbs.get(serial as usize % SLOTS) {
             slot.write(serial, microseconds, &[], clip(message, TEXT_BYTES));
         }
+    }
+
+    /// When this copy's library is unloaded, drops what only its code gave a meaning.
+    #[cfg(all(backend = "linux", target_env = "gnu"))]
+    pub fn forget_library(&self) {
+        self.header.is_panicking.store(0, Release);
+        self.header.heap_profile.store(0, Release);
+        self.annotations.iter().for_each(|slot| slot.turn.store(0, Release));
     }
 
     pub fn add_panic(&self, thread: u64, stack: &[u8], message: &[u8]) {

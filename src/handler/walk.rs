@@ -1,95 +1,119 @@
-//! Stage 0's unwinder: framehop over the modules that were loaded at `init`.
+//! Walks this process's own stacks, with no lock, no heap and nothing prepared.
+//!
+//! The process's `_Unwind_*` functions may come from two libraries, take locks and allocate, and
+//! framehop's unwinder lives on the heap. So this reads the modules' tables where they lie.
 
-use std::cell::UnsafeCell;
-
-use framehop::{CacheNative, FrameAddress, MustNotAllocateDuringUnwind, Unwinder, UnwinderNative};
-use once_cell::sync::OnceCell;
-
-use super::cpu;
 use super::guard::{self, OwnMemory};
-use super::reading::Reading;
+use super::mapped::Mapped;
 use super::tables::Tables;
-use crate::process::{Address, Memory, Registers};
+use super::{cpu, os};
+use crate::process::{Address, Arch, Memory, Registers};
 
-pub(crate) static WALKER: OnceCell<Walker> = OnceCell::new();
-
-pub(crate) struct Walker {
-    pub unwinder: UnwinderNative<&'static [u8], MustNotAllocateDuringUnwind>,
-    pub cache: UnsafeCell<CacheNative<MustNotAllocateDuringUnwind>>,
-    pub tables: Vec<Tables>,
-}
-
-// SAFETY: only the thread whose turn it is to report touches the cache.
-unsafe impl Sync for Walker {}
-
+/// No frame is believed to be larger.
+const LARGEST_FRAME: u64 = 64 << 20;
 const MOST_FRAMES: usize = 48;
 
-/// The innermost frames of one thread.
+/// What a walk may read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reach {
+    /// Only what cannot fault: the stack, by the tables of modules that are never unloaded.
+    Safe,
+    /// Anything, with guesses. The walk must run inside [`guard::attempt`].
+    Guarded,
+}
+
+/// How to leave a function. Offsets are from the caller's stack pointer.
+#[derive(Clone, Copy)]
+pub(super) struct Rule {
+    /// The caller's stack pointer is `size` above the frame pointer, or else above ours.
+    pub from_fp: bool,
+    pub size: i64,
+    /// `None` while the return address is in the link register.
+    pub pc_at: Option<i64>,
+    pub fp_at: Option<i64>,
+}
+
+impl Rule {
+    const FRAME_POINTER: Self = Self { from_fp: true, size: 16, pc_at: Some(-8), fp_at: Some(-16) };
+    const FIRST_INSTRUCTION: Self = match cpu::ARCH {
+        Arch::X86_64 => Self { from_fp: false, size: 8, pc_at: Some(-8), fp_at: None },
+        Arch::Aarch64 => Self { from_fp: false, size: 0, pc_at: None, fp_at: None },
+    };
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Frame {
+    pub pc: Address,
+    pub sp: Address,
+    fp: Address,
+    /// The link register. Only the innermost frame has it.
+    link: Option<Address>,
+    pub is_guess: bool,
+}
+
+/// The frame that `registers` describe, then its callers.
+pub(crate) fn frames(registers: &Registers, reach: Reach) -> impl Iterator<Item = Frame> + use<> {
+    let (pc, sp, fp, link) = (registers.pc(), registers.sp(), registers.fp(), Some(registers.lr()));
+    let memory: &dyn Memory = if reach == Reach::Safe { &Mapped } else { &OwnMemory };
+    let (mut tables, mut last) = (Tables::new(reach), None);
+    // A caller is only looked for when it is asked for, since looking may fault.
+    core::iter::from_fn(move || {
+        last = Some(match last {
+            None => Frame { pc, sp, fp, link, is_guess: false },
+            Some(callee) => caller(&callee, &mut tables, memory, reach)?,
+        });
+        last
+    })
+}
+
+fn caller(frame: &Frame, tables: &mut Tables, memory: &dyn Memory, reach: Reach) -> Option<Frame> {
+    let is_innermost = frame.link.is_some();
+    let is_bad_call =
+        || is_innermost && reach == Reach::Guarded && memory.read_u32(frame.pc).is_none();
+    let (rule, is_guess) = match tables.rule(frame.pc - u64::from(!is_innermost)) {
+        Some(rule) => (rule, false),
+        None if is_bad_call() => (Rule::FIRST_INSTRUCTION, false),
+        // Every function on a Mac keeps the frame pointer.
+        None if reach == Reach::Guarded || cfg!(backend = "macos") => (Rule::FRAME_POINTER, true),
+        None => return None,
+    };
+    let sp = if rule.from_fp { frame.fp } else { frame.sp } + rule.size as u64;
+    if sp - frame.sp > LARGEST_FRAME || (sp == frame.sp && !is_innermost) {
+        return None;
+    }
+    let read = |offset: i64| memory.read_address(sp + offset as u64);
+    let signed = rule.pc_at.map_or(frame.link, read)?;
+    let pc = Address(signed.0 & !(u64::MAX << os::ADDRESS_BITS));
+    let fp = rule.fp_at.map_or(Some(frame.fp), read)?;
+    (pc.0 != 0).then_some(Frame { pc, sp, fp, link: None, is_guess: frame.is_guess || is_guess })
+}
+
+/// The innermost frames of one thread, each with whether it is a guess.
 pub(super) struct Trace {
-    addresses: [Address; MOST_FRAMES],
+    frames: [(Address, bool); MOST_FRAMES],
     len: usize,
-    /// How many of them unwind tables proved. The rest are guesses.
-    proved: usize,
 }
 
 impl Trace {
     /// Must run inside [`guard::attempt_on`]. A fault ends the trace where it had got to.
     pub fn of(registers: &Registers) -> Self {
-        let mut trace = Self { addresses: [Address(0); MOST_FRAMES], len: 0, proved: 0 };
+        let mut trace = Self { frames: [(Address(0), false); MOST_FRAMES], len: 0 };
         // A thread that could not be stopped has no registers.
-        if registers.sp().0 == 0 && registers.pc().0 == 0 {
-            return trace;
-        }
-        trace.push(registers.pc().0, true);
-        if let Some(walker) = WALKER.get() {
-            guard::attempt(|| trace.extend(walker, registers));
+        if registers.sp().0 != 0 || registers.pc().0 != 0 {
+            guard::attempt(|| {
+                for (slot, frame) in trace.frames.iter_mut().zip(frames(registers, Reach::Guarded))
+                {
+                    *slot = (frame.pc, frame.is_guess);
+                    trace.len = trace.len.wrapping_add(1);
+                    // Both must be in memory before the next step can fault.
+                    core::hint::black_box((slot, &trace.len));
+                }
+            });
         }
         trace
     }
 
-    /// Each address, and whether it is a guess.
     pub fn frames(&self) -> impl Iterator<Item = (Address, bool)> {
-        let frames = self.addresses.iter().take(self.len).enumerate();
-        frames.map(|(index, &address)| (address, index >= self.proved))
-    }
-
-    fn extend(&mut self, walker: &Walker, registers: &Registers) {
-        let read = |address| OwnMemory.read_u64(address);
-        let reading = |address| {
-            walker.tables.iter().find(|tables| tables.code.contains(&address))?.reading(address)
-        };
-        let mut state = cpu::unwind_registers(registers);
-        let mut frame = Some(FrameAddress::from_instruction_pointer(registers.pc().0));
-        if OwnMemory.read_u32(registers.pc()).is_none()
-            && let Some((caller, restored)) = cpu::undo_call(registers, read)
-        {
-            (state, frame) = (restored, FrameAddress::from_return_address(caller));
-            self.push(caller, reading(caller.wrapping_sub(1)) == Some(Reading::Exact));
-        }
-        // SAFETY: it is this thread's turn to report, so no other has the cache.
-        let cache = unsafe { &mut *walker.cache.get() };
-        while let Some(callee) = frame.filter(|_| self.len < MOST_FRAMES) {
-            let reading = reading(callee.address_for_lookup());
-            if reading == Some(Reading::Endless) {
-                break;
-            }
-            let mut read_stack = |address| read(Address(address)).ok_or(());
-            let caller = walker.unwinder.unwind_frame(callee, &mut state, cache, &mut read_stack);
-            frame = caller.ok().flatten().and_then(FrameAddress::from_return_address);
-            if let Some(caller) = frame {
-                self.push(caller.address(), reading == Some(Reading::Exact));
-            }
-        }
-    }
-
-    fn push(&mut self, address: u64, proved: bool) {
-        if let Some(slot) = self.addresses.get_mut(self.len) {
-            *slot = Address(address);
-            if proved && self.proved == self.len {
-                self.proved = self.len.wrapping_add(1);
-            }
-            // The count must be in memory before the next step can fault.
-            self.len = std::hint::black_box(self.len.wrapping_add(1));
-        }
+        self.frames.iter().take(self.len).copied()
     }
 }

@@ -4,18 +4,18 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::SeqCst;
 
-use framehop::{CacheNative, Unwinder, UnwinderNative};
 use once_cell::sync::OnceCell;
 
-use super::{copies, exit, panic};
+use super::{copies, panic};
 use crate::config::Lookup;
 use crate::config::places::{Place, places};
 use crate::handler::incident::{ARMED, LONGEST_PATH, PLAN, Plan, Root};
 use crate::handler::stage0::Workspace;
+use crate::handler::stand_ins::endings;
 use crate::handler::text::Text;
-use crate::handler::walk::{WALKER, Walker};
-use crate::handler::{directory, dispositions, os, signals};
-use crate::sys::{alt_stacks, interpose, loaded, reporter};
+use crate::handler::{directory, dispositions, os, owner};
+use crate::hosts::LEAN_INTERNAL_PANIC;
+use crate::sys::{self, interpose, loaded, reporter};
 use crate::{Config, Error};
 
 /// After a failure it can be tried again; after a success it only gives a forked child its watcher.
@@ -25,21 +25,19 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
         let roots = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
         let workspace = os::map_pages(size_of::<Workspace>())
             .map_err(refusal("reserve memory for the crash path"))?;
-        loaded::pin();
         if copies::claim_or_join() {
-            let (launcher, landmarks) = (reporter::launcher(lookup), loaded::landmarks());
+            let (launcher, landmarks) = (reporter::launcher(), loaded::landmarks());
             take_over(Plan { settings: config.settings, roots, launcher, landmarks, workspace })?;
         } else {
             // SAFETY: it was mapped just above, and nothing points into it.
-            unsafe { libc::munmap(workspace as *mut _, size_of::<Workspace>()) };
+            unsafe { os::unmap_pages(workspace, size_of::<Workspace>()) };
         }
         panic::install();
         Ok(())
     };
-    super::allocator::trace::allow();
     INSTALLED.get_or_try_init(install)?;
     #[cfg(backend = "linux")]
-    super::memory_watch::start()?;
+    super::threads::start()?;
     Ok(())
 }
 
@@ -51,26 +49,24 @@ pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::pat
 }
 
 fn take_over(plan: Plan) -> Result<(), Error> {
-    PLAN.get_or_init(|| plan);
-    WALKER.get_or_init(walker);
+    unsafe extern "C" {
+        fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
+    }
+    PLAN.set(plan);
+    owner::claim();
+    sys::after_fork(owner::claim);
     dispositions::take_over().map_err(refusal("install signal handlers"))?;
     ARMED.store(true, SeqCst);
-    alt_stacks::prepare();
-    interpose::install();
-    crate::sys::vm_stdio::install();
-    alt_stacks::serve_running_threads();
-    exit::install();
-    // SAFETY: our library is never unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(after_fork)) };
-    // Crash reports work without it, and a failure here could not be tried again.
-    #[cfg(backend = "linux")]
-    super::snapshot_signal::install(plan.settings.snapshot_signal).ok();
+    let (start, size) = loaded::exported(LEAN_INTERNAL_PANIC).unwrap_or_default();
+    endings::LEAN_PANIC.iter().zip([start.0, size]).for_each(|(word, it)| word.store(it, SeqCst));
+    sys::prepare_signal_stacks();
+    interpose::install(plan.landmarks.abort);
+    sys::vm_stdio::install();
+    sys::serve_running_threads();
+    // `atexit` would tie the hook to our library, and run it when that is unloaded.
+    // SAFETY: our code stays in memory for good.
+    unsafe { __cxa_atexit(endings::at_exit, 0, 0) };
     Ok(())
-}
-
-extern "C" fn after_fork() {
-    dispositions::OWNER.store(os::process_id(), SeqCst);
-    signals::OPEN_OFFERS.store(0, SeqCst);
 }
 
 fn refusal(action: &'static str) -> impl Fn(i32) -> Error {
@@ -119,18 +115,4 @@ fn check(root: &Root) -> io::Result<()> {
         }
         Err(errno) => Err(io::Error::from_raw_os_error(errno)),
     }
-}
-
-fn walker() -> Walker {
-    let tables = loaded::unwind_tables();
-    let mut unwinder = UnwinderNative::new();
-    for module in &tables {
-        unwinder.add_module(framehop::Module::new(
-            String::new(),
-            module.code.clone(),
-            module.code.start,
-            module.sections(),
-        ));
-    }
-    Walker { unwinder, cache: CacheNative::new_in().into(), tables }
 }

@@ -2,13 +2,13 @@
 
 use crate::handler::cpu;
 use crate::handler::incident::{Incident, PathText, Trigger};
-use crate::handler::stage0::Turn;
+use crate::handler::turn::Turn;
 use crate::report::Kind;
 
 pub(crate) struct Request<'a> {
     pub kind: Kind,
     pub message: &'a [u8],
-    /// The thread to mark as crashed; by default the calling one.
+    /// The thread to mark as crashed; by default the calling one, and for 0 the busiest.
     pub thread: Option<u64>,
     /// Whether standard error is told.
     pub announce: bool,
@@ -16,9 +16,8 @@ pub(crate) struct Request<'a> {
 
 /// Returns the report's directory, or why there is none. It allocates nothing in this process.
 #[inline(never)]
-pub(crate) fn report(request: &Request<'_>) -> Result<PathText, &'static str> {
+pub(crate) fn report(turn: Turn, request: &Request<'_>) -> Result<PathText, &'static str> {
     let registers = cpu::current_registers();
-    let turn = Turn::take().ok_or("another report is under way, or the process is ending")?;
     let mut outcome = Err("the reporting thread faulted");
     let describe = |incident: &mut Incident, _: &_| {
         (incident.kind, incident.announce) = (request.kind, request.announce);

@@ -4,8 +4,6 @@ pub(crate) mod allocator;
 #[cfg(backend)]
 mod copies;
 #[cfg(backend)]
-pub(crate) mod exit;
-#[cfg(backend)]
 mod install;
 #[cfg(backend)]
 pub(crate) mod live;
@@ -14,7 +12,7 @@ mod memory_watch;
 #[cfg(backend)]
 mod panic;
 #[cfg(backend = "linux")]
-mod snapshot_signal;
+mod threads;
 #[cfg(not(backend))]
 mod unsupported;
 

@@ -4,8 +4,9 @@ use std::panic::{self, PanicHookInfo};
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handler::notes::{NOTES, PANIC_BYTES};
-use crate::handler::os;
 use crate::handler::text::Text;
+use crate::handler::walk::{self, Reach};
+use crate::handler::{cpu, os};
 
 pub(super) fn install() {
     // `set_hook` would panic.
@@ -40,16 +41,10 @@ fn note(info: &PanicHookInfo<'_>) {
         message.print(format_args!(" (at {location})"));
     }
     let mut stack = Text::<{ PANIC_BYTES + 1 }>::EMPTY;
-    let own_frame = &raw const message as usize;
-    // SAFETY: on this platform the unwinder needs no outside lock, and no symbol is resolved.
-    unsafe {
-        backtrace::trace_unsynchronized(|frame| {
-            if frame.sp() as usize > own_frame {
-                stack.push(&(frame.ip() as u64).to_le_bytes());
-                stack.push(&(frame.sp() as u64).to_le_bytes());
-            }
-            stack.room() >= FRAME_BYTES
-        });
+    let callers = walk::frames(&cpu::current_registers(), Reach::Safe).skip(1);
+    for frame in callers.take(PANIC_BYTES / FRAME_BYTES) {
+        stack.push(&frame.pc.0.to_le_bytes());
+        stack.push(&frame.sp.0.to_le_bytes());
     }
     NOTES.add_panic(os::thread_id(), stack.as_bytes(), message.as_bytes());
 }

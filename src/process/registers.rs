@@ -64,7 +64,6 @@ impl Registers {
     }
 
     /// The link register; zero on x86_64.
-    #[cfg(any(test, target_arch = "aarch64"))]
     pub fn lr(&self) -> Address {
         self.either(0, self.values[30])
     }

@@ -50,3 +50,6 @@ pub(crate) fn brief(report: &Report, dir: Option<&Path>) -> String {
 pub(crate) fn json(report: &Report) -> Vec<u8> {
     terminal_safe_json(serde_json::to_string(report).unwrap_or_default()).into_bytes()
 }
+
+/// The name of the module that holds the handlers, once its library has been unloaded.
+pub(crate) const UNLOADED_COPY: &str = "lastgasp (in an unloaded library)";

@@ -4,11 +4,9 @@
 mod linux;
 #[cfg(backend = "macos")]
 mod macos;
-mod mapped;
 mod private_heap;
 mod steps;
 mod terminal;
-mod thread_start;
 pub(crate) mod vm_stdio;
 
 #[cfg(backend = "linux")]

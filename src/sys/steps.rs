@@ -7,7 +7,7 @@ use super::{Target, private_heap};
 use crate::capture;
 use crate::handler::incident::{ARMED, Incident, Plan};
 use crate::handler::launch::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
-use crate::handler::{guard, os, signals};
+use crate::handler::{chain, guard, os};
 use crate::report::Rung;
 
 pub(super) const STACK: usize = 4 << 20;
@@ -16,16 +16,20 @@ pub(super) const STACK: usize = 4 << 20;
 pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
     ARMED.store(false, SeqCst);
     crate::hooks::allocator::trace::stop();
-    signals::exit_on_faults();
+    chain::exit_on_faults();
     let Ok(stack) = os::map_pages(STACK) else { return EXIT_UNABLE };
-    os::guard_pages(stack, 64 << 10);
     let mut status = EXIT_CRASHED;
     // SAFETY: the stack was just mapped for this.
     unsafe {
+        os::guard_pages(stack, 64 << 10);
         guard::attempt_on(stack + STACK, || {
             private_heap::install();
             status = Target::open(incident, plan, rung).map_or(EXIT_UNABLE, |target| {
-                capture::run(&target, incident, plan, rung);
+                let marked_thread = match incident.marked_thread {
+                    0 => target.busiest_thread().unwrap_or(incident.thread),
+                    thread => thread,
+                };
+                capture::run(&target, &Incident { marked_thread, ..*incident }, plan, rung);
                 EXIT_DONE
             });
         });

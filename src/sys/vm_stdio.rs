@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use libc::FILE;
 
 use super::interpose;
-use crate::handler::os;
+use crate::handler::stand_ins::endings;
 use crate::handler::vm_stderr::{self, VM_IMAGE};
-use crate::hooks::exit;
+use crate::handler::{cpu, os};
 use crate::hosts::beam;
 
 /// The compiler chooses between the last two.
@@ -68,7 +68,7 @@ fn heard(text: &[u8]) {
     if let Some(line) = vm_stderr::note(text).filter(|_| text.len() <= LONGEST_LAST_PIECE)
         && let Some(kind) = beam::announced_death(line.as_bytes())
     {
-        exit::report(kind, line.as_bytes());
+        endings::report(kind, line.as_bytes(), &cpu::current_registers());
     }
     os::set_errno(errno);
 }

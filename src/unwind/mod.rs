@@ -29,8 +29,6 @@ mod window;
 use serde::{Deserialize, Serialize};
 
 use self::code::Code;
-pub(crate) use self::cursor::Numbers;
-pub(crate) use self::framehop::MOST_REMEMBERED;
 pub(crate) use self::machine_code::MachineCode;
 use crate::process::{Address, Memory, Process};
 use crate::symbols::Symbolizer;

@@ -3,13 +3,17 @@
 use std::arch::{asm, naked_asm};
 use std::ffi::c_void;
 
-use framehop::UnwindRegsNative;
-use framehop::aarch64::PtrAuthMask;
-
-use super::Task;
-use crate::process::{Address, Arch, Registers};
+use super::{Preamble, Task};
+use crate::process::{Arch, Registers};
 
 pub(crate) const ARCH: Arch = Arch::Aarch64;
+
+// DWARF's numbers for the registers that unwinding needs.
+pub(crate) const FP_NUMBER: u16 = 29;
+#[cfg(backend = "linux")]
+pub(crate) const SP_NUMBER: u16 = 31;
+#[cfg(backend = "linux")]
+pub(crate) const RETURN_NUMBER: u16 = 30;
 
 macro_rules! restore_and_return {
     () => {
@@ -98,21 +102,63 @@ pub(crate) fn current_registers() -> Registers {
     Registers { arch: ARCH, values }
 }
 
-pub(crate) fn unwind_registers(registers: &Registers) -> UnwindRegsNative {
-    let user_space = PtrAuthMask(!(u64::MAX << crate::handler::os::ADDRESS_BITS));
-    UnwindRegsNative::new_with_ptr_auth_mask(
-        user_space,
-        registers.lr().0,
-        registers.sp().0,
-        registers.fp().0,
-    )
+macro_rules! open_frame {
+    () => {
+        ".cfi_startproc
+         hint #34
+         stp x29, x30, [sp, #-16]!
+         mov x29, sp
+         .cfi_def_cfa x29, 16
+         .cfi_offset x30, -8
+         .cfi_offset x29, -16"
+    };
 }
 
-/// Where a call to a bad address came from, and the registers back there.
-pub(crate) fn undo_call(
-    registers: &Registers,
-    _read: impl FnOnce(Address) -> Option<u64>,
-) -> Option<(u64, UnwindRegsNative)> {
-    let caller = unwind_registers(registers);
-    Some((caller.lr(), caller))
+macro_rules! close_frame {
+    () => {
+        "ldp x29, x30, [sp], #16
+         .cfi_def_cfa sp, 0
+         .cfi_restore x30
+         .cfi_restore x29"
+    };
+}
+
+/// Calls a signal handler from a frame that a walk of the stack can recognise.
+///
+/// # Safety
+/// That of calling `handler`.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C-unwind" fn call_handler(
+    signal: i32,
+    info: *mut c_void,
+    context: *mut c_void,
+    handler: usize,
+) {
+    naked_asm!(open_frame!(), "blr x3", close_frame!(), "ret", "nop", "nop", ".cfi_endproc")
+}
+
+/// Runs the preamble, then jumps to the function that it returns as if that had been called.
+///
+/// # Safety
+/// That of the function, which takes no floating-point argument.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn after_preamble<P: Preamble>() {
+    naked_asm!(
+        open_frame!(),
+        "stp x0, x1, [sp, #-64]!",
+        "stp x2, x3, [sp, #16]",
+        "stp x4, x5, [sp, #32]",
+        "stp x6, x7, [sp, #48]",
+        "mov x0, sp",
+        "bl {run}",
+        "mov x16, x0",
+        "ldp x6, x7, [sp, #48]",
+        "ldp x4, x5, [sp, #32]",
+        "ldp x2, x3, [sp, #16]",
+        "ldp x0, x1, [sp], #64",
+        close_frame!(),
+        "br x16",
+        ".cfi_endproc",
+        run = sym P::run,
+    )
 }

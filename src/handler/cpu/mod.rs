@@ -10,5 +10,35 @@ pub(crate) use aarch64::*;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86_64::*;
 
+use crate::process::{Address, Arch, Registers};
+
 /// What [`call_recoverably`] runs.
 pub(crate) type Task = unsafe extern "C" fn(*mut std::ffi::c_void);
+
+/// [`call_handler`] is no longer than this.
+pub(crate) const CALL_HANDLER_SIZE: u64 = 32;
+
+/// What [`after_preamble`] runs.
+pub(crate) trait Preamble {
+    /// Returns the function to go on to. It may change the arguments.
+    extern "C" fn run(call: &mut Call) -> usize;
+}
+
+/// A call, as [`after_preamble`] has saved it on the stack.
+#[repr(C)]
+pub(crate) struct Call {
+    pub arguments: [usize; 6],
+    other_registers: [usize; 2],
+    fp: Address,
+    return_address: Address,
+}
+
+impl Call {
+    /// Enough of the caller's registers to unwind from, as if it were stopped in its call instruction.
+    pub fn caller(&self) -> Registers {
+        let (pc, sp) = (self.return_address - 1, Address::of(self) + size_of::<Self>() as u64);
+        let mut registers = Registers::at(ARCH, if ARCH == Arch::X86_64 { pc } else { pc - 3 }, sp);
+        registers.values.get_mut(usize::from(FP_NUMBER)).into_iter().for_each(|fp| *fp = self.fp.0);
+        registers
+    }
+}

@@ -3,12 +3,17 @@
 use std::arch::{asm, naked_asm};
 use std::ffi::c_void;
 
-use framehop::UnwindRegsNative;
-
-use super::Task;
-use crate::process::{Address, Arch, Registers};
+use super::{Preamble, Task};
+use crate::process::{Arch, Registers};
 
 pub(crate) const ARCH: Arch = Arch::X86_64;
+
+// DWARF's numbers for the registers that unwinding needs.
+pub(crate) const FP_NUMBER: u16 = 6;
+#[cfg(backend = "linux")]
+pub(crate) const SP_NUMBER: u16 = 7;
+#[cfg(backend = "linux")]
+pub(crate) const RETURN_NUMBER: u16 = 16;
 
 /// Calls `task(argument)`, on `stack_top` unless that is 0, and returns true. A thread resumed at
 /// [`give_up`], with the stack pointer that was stored in `escape`, returns false from here instead.
@@ -65,15 +70,44 @@ pub(crate) fn current_registers() -> Registers {
     Registers { arch: ARCH, values }
 }
 
-pub(crate) fn unwind_registers(registers: &Registers) -> UnwindRegsNative {
-    UnwindRegsNative::new(registers.pc().0, registers.sp().0, registers.fp().0)
+macro_rules! open_frame {
+    () => {
+        ".cfi_startproc; endbr64; push rbp; .cfi_def_cfa_offset 16; .cfi_offset rbp, -16
+         mov rbp, rsp; .cfi_def_cfa_register rbp"
+    };
 }
 
-/// Where a call to a bad address came from, and the registers back there.
-pub(crate) fn undo_call(
-    registers: &Registers,
-    read: impl FnOnce(Address) -> Option<u64>,
-) -> Option<(u64, UnwindRegsNative)> {
-    let caller = read(registers.sp())?;
-    Some((caller, UnwindRegsNative::new(caller, (registers.sp() + 8).0, registers.fp().0)))
+/// Calls a signal handler from a frame that a walk of the stack can recognise.
+///
+/// # Safety
+/// That of calling `handler`.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C-unwind" fn call_handler(
+    signal: i32,
+    info: *mut c_void,
+    context: *mut c_void,
+    handler: usize,
+) {
+    naked_asm!(
+        open_frame!(),
+        "xor eax, eax; call rcx",
+        "pop rbp; .cfi_def_cfa rsp, 8; ret",
+        ".fill 16, 1, 0xcc; .cfi_endproc",
+    )
+}
+
+/// Runs the preamble, then jumps to the function that it returns as if that had been called.
+///
+/// # Safety
+/// That of the function, which takes no floating-point argument.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn after_preamble<P: Preamble>() {
+    naked_asm!(
+        open_frame!(),
+        "push rax; push rax; push r9; push r8; push rcx; push rdx; push rsi; push rdi",
+        "mov rdi, rsp; call {run}; mov r11, rax",
+        "pop rdi; pop rsi; pop rdx; pop rcx; pop r8; pop r9; pop rax",
+        "leave; .cfi_def_cfa rsp, 8; jmp r11; .cfi_endproc",
+        run = sym P::run,
+    )
 }

@@ -1,160 +1,186 @@
-//! Holds running threads still, in a signal handler, while a report of memory pressure is written.
+//! Holds running threads of this process still, by ptrace from a [`child`].
 //!
-//! The reporter stops them too, but it takes milliseconds to start, and a thread can take megabytes
-//! in each. A held thread also shows its registers where ptrace is forbidden.
+//! The reporter stops threads too, but it takes milliseconds to start, and a thread can take megabytes
+//! in each. No signal is used, since one could cut a system call short.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicPtr, AtomicU32};
-use std::time::Duration;
-use std::{mem, ptr};
+use core::cell::UnsafeCell;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::time::Duration;
 
-use super::adopt::{self, BlockedCall};
-use super::machine::Context;
-use super::os::{self, syscall};
-use crate::handler::pressure::SEATS;
+use super::blocked::{Activity, BlockedCall};
+use super::kernel_files::FixedPath;
+use super::machine::SYSCALL_INSTRUCTION;
+use super::tracing::{self, Stop};
+use super::{child, machine, os};
+use crate::handler::cpu;
+use crate::handler::pressure::{HeldThread, MOST_HELD};
+use crate::handler::stage0::Stack;
 use crate::process::{Address, Registers};
 
-/// Ignored by default, so one that arrives after we have left does nothing.
-const SIGNALS: [i32; 2] = [libc::SIGURG, libc::SIGWINCH];
+/// Set once a seccomp filter has killed a child for tracing.
+static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 
-struct Seat {
-    /// The thread stays for as long as this is its id.
-    thread: AtomicU32,
-    context: AtomicPtr<Context>,
+const CHOOSING: u32 = 0;
+const HOLDING: u32 = 1;
+const RELEASED: u32 = 2;
+
+/// The threads that are held.
+pub(crate) struct Hold {
+    process: u32,
+    /// False in the watcher itself, where threads can only be looked at.
+    can_trace: bool,
+    pub threads: [Option<HeldThread>; MOST_HELD],
+    stops: [Option<Stop>; MOST_HELD],
 }
 
-static TABLE: [Seat; SEATS] =
-    [const { Seat { thread: AtomicU32::new(0), context: AtomicPtr::new(ptr::null_mut()) } }; SEATS];
-static LONGEST_STAY_SECONDS: AtomicU32 = AtomicU32::new(0);
-static ARRIVALS: AtomicU32 = AtomicU32::new(0);
+/// Has `choose` stop threads, and runs `then` on its result while they are held. `then` must not allocate,
+/// since a held thread may own any lock. Where tracing is not possible, no thread is held.
+pub(crate) fn while_holding<S, T: Copy>(
+    longest: Duration,
+    shared: &mut S,
+    mut choose: impl FnMut(&mut S, &mut Hold) -> T,
+    then: impl FnOnce(&mut S, T, &Hold),
+) {
+    let shared = &raw mut *shared;
+    let (threads, stops, process) = ([None; MOST_HELD], [None; MOST_HELD], os::process_id());
+    let hold = UnsafeCell::new(Hold { process, can_trace: true, threads, stops });
+    let (state, chosen, mut then) = (AtomicU32::new(CHOOSING), UnsafeCell::new(None), Some(then));
+    let give_up = os::uptime().saturating_add(longest);
+    let trace = || {
+        // SAFETY: the parent touches none of the three until `state` says so. After that this only reads.
+        unsafe {
+            *chosen.get() = Some(choose(&mut *shared, &mut *hold.get()));
+            os::store_and_wake(&state, HOLDING);
+            os::wait_while(&state, HOLDING, give_up);
+            (*hold.get()).stops.iter().flatten().for_each(Stop::release);
+        }
+        child::EXIT_DONE
+    };
+    let wait = |running: &AtomicU32| {
+        while state.load(SeqCst) == CHOOSING && running.load(SeqCst) == 1 && os::uptime() < give_up
+        {
+            os::wait_on(&state, CHOOSING, Duration::from_millis(1));
+        }
+        if state.load(SeqCst) == HOLDING
+            // SAFETY: the child has finished writing all three.
+            && let (shared, Some(chosen), hold) = unsafe { (&mut *shared, *chosen.get(), &*hold.get()) }
+            && let Some(then) = then.take()
+        {
+            then(shared, chosen, hold);
+            os::store_and_wake(&state, RELEASED);
+            os::wait_while(running, 1, os::uptime().saturating_add(Duration::from_secs(1)));
+        }
+    };
+    if may_trace() {
+        let mut stack = core::mem::MaybeUninit::<Stack<{ 96 << 10 }>>::uninit();
+        // SAFETY: the stack outlives the child, and this thread uses no local until the child has chosen.
+        let status = unsafe { child::run(Stack::top(stack.as_mut_ptr()), trace, wait) };
+        IS_FORBIDDEN.fetch_or(status == child::EXIT_CRASHED, SeqCst);
+    }
+    if let Some(then) = then {
+        let mut hold = Hold { process, can_trace: false, threads, stops };
+        // SAFETY: the child has ended.
+        let shared = unsafe { &mut *shared };
+        let chosen = choose(shared, &mut hold);
+        then(shared, chosen, &hold);
+    }
+}
 
-/// Threads stay held until this is dropped. Its owner must not allocate meanwhile, since a held
-/// thread may own any lock. There is one at a time.
-pub(crate) struct Hold {
-    signal: i32,
-    before: libc::sigaction,
+/// Before Linux 5.16, a filter that kills the child kills every process that shares its memory.
+fn may_trace() -> bool {
+    let is_new_kernel = || {
+        let mut buffer = [0; 64];
+        let release = FixedPath::new("/proc/sys/kernel/osrelease").read(&mut buffer)?;
+        let mut parts =
+            release.split(|byte| !byte.is_ascii_digit()).map(super::kernel_files::number);
+        Some((parts.next()??, parts.next()??) >= (5, 16))
+    };
+    !IS_FORBIDDEN.load(SeqCst) && (!os::has_seccomp_filter() || is_new_kernel() == Some(true))
 }
 
 impl Hold {
-    /// Borrows a signal that the host has no handler for. Threads leave by themselves after `limit`.
-    pub fn begin(limit: Duration) -> Option<Self> {
-        let (signal, before) = SIGNALS
-            .into_iter()
-            .map(|signal| (signal, action(signal)))
-            .find(|(_, action)| matches!(action.sa_sigaction, libc::SIG_DFL | libc::SIG_IGN))?;
-        LONGEST_STAY_SECONDS.store((limit.as_secs() as u32).saturating_add(2), SeqCst);
-        // SAFETY: `sigaction` is plain data, and the handler has the signature that its flags ask for.
-        unsafe {
-            let mut ours: libc::sigaction = mem::zeroed();
-            ours.sa_sigaction = wait_here as *const () as usize;
-            // The BEAM's JIT runs on stacks too small for a signal frame.
-            ours.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
-            libc::sigfillset(&mut ours.sa_mask);
-            libc::sigaction(signal, &ours, ptr::null_mut());
-        }
-        Some(Self { signal, before })
-    }
-
-    /// Tells a thread to stop before its next instruction, unless it has `blocked` our signal.
-    pub fn add(&self, thread: u32, blocked: u32) {
-        let seat = TABLE.iter().find(|seat| [0, thread].contains(&seat.thread.load(SeqCst)));
-        if u64::from(blocked) & os::bit(self.signal) == 0
-            && seat.is_some_and(|seat| seat.thread.swap(thread, SeqCst) == 0)
-        {
-            syscall!(SYS_tgkill, os::process_id(), thread, self.signal).ok();
+    /// Stops each of the threads, unless that would disturb a call of its.
+    pub fn add(&mut self, threads: impl IntoIterator<Item = u32>, patience: Duration) {
+        let mut asked = [None; MOST_HELD];
+        let room = self.stops.iter().filter(|stop| stop.is_none()).count();
+        let interrupted =
+            threads.into_iter().filter_map(|thread| Some((thread, self.interrupt(thread)?)));
+        asked.iter_mut().take(room).zip(interrupted).for_each(|(slot, it)| *slot = Some(it));
+        let stops = asked.iter().flatten().map_while(|_| tracing::next_stop(patience).ok());
+        for stop in stops.flatten() {
+            let seen = asked.iter().flatten().find(|(thread, _)| *thread == stop.thread);
+            self.keep(stop, seen.and_then(|(_, call)| call.as_ref()));
         }
     }
 
-    /// Waits a while for a thread to arrive, and returns whether `thread` is no longer on its way.
-    pub fn wait_for(&self, thread: u32, timeout: Duration) -> bool {
-        let arrivals = ARRIVALS.load(SeqCst);
-        let is_awaited = || seat_of(thread).is_some_and(|seat| seat.context.load(SeqCst).is_null());
-        if is_awaited() {
-            wait_while(&ARRIVALS, arrivals, timeout);
-        }
-        !is_awaited()
+    /// Returns the call that the thread was seen in, if it was told to stop.
+    fn interrupt(&self, thread: u32) -> Option<Option<BlockedCall>> {
+        // In another namespace's `/proc`, the id could be a stranger's.
+        os::signal_thread(self.process, thread.into(), 0).ok().filter(|_| self.can_trace)?;
+        let dir = self.directory(thread);
+        let seen = match Activity::of(&dir) {
+            Activity::Running => None,
+            Activity::Blocked(call) if call.outlasts_a_stop(&dir) => Some(call),
+            _ => return None,
+        };
+        tracing::interrupt(thread).ok().map(|_| seen)
     }
 
-    /// Lets a thread go if it had moved on to a blocking call before the signal came, and says so.
-    pub fn let_go_if_in_a_call(&self, thread: u32) -> bool {
-        let Some(seat) = seat_of(thread) else { return false };
-        // SAFETY: the context is in the signal frame of a thread that has not left the handler.
-        let context = unsafe { seat.context.load(SeqCst).as_ref() };
-        let is_in_a_call = context.is_some_and(adopt::was_cut_short);
-        if is_in_a_call {
-            seat.context.store(ptr::null_mut(), SeqCst);
-            seat.thread.store(0, SeqCst);
-            wake(&seat.thread);
+    fn keep(&mut self, stop: Stop, seen: Option<&BlockedCall>) {
+        let (id, finish_call) = (stop.thread, machine::finish_call as *const () as usize);
+        let read = stop.read(&self.directory(id), seen, finish_call);
+        let mut slots = self.stops.iter_mut().zip(&mut self.threads);
+        match slots.find(|(slot, _)| slot.is_none()) {
+            Some((slot, thread)) => {
+                *slot = Some(stop);
+                *thread = read.map(|(registers, pointer)| HeldThread { id, registers, pointer });
+            }
+            None => stop.release(),
         }
-        is_in_a_call
     }
 
-    /// Each thread that has arrived, and its signal context.
-    pub fn contexts(&self) -> [(u32, Address); SEATS] {
-        TABLE.each_ref().map(|seat| match seat.context.load(SeqCst) {
-            context if context.is_null() => (0, Address(0)),
-            context => (seat.thread.load(SeqCst), Address::of(context)),
+    /// Lets a thread go if it had moved on to a system call before it stopped, and says so.
+    pub fn release_if_in_a_call(&mut self, thread: u32) -> bool {
+        let is_call = |held: &HeldThread| {
+            let pc = held.registers.pc();
+            // SAFETY: the bytes are on the page that the thread is running.
+            let code =
+                |at: Address| unsafe { (at.0 as *const [u8; SYSCALL_INSTRUCTION.len()]).read() };
+            let is_inside_page = (8..4088).contains(&(pc.0 % 4096));
+            is_inside_page
+                && [pc, pc - SYSCALL_INSTRUCTION.len() as u64]
+                    .map(code)
+                    .contains(&SYSCALL_INSTRUCTION)
+        };
+        let mut slots = self.stops.iter_mut().zip(&mut self.threads);
+        let found =
+            slots.find(|(_, held)| held.as_ref().is_some_and(|it| it.id == thread && is_call(it)));
+        found.is_some_and(|(stop, held)| {
+            stop.take().iter().for_each(Stop::release);
+            held.take().is_some()
         })
     }
 
-    /// What a thread was doing when the signal came.
-    pub fn registers(&self, thread: u32) -> Option<Registers> {
-        // SAFETY: the context is in the signal frame of a thread that has not left the handler.
-        unsafe { seat_of(thread)?.context.load(SeqCst).as_ref() }.map(Context::registers)
+    /// What is known of a thread's registers: all if it is held, two if it is asleep, else none.
+    pub fn registers(&self, thread: u32) -> Registers {
+        self.find(thread).map_or_else(
+            || {
+                let call = match Activity::of(&self.directory(thread)) {
+                    Activity::Blocked(call) => call,
+                    _ => BlockedCall::default(),
+                };
+                Registers::at(cpu::ARCH, call.pc, call.sp)
+            },
+            |held| held.registers,
+        )
     }
-}
 
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if action(self.signal).sa_sigaction == wait_here as *const () as usize {
-            // SAFETY: this puts back what `begin` found. It also discards a pending signal.
-            unsafe { libc::sigaction(self.signal, &self.before, ptr::null_mut()) };
-        }
-        for seat in &TABLE {
-            if seat.thread.swap(0, SeqCst) != 0 {
-                wake(&seat.thread);
-            }
-        }
+    pub fn directory(&self, thread: u32) -> FixedPath {
+        FixedPath::new("/proc/").with_number(self.process).with("/task/").with_number(thread)
     }
-}
 
-fn seat_of(thread: u32) -> Option<&'static Seat> {
-    TABLE.iter().find(|seat| seat.thread.load(SeqCst) == thread)
-}
-
-fn action(signal: i32) -> libc::sigaction {
-    // SAFETY: `sigaction` is plain data, and the call only fills it in.
-    unsafe {
-        let mut action = mem::zeroed();
-        libc::sigaction(signal, ptr::null(), &mut action);
-        action
+    fn find(&self, thread: u32) -> Option<&HeldThread> {
+        self.threads.iter().flatten().find(|held| held.id == thread)
     }
-}
-
-extern "C" fn wait_here(_signal: i32, _info: *mut libc::siginfo_t, context: *mut Context) {
-    let thread = os::thread_id() as u32;
-    let Some(seat) = seat_of(thread) else { return };
-    seat.context.store(context, SeqCst);
-    ARRIVALS.fetch_add(1, SeqCst);
-    wake(&ARRIVALS);
-    let stay = Duration::from_secs(LONGEST_STAY_SECONDS.load(SeqCst).into());
-    let give_up = os::uptime().saturating_add(stay);
-    while seat.thread.load(SeqCst) == thread
-        && let Some(left) = give_up.checked_sub(os::uptime())
-    {
-        wait_while(&seat.thread, thread, left);
-    }
-    // The seat may be another thread's by now.
-    seat.context.compare_exchange(context, ptr::null_mut(), SeqCst, SeqCst).ok();
-    // SAFETY: the kernel passed a real context, which the watcher no longer reads.
-    adopt::resume(&BlockedCall::default(), unsafe { &mut *context });
-}
-
-fn wait_while(word: &AtomicU32, value: u32, timeout: Duration) {
-    let timeout = os::timespec(timeout);
-    syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, &raw const timeout).ok();
-}
-
-fn wake(word: &AtomicU32) {
-    syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1).ok();
 }

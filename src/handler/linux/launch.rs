@@ -1,89 +1,58 @@
 //! Starts the reporter and waits for it, under the deadline.
 //!
-//! A supervisor stands between the two. It shares our memory, so it is quick to start at any size;
-//! it has its own descriptors to make room in; and it never calls `exec`, so its end sends the host
-//! no `SIGCHLD`. It tries the host's own executable with our library preloaded, which gives a healthy
-//! heap without a helper program, and else a copy of this process.
+//! A supervisor stands between the two: a [`child`] that makes room among its descriptors, and keeps the
+//! reporter within the memory that is left. The reporter is a [fresh instance](super::program) of our
+//! module, which has a healthy heap and needs no helper program, or else a copy of this process.
 
-use std::ffi::{CStr, c_void};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU32};
-use std::time::Duration;
+use core::ffi::CStr;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicI32, AtomicU32};
+use core::time::Duration;
 
-use libc::{AT_FDCWD, CLONE_VFORK, CLONE_VM, O_RDONLY, SIGKILL};
+use libc::{AT_FDCWD, O_RDONLY, WNOHANG};
 
+use super::child::{self, EXIT_KILLED, EXIT_NO_PROCESS};
+pub(crate) use super::child::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use super::os::{self, File, syscall};
-use super::signals;
-use crate::handler::incident::{Incident, PathText, Plan};
+use super::own_file::OwnFile;
+use super::room::Room;
+use super::{own_threads, program, valgrind};
+use crate::handler::incident::{Incident, PathText, Plan, Trigger};
 use crate::handler::stage0::Stack;
-use crate::handler::text::Text;
-use crate::handler::{Failure, dispositions};
-use crate::process::Address;
+use crate::handler::{Failure, directory};
 
-/// Holds the address of the [`Incident`], and turns the executable into the reporter.
-pub(crate) const MARKER: &CStr = c"LASTGASP_REPORTER";
 /// The descriptors that the reporter starts with. Any of them may be closed.
-pub(crate) const LIBRARY_FD: i32 = 3;
+pub(crate) const MODULE_FD: i32 = 3;
 pub(crate) const MEMORY_FD: i32 = 4;
 pub(crate) const STDERR_FD: i32 = 5;
-pub(crate) const LIBRARY_PATH: &CStr = c"/proc/self/fd/3";
 
-/// The reporter's exit statuses. Success is not 0, which a host's own `main` might return.
-pub(crate) const EXIT_DONE: i32 = 80;
-pub(crate) const EXIT_CRASHED: i32 = 81;
-pub(crate) const EXIT_UNABLE: i32 = 82;
-const EXIT_NO_PROCESS: i32 = 83;
-const EXIT_KILLED: i32 = 84;
+const EXIT_NO_MEMORY: i32 = 85;
 
 /// What `init` prepared for starting the reporter.
 #[derive(Clone, Copy)]
 pub(crate) struct Launcher {
-    /// Our own library, held open so that a deploy cannot take it away; or -1.
-    pub library: i32,
-    pub library_path: PathText,
-    /// What the library was at `init`; `None` if we are part of the executable.
-    pub identity: Option<Identity>,
-    /// False where the loader would ignore `LD_PRELOAD` and run the host's `main`.
+    pub own_file: OwnFile,
+    /// False in a privileged program, whose reporter would not have its rights.
     pub may_exec: bool,
-    /// `LD_LIBRARY_PATH=…`, which the executable may need in order to load.
-    pub search_path: Text<4096>,
+    /// The dynamic loader's path. It is empty in a static executable.
+    pub loader: PathText,
+    /// `LD_LIBRARY_PATH=…`, with the directory of the C library.
+    pub search_path: PathText,
+    /// Where a fresh instance starts, given its first stack pointer.
+    pub run_fresh: unsafe extern "C" fn(*const usize) -> !,
     /// Runs the reporter in a copy of this process, and returns its exit status.
     pub run_forked: fn(&Incident) -> i32,
-}
-
-/// Device, inode, size and time of the last write.
-pub(crate) type Identity = [u64; 5];
-
-pub(crate) fn identity(fd: i32) -> Option<Identity> {
-    let file = os::status(fd, c"").ok().filter(|_| fd >= 0)?;
-    Some([
-        file.st_dev,
-        file.st_ino,
-        file.st_size as u64,
-        file.st_mtime as u64,
-        file.st_mtime_nsec as u64,
-    ])
+    /// [`machine::finish_call`](super::machine::finish_call), in this process.
+    pub finish_call: usize,
 }
 
 pub(crate) struct Stacks {
-    supervisor: Stack<{ 128 << 10 }>,
+    supervisor: Stack<{ 256 << 10 }>,
     exec: Stack<{ 64 << 10 }>,
 }
 
-/// Shared by the reporting thread and the supervisor.
-struct Job<'a> {
-    incident: &'a Incident,
-    plan: &'a Plan,
-    exec_stack: usize,
-    /// Becomes the supervisor's id once it may trace us.
-    go: AtomicU32,
-    /// The kernel zeroes this as the supervisor ends.
-    running: AtomicU32,
-    reporter: AtomicI32,
-}
-
 pub(crate) fn run_reporter(
-    incident: &Incident,
+    incident: &mut Incident,
     plan: &Plan,
     stacks: &mut Stacks,
 ) -> Result<(), Failure> {
@@ -92,213 +61,185 @@ pub(crate) fn run_reporter(
     if matches!(os::limit(libc::RLIMIT_NOFILE as _), [_, ..DESCRIPTORS]) {
         return Err(Failure::NoDescriptors);
     }
-    let deadline = os::uptime().saturating_add(plan.settings.deadline);
-    let exec_stack = Stack::top(&raw mut stacks.exec);
-    let job =
-        Job { incident, plan, exec_stack, go: 0.into(), running: 1.into(), reporter: 0.into() };
-    // Untraced, because a debugger would take it for a thread.
-    let flags = CLONE_VM | libc::CLONE_UNTRACED | libc::CLONE_CHILD_CLEARTID;
-    let stack = Stack::top(&raw mut stacks.supervisor);
-    let supervisor = spawn(supervise, stack, flags, &job).ok_or(Failure::NoProcess)?;
-    // Yama lets a named process and its descendants trace us. The grant ends with that process.
-    syscall!(SYS_prctl, libc::PR_SET_PTRACER, supervisor).ok();
-    job.go.store(supervisor as u32, SeqCst);
-    syscall!(SYS_futex, job.go.as_ptr(), libc::FUTEX_WAKE, 1).ok();
-
-    let is_late = !wait_while(&job.running, 1, deadline);
-    if is_late {
-        // The supervisor gets a moment to reap the reporter, so that no orphan is left.
-        if let reporter @ 1.. = job.reporter.load(SeqCst) {
-            syscall!(SYS_kill, reporter, SIGKILL).ok();
-        }
-        if !wait_while(&job.running, 1, os::uptime().saturating_add(Duration::from_millis(500))) {
-            syscall!(SYS_kill, supervisor, SIGKILL).ok();
-        }
+    if valgrind::is_running() {
+        return Err(Failure::Valgrind);
     }
-    match reap(supervisor) {
+    let deadline = os::uptime().saturating_add(plan.settings.deadline);
+    let (stack, exec_stack) =
+        (Stack::top(&raw mut stacks.supervisor), Stack::top(&raw mut stacks.exec));
+    let (reporter, mut is_late, mut status) = (AtomicI32::new(0), false, EXIT_NO_PROCESS);
+    own_threads::with_hosts_descriptors(&mut || {
+        let (parent, reporter) = (os::thread_id() as u32, &reporter);
+        let supervise =
+            || Supervisor { incident, plan, exec_stack, parent, reporter, deadline }.run();
+        let wait = |running: &AtomicU32| {
+            is_late = !os::wait_while(running, 1, deadline);
+            if let (true, reporter @ 1..) = (is_late, reporter.load(SeqCst)) {
+                os::kill(reporter);
+            }
+            // The supervisor gets a moment to reap the reporter, so that no orphan is left.
+            os::wait_while(running, 1, deadline.saturating_add(Duration::from_millis(500)));
+        };
+        // SAFETY: the stack is reserved for the supervisor, which uses no thread-local.
+        status = unsafe { child::run(stack, supervise, wait) };
+    });
+    match status {
         EXIT_DONE => Ok(()),
         _ if is_late => Err(Failure::Late),
         EXIT_NO_PROCESS => Err(Failure::NoProcess),
+        EXIT_NO_MEMORY => Err(Failure::NoMemory),
         EXIT_KILLED => Err(Failure::Killed),
         _ => Err(Failure::Crashed),
     }
 }
 
-extern "C" fn supervise(job: *mut c_void) -> i32 {
-    // SAFETY: `run_reporter` keeps the job alive until it has reaped us.
-    let job = unsafe { &*job.cast::<Job<'_>>() };
-    signals::exit_on_faults();
-    // Outliving the process would keep all its memory.
-    syscall!(SYS_prctl, libc::PR_SET_PDEATHSIG, SIGKILL).ok();
-    [libc::SIGCHLD, libc::SIGALRM].into_iter().for_each(dispositions::set_default);
-    os::set_limit(libc::RLIMIT_CORE as _, [0, 0]);
-    for resource in [
-        libc::RLIMIT_NOFILE,
-        libc::RLIMIT_FSIZE,
-        libc::RLIMIT_AS,
-        libc::RLIMIT_DATA,
-        libc::RLIMIT_NPROC,
-    ] {
-        os::lift_limit(resource as _);
-    }
-    arrange_descriptors(&job.plan.launcher);
-    wait_while(&job.go, 0, os::uptime().saturating_add(job.plan.settings.deadline));
-    // In another PID namespace, the ids that we and the process tell each other would be strangers'.
-    if job.go.load(SeqCst) != os::process_id() {
-        return EXIT_NO_PROCESS;
-    }
+struct Supervisor<'a> {
+    incident: &'a mut Incident,
+    plan: &'a Plan,
+    exec_stack: usize,
+    /// The thread whose control block this process shares.
+    parent: u32,
+    /// The reporter's id while it runs.
+    reporter: &'a AtomicI32,
+    deadline: Duration,
+}
 
-    let wait = |reporter: Option<i32>| {
-        job.reporter.store(reporter.unwrap_or(0), SeqCst);
-        let status = reporter.map_or(EXIT_NO_PROCESS, reap);
-        job.reporter.store(0, SeqCst);
+impl Supervisor<'_> {
+    fn run(mut self) -> i32 {
+        use libc::{RLIMIT_AS, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NOFILE, RLIMIT_NPROC};
+        for resource in [RLIMIT_NOFILE, RLIMIT_FSIZE, RLIMIT_AS, RLIMIT_DATA, RLIMIT_NPROC] {
+            os::lift_limit(resource as _);
+        }
+        arrange_descriptors();
+        let status = self.report();
+        // Here, since a host that lives on must not see us open anything.
+        if status != EXIT_DONE && self.incident.trigger == Trigger::Live {
+            directory::tidy(self.plan, &self.incident.id());
+        }
         status
-    };
-    if can_exec(&job.plan.launcher) {
-        let status =
-            wait(spawn(exec_reporter, job.exec_stack, CLONE_VM | CLONE_VFORK | libc::SIGCHLD, job));
-        if [EXIT_DONE, EXIT_KILLED].contains(&status) {
-            return status;
-        }
     }
-    match syscall!(SYS_clone, libc::SIGCHLD) {
-        Ok(0) => {
-            limit_lifetime(job.plan);
-            be_first_to_be_killed();
-            os::exit((job.plan.launcher.run_forked)(job.incident))
-        }
-        forked => wait(forked.ok().map(|pid| pid as i32)),
-    }
-}
 
-/// Leaves only the three descriptors that the reporter expects, and nowhere for the loader to print.
-fn arrange_descriptors(launcher: &Launcher) {
-    let move_to = |from: i32, to: i32| {
-        let moved = if from == to {
-            syscall!(SYS_fcntl, to, libc::F_SETFD, 0)
-        } else {
-            syscall!(SYS_dup3, from, to, 0)
+    fn report(&mut self) -> i32 {
+        let patience = self.plan.settings.deadline.checked_div(2).unwrap_or_default();
+        let mut room = Room::new();
+        let Some(budget) = room.reserve(self.deadline.saturating_sub(patience)) else {
+            return EXIT_NO_MEMORY;
         };
-        if moved.is_err() || from != to {
-            drop(File(if moved.is_ok() { from } else { to }));
+        self.incident.budget = budget;
+        let (incident, plan) = (&*self.incident, self.plan);
+        let module = plan.launcher.own_file.open(budget);
+        let has_module = module.is_some();
+        move_to(module, MODULE_FD);
+
+        if has_module && can_exec(&plan.launcher) {
+            let before = directory::version(plan, &incident.id());
+            let mut exec = || {
+                self.reporter.store(os::process_id() as i32, SeqCst);
+                limit_reporter(plan);
+                program::exec(&plan.launcher, incident)
+            };
+            let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+            // SAFETY: the stack is reserved for this child, and we are suspended until it calls `exec`.
+            let child = unsafe { child::spawn(self.exec_stack, flags, &0.into(), &mut exec) };
+            let status = self.wait(child, &mut room);
+            // A fork's report might be poorer than what the first reporter has left.
+            if [EXIT_DONE, EXIT_KILLED, EXIT_NO_MEMORY].contains(&status)
+                || directory::version(plan, &incident.id()) != before
+            {
+                return status;
+            }
         }
-    };
-    let open_as = |path: &CStr, to: i32| {
-        move_to(
-            syscall!(SYS_openat, AT_FDCWD, path.as_ptr(), O_RDONLY).map_or(-1, |fd| fd as i32),
-            to,
-        );
-    };
-    // The host may have closed our descriptor, and its number may be another file's by now.
-    let is_held = launcher.identity.is_some() && identity(launcher.library) == launcher.identity;
-    move_to(if is_held { launcher.library } else { -1 }, LIBRARY_FD);
-    move_to(libc::STDERR_FILENO, STDERR_FD);
-    if syscall!(SYS_close_range, STDERR_FD.wrapping_add(1), u32::MAX, 0).is_err() {
+        // SAFETY: the child has a copy of everything, and only ever exits.
+        match unsafe { syscall!(SYS_clone, libc::SIGCHLD) } {
+            Ok(0) => {
+                replace_cached_id(self.parent);
+                limit_reporter(plan);
+                os::exit((plan.launcher.run_forked)(incident))
+            }
+            forked => self.wait(forked.ok().map(|child| child as i32), &mut room),
+        }
+    }
+
+    /// Returns the reporter's exit status. It is killed if it is about to cost the host its life.
+    fn wait(&self, reporter: Option<i32>, room: &mut Room) -> i32 {
+        let Some(reporter) = reporter else { return EXIT_NO_PROCESS };
+        self.reporter.store(reporter, SeqCst);
+        let status = loop {
+            let Some(pause) = room.time_left() else {
+                os::kill(reporter);
+                break Some(child::reap(reporter))
+                    .filter(|&it| it == EXIT_DONE)
+                    .unwrap_or(EXIT_NO_MEMORY);
+            };
+            if os::take_signal(os::bit(libc::SIGCHLD), pause) == Err(libc::ENOSYS) {
+                break child::reap(reporter);
+            }
+            match os::wait_for_child(reporter, WNOHANG) {
+                Ok((0, _)) => {}
+                ended => {
+                    break ended.map_or(EXIT_CRASHED, |(_, status)| child::exit_status(status));
+                }
+            }
+        };
+        self.reporter.store(0, SeqCst);
+        status
+    }
+}
+
+/// Leaves only the descriptors that the reporter expects, and nowhere for the loader to print.
+fn arrange_descriptors() {
+    move_to(Some(File(libc::STDERR_FILENO)), STDERR_FD);
+    // SAFETY: this process's descriptors are copies, which nothing here uses.
+    if os::has_seccomp_filter() || unsafe { syscall!(SYS_close_range, 6, u32::MAX, 0) }.is_err() {
         let [limit, _] = os::limit(libc::RLIMIT_NOFILE as _);
-        (STDERR_FD.wrapping_add(1)..limit.min(4096) as i32).for_each(|fd| drop(File(fd)));
+        (6..limit.min(1024) as i32).for_each(|fd| drop(File(fd)));
     }
-    [0, 1, 2, MEMORY_FD].into_iter().for_each(|fd| drop(File(fd)));
+    let open = |path: &CStr| File::open(AT_FDCWD, path, O_RDONLY).ok();
+    [0, 1, 2, MODULE_FD, MEMORY_FD].into_iter().for_each(|fd| drop(File(fd)));
     // Opened here, where it is our own memory, this needs no permission to trace.
-    open_as(c"/proc/self/mem", MEMORY_FD);
-    if !is_held && launcher.identity.is_some() {
-        open_as(launcher.library_path.as_c_str(), LIBRARY_FD);
+    move_to(open(c"/proc/self/mem"), MEMORY_FD);
+    (0..=MODULE_FD).for_each(|fd| move_to(open(c"/"), fd));
+}
+
+/// Makes `to` the file's descriptor, to be kept across `exec`, or closes `to`.
+pub(super) fn move_to(file: Option<File>, to: i32) {
+    // SAFETY: neither call takes a pointer, and nothing owns `to`.
+    let moved = file.map(|file| unsafe {
+        match file.0 == to {
+            true => syscall!(SYS_fcntl, core::mem::ManuallyDrop::new(file).0, libc::F_SETFD, 0),
+            false => syscall!(SYS_dup3, file.0, to, 0),
+        }
+    });
+    if !matches!(moved, Some(Ok(_))) {
+        drop(File(to));
     }
-    (0..3).for_each(|fd| open_as(c"/", fd));
 }
 
-/// Whether `exec` is sure to run our constructor. If it did not, it would run the host's `main`.
+/// Whether a fresh process would have our rights, and could read our memory.
 fn can_exec(launcher: &Launcher) -> bool {
-    let keeps_ids = syscall!(SYS_getuid) == syscall!(SYS_geteuid)
-        && syscall!(SYS_getgid) == syscall!(SYS_getegid);
-    let can_load = || {
-        File::open(AT_FDCWD, LIBRARY_PATH, O_RDONLY)
-            .is_ok_and(|file| identity(file.0) == launcher.identity && may_run(&file))
+    // SAFETY: these take no argument.
+    let keeps_ids = unsafe {
+        syscall!(SYS_getuid) == syscall!(SYS_geteuid)
+            && syscall!(SYS_getgid) == syscall!(SYS_getegid)
     };
-    launcher.may_exec
-        && keeps_ids
-        && identity(MEMORY_FD).is_some()
-        && (launcher.identity.is_none() || can_load())
+    launcher.may_exec && keeps_ids && os::status(MEMORY_FD, c"").is_ok()
 }
 
-/// A mount or a security module may have come to forbid it since the library was loaded.
-fn may_run(library: &File) -> bool {
-    let mapped = syscall!(SYS_mmap, 0, 1, libc::PROT_EXEC, libc::MAP_PRIVATE, library.0, 0);
-    // A fresh address space will have the room that this one lacks.
-    matches!(mapped.map(|start| os::unmap_pages(start, 1)), Ok(()) | Err(libc::ENOMEM))
+/// musl and older glibcs keep a thread's id in its control block. If the copy in a fork kept the old one,
+/// an `abort` there would signal the host.
+fn replace_cached_id(old: u32) {
+    // SAFETY: the id is within the block's first 800 bytes in both libraries, and this is our own copy.
+    unsafe {
+        let mut words = (0..200).map(|index| (libc::pthread_self() as *mut u32).add(index));
+        words.find(|word| word.read() == old).into_iter().for_each(|id| *id = os::process_id());
+    }
 }
 
-extern "C" fn exec_reporter(job: *mut c_void) -> i32 {
-    // SAFETY: the supervisor, which holds the job, is suspended until we have called `exec`.
-    let job = unsafe { &*job.cast::<Job<'_>>() };
-    job.reporter.store(os::process_id() as i32, SeqCst);
-    limit_lifetime(job.plan);
-    be_first_to_be_killed();
-    // An executable that gained privileges would ignore the preload.
-    syscall!(SYS_prctl, libc::PR_SET_NO_NEW_PRIVS, 1).ok();
-    let launcher = &job.plan.launcher;
-    let mut marker = Text::<64>::of(MARKER.to_bytes());
-    marker.print(format_args!("={}", Address::of(job.incident).0));
-    let mut preload = Text::<64>::of(b"LD_PRELOAD=");
-    preload.push(if launcher.identity.is_some() { LIBRARY_PATH.to_bytes() } else { b"" });
-    let arguments = [c"lastgasp-reporter".as_ptr(), std::ptr::null()];
-    let environment = [
-        marker.as_c_str().as_ptr(),
-        preload.as_c_str().as_ptr(),
-        launcher.search_path.as_c_str().as_ptr(),
-        std::ptr::null(),
-    ];
-    syscall!(SYS_execve, c"/proc/self/exe".as_ptr(), arguments.as_ptr(), environment.as_ptr()).ok();
-    EXIT_UNABLE
-}
-
-/// Ends a reporter that has outlived everyone who would have ended it.
-fn limit_lifetime(plan: &Plan) {
-    let timer = [0, 0, plan.settings.deadline.as_secs().saturating_add(2), 0];
-    syscall!(SYS_setitimer, libc::ITIMER_REAL, timer.as_ptr(), 0).ok();
-}
-
-/// If the reporter takes the last of a cgroup's memory, the kernel should kill it and not the host.
-/// The setting does not reach a process whose memory a `vfork` child shares (Linux 6.1, fs/proc/base.c).
-fn be_first_to_be_killed() {
+fn limit_reporter(plan: &Plan) {
+    // This ends a reporter that has outlived everyone who would have ended it.
+    os::set_timer(libc::ITIMER_REAL, plan.settings.deadline.saturating_add(Duration::from_secs(2)));
+    // If a cgroup runs out of memory all the same, the kernel should kill the reporter and not the host.
+    // The setting does not reach a process whose memory a `vfork` child shares (Linux 6.1, fs/proc/base.c).
     let score = File::open(AT_FDCWD, c"/proc/self/oom_score_adj", libc::O_WRONLY);
     score.and_then(|score| score.write_all(b"1000")).ok();
-}
-
-fn spawn(
-    main: extern "C" fn(*mut c_void) -> i32,
-    stack_top: usize,
-    flags: i32,
-    job: &Job<'_>,
-) -> Option<i32> {
-    // SAFETY: the stack is reserved for this child, and the job outlives it.
-    let child = unsafe {
-        super::machine::clone(
-            main,
-            stack_top,
-            flags,
-            std::ptr::from_ref(job).cast_mut().cast(),
-            job.running.as_ptr(),
-        )
-    };
-    (child > 0).then_some(child as i32)
-}
-
-/// The child's exit status.
-fn reap(child: i32) -> i32 {
-    let mut status = 0;
-    while syscall!(SYS_wait4, child, &raw mut status, libc::__WALL, 0) == Err(libc::EINTR) {}
-    match libc::WIFSIGNALED(status) {
-        true if libc::WTERMSIG(status) == SIGKILL => EXIT_KILLED,
-        true => EXIT_CRASHED,
-        false => libc::WEXITSTATUS(status),
-    }
-}
-
-/// Whether `word` stopped being `value` before `deadline`.
-fn wait_while(word: &AtomicU32, value: u32, deadline: Duration) -> bool {
-    while word.load(SeqCst) == value {
-        let Some(left) = deadline.checked_sub(os::uptime()).map(os::timespec) else { return false };
-        syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, &raw const left).ok();
-    }
-    true
 }

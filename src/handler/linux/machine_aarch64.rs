@@ -3,7 +3,9 @@
 use std::arch::{asm, naked_asm};
 use std::ffi::c_void;
 
-use super::signals;
+use super::blocked::BlockedCall;
+use super::launch::{EXIT_UNABLE, MODULE_FD};
+use super::{program, signals};
 use crate::handler::cause::Access;
 use crate::handler::cpu::ARCH;
 use crate::process::{Address, Registers};
@@ -67,10 +69,9 @@ impl Context {
     ///
     /// # Safety
     /// The instruction before the program counter is a system call.
-    pub unsafe fn last_syscall(&self) -> Option<(i64, [u64; 4])> {
-        // The result has replaced the first argument, which only these calls can go on without.
-        let [_, second, third, fourth, _, _, _, _, number, ..] = self.general;
-        (number as i64 == libc::SYS_futex).then_some((number as i64, [0, second, third, fourth]))
+    pub unsafe fn last_syscall(&self) -> Option<BlockedCall> {
+        // The result has replaced the first argument.
+        None
     }
 
     /// Makes the thread run its last system call again.
@@ -197,4 +198,93 @@ pub(crate) unsafe extern "C" fn clone(
         clone = const libc::SYS_clone,
         exit = const libc::SYS_exit_group,
     )
+}
+
+/// The entry point of the reporter: it does what [`program::START_TABLE`] says.
+///
+/// # Safety
+/// Only the loader may jump here.
+#[unsafe(naked)]
+pub(super) unsafe extern "C" fn start_reporter() -> ! {
+    naked_asm!(
+        "hint #38", // bti jc
+        "adrp x19, {table}",
+        "add x19, x19, :lo12:{table}",
+        "mov x20, x19",
+        "2: ldp x21, x1, [x20]",
+        "add x21, x21, x19",
+        "cbz x1, 3f",
+        "ldp x2, x5, [x20, #16]",
+        "add x20, x20, #32",
+        "mov x0, x21",
+        "mov x3, #{flags}",
+        "mov x4, #{fd}",
+        "mov x8, #{mmap}",
+        "svc #0",
+        "cmp x0, x21",
+        "b.eq 2b",
+        "mov x0, #{unable}",
+        "mov x8, #{exit}",
+        "svc #0",
+        "3: mov x0, sp",
+        "mov x29, #0",
+        "blr x21",
+        table = sym program::START_TABLE,
+        flags = const libc::MAP_PRIVATE | libc::MAP_FIXED,
+        fd = const MODULE_FD,
+        mmap = const libc::SYS_mmap,
+        unable = const EXIT_UNABLE,
+        exit = const libc::SYS_exit_group,
+    )
+}
+
+/// Never used: a stopped thread does not show which descriptor its call was for.
+pub(crate) extern "C" fn finish_call() {}
+
+/// Returns 0 on a real CPU, where the rotations add up to nothing.
+pub(super) fn ask_valgrind(request: &[usize; 6]) -> usize {
+    let answer;
+    // SAFETY: it changes nothing, and valgrind only reads the request.
+    unsafe {
+        asm!(
+            "ror x12, x12, #3",
+            "ror x12, x12, #13",
+            "ror x12, x12, #51",
+            "ror x12, x12, #61",
+            "orr x10, x10, x10",
+            in("x4") request.as_ptr(),
+            inout("x3") 0usize => answer,
+            options(nostack),
+        );
+    }
+    answer
+}
+
+/// Each address that `code`, which is at `start`, might load as a constant: by any `adrp` and any `add`.
+pub(super) fn constants_in(code: &[u8], start: Address) -> impl Iterator<Item = Address> {
+    let words = code.as_chunks::<4>().0.iter().map(|word| u32::from_le_bytes(*word));
+    let offsets = words.clone().filter(|word| word >> 22 == 0x244).map(|word| word >> 10 & 0xfff);
+    let pages =
+        words.zip((0u64..).step_by(4)).filter(|(word, _)| word & 0x9f00_0000 == 0x9000_0000);
+    pages.flat_map(move |(word, at)| {
+        let distance = ((word >> 5 << 2 | word >> 29 & 3) << 11) as i32 as i64;
+        let page = Address((start + at).0 & !0xfff) + (distance << 1) as u64;
+        offsets.clone().map(move |offset| page + offset.into())
+    })
+}
+
+/// The instruction at `from` that calls `to`.
+pub(crate) fn encode_call(from: Address, to: Address) -> [u8; 4] {
+    (0x9400_0000 | ((to - from) >> 2) as u32 & 0x03ff_ffff).to_le_bytes()
+}
+
+/// Code that jumps to `to` from anywhere: `ldr x16, 8`, `br x16`, and the address.
+pub(crate) fn encode_jump(to: Address) -> [u64; 2] {
+    [0xd61f_0200_5800_0050, to.0]
+}
+
+/// Makes the CPU see an instruction that was just written.
+pub(crate) fn publish_code(address: Address) {
+    // SAFETY: these only clean and invalidate a line of the caches.
+    unsafe { asm!("dc cvau, {0}", "dsb ish", "ic ivau, {0}", "dsb ish", "isb", in(reg) address.0) };
 }

@@ -5,7 +5,9 @@ use std::ffi::c_void;
 
 use libc::{REG_EFL, REG_ERR, REG_RAX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP, REG_TRAPNO};
 
-use super::signals;
+use super::blocked::BlockedCall;
+use super::launch::{EXIT_UNABLE, MODULE_FD};
+use super::{program, signals};
 use crate::handler::cause::Access;
 use crate::handler::cpu::ARCH;
 use crate::process::{Address, Registers};
@@ -82,16 +84,17 @@ impl Context {
     ///
     /// # Safety
     /// The instruction before the program counter is a system call.
-    pub unsafe fn last_syscall(&self) -> Option<(i64, [u64; 4])> {
+    pub unsafe fn last_syscall(&self) -> Option<BlockedCall> {
         // SAFETY: the caller has seen code just before the program counter; these bytes are in the same function.
         let [opcode, low, high, 0, 0] = (unsafe { ((self.pc() - 7).0 as *const [u8; 5]).read() })
         else {
             return None;
         };
         // The number is gone from `rax`, but C libraries mostly load it with `mov eax, N` just before.
-        let arguments =
-            [REG_RDI, REG_RSI, REG_RDX, libc::REG_R10].map(|register| self.get(register));
-        (opcode == 0xb8).then_some((u16::from_le_bytes([low, high]).into(), arguments))
+        let order = [REG_RDI, REG_RSI, REG_RDX, libc::REG_R10, libc::REG_R8, libc::REG_R9];
+        let (number, arguments) =
+            (u16::from_le_bytes([low, high]).into(), order.map(|it| self.get(it)));
+        (opcode == 0xb8).then_some(BlockedCall { number, arguments, sp: self.sp(), pc: self.pc() })
     }
 
     /// Makes the thread run its last system call again.
@@ -210,3 +213,78 @@ pub(crate) unsafe extern "C" fn clone(
         exit = const libc::SYS_exit_group,
     )
 }
+
+/// The entry point of the reporter: it does what [`program::START_TABLE`] says.
+///
+/// # Safety
+/// Only the loader may jump here.
+#[unsafe(naked)]
+pub(super) unsafe extern "C" fn start_reporter() -> ! {
+    naked_asm!(
+        "endbr64; lea r12, [rip + {table}]; mov rbx, r12",
+        "2: mov rdi, [rbx]; add rdi, r12; mov rsi, [rbx + 8]; test rsi, rsi; jz 3f",
+        "mov rdx, [rbx + 16]; mov r10d, {flags}; mov r8d, {fd}; mov r9, [rbx + 24]",
+        "mov eax, {mmap}; syscall; add rbx, 32; cmp rax, rdi; je 2b",
+        "mov edi, {unable}; mov eax, {exit}; syscall",
+        "3: mov rax, rdi; mov rdi, rsp; and rsp, -16; xor ebp, ebp; call rax",
+        table = sym program::START_TABLE,
+        flags = const libc::MAP_PRIVATE | libc::MAP_FIXED,
+        fd = const MODULE_FD,
+        mmap = const libc::SYS_mmap,
+        unable = const EXIT_UNABLE,
+        exit = const libc::SYS_exit_group,
+    )
+}
+
+/// Makes the system call that the registers hold, for the rest of a transfer that a stop cut short. The
+/// stack has the count so far and the first call's `rdi`, `rsi`, `rdx`, `rip` and `rsp`.
+///
+/// # Safety
+/// Never called: a stopped thread is pointed at it.
+#[unsafe(naked)]
+pub(crate) unsafe extern "C" fn finish_call() {
+    naked_asm!(
+        // The caller's stack pointer is `[rsp + 40]`, and its program counter is at `rsp + 32`.
+        ".cfi_startproc; .cfi_escape 0x0f, 3, 0x77, 40, 0x06; .cfi_escape 0x10, 16, 2, 0x77, 32",
+        "syscall",
+        "xor ecx, ecx; test rax, rax; cmovs rax, rcx; add rax, [rsp]",
+        "mov rdi, [rsp + 8]; mov rsi, [rsp + 16]; mov rdx, [rsp + 24]; mov rcx, [rsp + 32]",
+        "mov rsp, [rsp + 40]; .cfi_def_cfa rsp, 0; .cfi_register rip, rcx",
+        "jmp rcx; .cfi_endproc",
+    )
+}
+
+/// Returns 0 on a real CPU, where the rotations add up to nothing.
+pub(super) fn ask_valgrind(request: &[usize; 6]) -> usize {
+    let answer;
+    // SAFETY: it changes only the flags, and valgrind only reads the request.
+    unsafe {
+        asm!(
+            "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
+            in("rax") request.as_ptr(),
+            inout("rdx") 0usize => answer,
+            options(nostack),
+        );
+    }
+    answer
+}
+
+/// Each address that `code`, which is at `start`, might load as a constant.
+pub(super) fn constants_in(code: &[u8], start: Address) -> impl Iterator<Item = Address> {
+    let words = code.windows(4).filter_map(|bytes| Some(i32::from_le_bytes(*bytes.first_chunk()?)));
+    words.zip(4u64..).flat_map(move |(word, end)| [start + end + word as u64, Address(word as u64)])
+}
+
+/// The instruction at `from` that calls `to`.
+pub(crate) fn encode_call(from: Address, to: Address) -> [u8; 5] {
+    let [a, b, c, d] = ((to - (from + 5)) as u32).to_le_bytes();
+    [0xe8, a, b, c, d]
+}
+
+/// Code that jumps to `to` from anywhere: `jmp [rip + 2]`, and the address.
+pub(crate) fn encode_jump(to: Address) -> [u64; 2] {
+    [0xcccc_0000_0002_25ff, to.0]
+}
+
+/// Makes the CPU see an instruction that was just written.
+pub(crate) fn publish_code(_address: Address) {}

@@ -2,8 +2,10 @@
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 
-use super::os;
-use crate::handler::incident::{Landmarks, PathText};
+use self::tags::*;
+use super::{machine, os};
+use crate::handler::incident::{Landmarks, PLAN, PathText};
+use crate::handler::mapped::Mapped;
 use crate::handler::notes::read_value;
 use crate::handler::privacy::read_string;
 use crate::handler::text::Text;
@@ -11,6 +13,34 @@ use crate::process::{Address, Memory};
 
 /// Bounds every list here, since a wreck may have made one circular.
 const MOST_ENTRIES: usize = 4096;
+
+/// The tags of the dynamic section (glibc 2.36, elf/elf.h).
+pub(crate) mod tags {
+    pub const DT_NEEDED: u64 = 1;
+    pub const DT_PLTRELSZ: u64 = 2;
+    pub const DT_HASH: u64 = 4;
+    pub const DT_STRTAB: u64 = 5;
+    pub const DT_SYMTAB: u64 = 6;
+    pub const DT_RELA: u64 = 7;
+    pub const DT_RELASZ: u64 = 8;
+    pub const DT_INIT: u64 = 12;
+    pub const DT_RPATH: u64 = 15;
+    pub const DT_DEBUG: u64 = 21;
+    pub const DT_JMPREL: u64 = 23;
+    pub const DT_INIT_ARRAY: u64 = 25;
+    pub const DT_RUNPATH: u64 = 29;
+    pub const DT_PREINIT_ARRAY: u64 = 32;
+    pub const DT_RELRSZ: u64 = 35;
+    pub const DT_RELR: u64 = 36;
+    pub const DT_GNU_HASH: u64 = 0x6fff_fef5;
+    pub const DT_DEPAUDIT: u64 = 0x6fff_fefb;
+    pub const DT_AUDIT: u64 = 0x6fff_fefc;
+    pub const DT_VERSYM: u64 = 0x6fff_fff0;
+    pub const DT_RELACOUNT: u64 = 0x6fff_fff9;
+    pub const DT_VERNEED: u64 = 0x6fff_fffe;
+    pub const DT_AUXILIARY: u64 = 0x7fff_fffd;
+    pub const DT_FILTER: u64 = 0x7fff_ffff;
+}
 
 /// An ELF file in memory.
 #[derive(Clone, Copy)]
@@ -57,6 +87,10 @@ impl Image {
         all.filter(move |segment: &Elf64_Phdr| segment.p_type == kind)
     }
 
+    pub fn contains(&self, address: Address) -> bool {
+        address - self.base < self.size
+    }
+
     pub fn start_of(&self, segment: &Elf64_Phdr) -> Address {
         Address(self.bias) + segment.p_vaddr
     }
@@ -91,7 +125,6 @@ impl Image {
     /// Writing over a library's file replaces all its pages in memory, even those that the loader changed.
     /// glibc's leaves a mark that tells: it adds the bias to the addresses in a writable dynamic section.
     pub fn was_overwritten(&self, memory: &dyn Memory) -> bool {
-        const DT_STRTAB: u64 = 5;
         let is_marked =
             |[tag, at]: [u64; 2]| tag == DT_STRTAB && Address(at) - self.base < self.size;
         cfg!(target_env = "gnu")
@@ -111,27 +144,136 @@ impl Image {
     }
 }
 
+/// For a module of this process that stays loaded.
+impl Image {
+    #[inline(never)]
+    pub fn value(&self, wanted: u64) -> Option<u64> {
+        self.dynamic(&Mapped).find(|[tag, _]| *tag == wanted).map(|[_, value]| value)
+    }
+
+    /// glibc adds the bias to some of these entries in place; musl and the vDSO do not.
+    pub fn table(&self, tag: u64) -> Option<Address> {
+        let address = Address(self.value(tag)?);
+        Some(if address < self.base { address + self.bias } else { address })
+    }
+
+    /// Its `Elf64_Rela` entries, less the relative ones, of which a large library has hundreds of thousands.
+    pub fn symbolic_relocations(&self) -> impl Iterator<Item = &'static [u64; 3]> {
+        let relative = self.value(DT_RELACOUNT).unwrap_or(0) as usize;
+        let tables = [(DT_RELA, DT_RELASZ, relative), (DT_JMPREL, DT_PLTRELSZ, 0)];
+        let tables = tables.into_iter().filter_map(|(start, size, skip)| {
+            let (start, count) = (self.table(start)?.0 as *const [u64; 3], self.value(size)? / 24);
+            // SAFETY: these are the entries that the loader has applied.
+            unsafe { core::slice::from_raw_parts(start, count as usize) }.get(skip..)
+        });
+        tables.flatten()
+    }
+}
+
+/// The module that holds this copy of lastgasp, even once the loader has forgotten it.
+pub(crate) fn own() -> Option<Image> {
+    unsafe extern "C" {
+        /// The linker puts this on the ELF header.
+        static __ehdr_start: u8;
+    }
+    Image::at(&Mapped, Address::of(&raw const __ehdr_start))
+}
+
+fn executable(memory: &dyn Memory) -> Option<Image> {
+    // The program headers follow the ELF header, on its page.
+    let by_kernel = || Address(os::auxiliary(libc::AT_PHDR).0 & !0xfff);
+    Image::at(memory, PLAN.get().map_or_else(by_kernel, |plan| plan.landmarks.executable))
+}
+
+/// An entry of the list that the loader keeps for debuggers.
+#[derive(Clone, Copy)]
+pub(crate) struct LinkMap {
+    pub address: Address,
+    pub bias: Address,
+    name: Address,
+}
+
+/// The libraries in load order. An entry is only read when it is asked for.
+pub(crate) fn link_maps<'a>(
+    memory: &'a dyn Memory,
+    executable: Option<&Image>,
+) -> impl Iterator<Item = LinkMap> + use<'a> {
+    let debug = executable.and_then(|it| it.dynamic(memory).find(|[tag, _]| *tag == DT_DEBUG));
+    let debug = debug.map(|[_, debug]| Address(debug)).filter(|debug| debug.0 != 0);
+    let mut next = debug.and_then(|debug| memory.read_address(debug + 8));
+    let entries = core::iter::from_fn(move || {
+        let address = next.filter(|address| address.0 != 0)?;
+        // SAFETY: any bytes are four addresses. The third is that of the dynamic section.
+        let [bias, name, _, following] = unsafe { read_value::<[Address; 4]>(memory, address) }?;
+        next = Some(following);
+        Some(LinkMap { address, bias, name })
+    });
+    entries.skip(1).take(MOST_ENTRIES)
+}
+
+/// The libraries up to the loader, which the program started with and so are never unloaded.
+pub(crate) fn permanent(executable: Option<&Image>) -> impl Iterator<Item = LinkMap> + use<> {
+    let loader = os::auxiliary(libc::AT_BASE);
+    let (mut all, mut is_over) = (link_maps(&Mapped, executable), loader.0 == 0);
+    core::iter::from_fn(move || {
+        let entry = if is_over { None } else { all.next() }?;
+        is_over = entry.bias == loader;
+        Some(entry)
+    })
+}
+
+/// The module that holds `address`. With `only_permanent`, nothing that can go away is read.
+pub(super) fn containing(
+    memory: &dyn Memory,
+    address: Address,
+    only_permanent: bool,
+) -> Option<Image> {
+    let holds = |image: &Image| image.contains(address);
+    own().filter(holds).or_else(|| {
+        let executable = executable(memory);
+        let nearest = |all: &mut dyn Iterator<Item = LinkMap>| {
+            let bias =
+                all.map(|it| it.bias).filter(|&bias| bias.0 != 0 && bias <= address).max()?;
+            Image::at(memory, bias).filter(holds)
+        };
+        executable.filter(holds).or_else(|| match only_permanent {
+            true => nearest(&mut permanent(executable.as_ref())),
+            false => nearest(&mut link_maps(memory, executable.as_ref())),
+        })
+    })
+}
+
+/// Whether the executable's code just before `pc` loads the address of a string that starts with `text`.
+pub(crate) fn executable_refers_to(text: &[u8], pc: Address) -> bool {
+    const NEAR: u64 = 128;
+    let Some(image) = executable(&Mapped) else { return false };
+    let bytes = |start: Address, len: u64| {
+        let mut loads =
+            image.segments(&Mapped, libc::PT_LOAD).filter(|it| it.p_flags & libc::PF_R != 0);
+        let is_mapped = image.contains(start)
+            && loads.any(|it| it.p_filesz.checked_sub(start - image.start_of(&it)) >= Some(len));
+        // SAFETY: the range is in a readable segment of the executable.
+        is_mapped
+            .then(|| unsafe { core::slice::from_raw_parts(start.0 as *const u8, len as usize) })
+    };
+    let is_text = |constant| bytes(constant, text.len() as u64) == Some(text);
+    bytes(pc - NEAR, NEAR).is_some_and(|code| machine::constants_in(code, pc - NEAR).any(is_text))
+}
+
 pub(crate) struct Loaded {
     pub image: Image,
     pub path: PathText,
 }
 
-/// The executable, then the list that the loader keeps for debuggers.
+/// The executable, then the libraries.
 pub(crate) fn loaded<'a>(
     memory: &'a dyn Memory,
     landmarks: &Landmarks,
 ) -> impl Iterator<Item = Loaded> + use<'a> {
-    const DT_DEBUG: u64 = 21;
     let executable = Image::at(memory, landmarks.executable);
-    let debug =
-        executable.and_then(|image| image.dynamic(memory).find(|[tag, _]| *tag == DT_DEBUG));
-    let first = debug.and_then(|[_, debug]| memory.read_address(Address(debug) + 8));
-    // SAFETY: any bytes are four addresses. They are `link_map`'s bias, name, dynamic section and next.
-    let read = move |entry: Address| unsafe { read_value::<[Address; 4]>(memory, entry) };
-    let entries = std::iter::successors(first.and_then(read), move |&[.., next]| read(next));
-    let libraries = entries.skip(1).take(MOST_ENTRIES).filter_map(move |[bias, name, ..]| {
-        let image = Image::at(memory, bias).filter(|image| !image.was_overwritten(memory))?;
-        Some(Loaded { image, path: absolute_path(memory, name) })
+    let libraries = link_maps(memory, executable.as_ref()).filter_map(move |entry| {
+        let image = Image::at(memory, entry.bias).filter(|image| !image.was_overwritten(memory))?;
+        Some(Loaded { image, path: absolute_path(memory, entry.name) })
     });
     let started_as = landmarks.startup_strings.1;
     let executable = executable.map(|image| {
@@ -154,11 +296,9 @@ fn absolute_path(memory: &dyn Memory, name: Address) -> PathText {
     let (mut given, mut path) = (PathText::EMPTY, PathText::EMPTY);
     given.fill(usize::MAX, |room| read_string(memory, name, room));
     let given = given.as_bytes();
-    if given.contains(&b'/') && !given.starts_with(b"/") {
-        let getcwd = |room: &mut [u8]| os::syscall!(SYS_getcwd, room.as_mut_ptr(), room.len());
-        if path.fill(usize::MAX, |room| getcwd(room).unwrap_or(0).saturating_sub(1)) > 0 {
-            path.push(b"/");
-        }
+    let is_relative = given.contains(&b'/') && !given.starts_with(b"/");
+    if is_relative && path.fill(usize::MAX, os::working_directory) > 0 {
+        path.push(b"/");
     }
     path.push(given.strip_prefix(b"./").unwrap_or(given));
     path

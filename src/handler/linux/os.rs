@@ -1,10 +1,11 @@
 //! System calls, made directly. They leave `errno` alone, which the supervisor shares with the
 //! crashed thread, and no host can have interposed them.
 
-use std::ffi::CStr;
-use std::time::Duration;
+use core::ffi::CStr;
+use core::sync::atomic::AtomicU32;
+use core::time::Duration;
 
-use super::{Launcher, machine};
+use super::{machine, seccomp};
 use crate::handler::incident::{Incident, Landmarks};
 pub(crate) use crate::handler::posix::*;
 use crate::handler::text::Text;
@@ -16,7 +17,7 @@ pub(crate) const ADDRESS_BITS: u32 = 48;
 /// Whether a signal's frame can be taken from the alternate stack to the thread's own.
 pub(crate) const CAN_MOVE_SIGNAL_FRAMES: bool = true;
 
-/// Makes a system call. Its arguments are integers, or pointers that are valid for that call.
+/// Makes a system call by its name. It is `unsafe`, as [`call`] is.
 macro_rules! syscall {
     ($name:ident $(, $argument:expr)* $(,)?) => {
         $crate::handler::os::call(libc::$name, &[$($argument as usize),*])
@@ -24,12 +25,18 @@ macro_rules! syscall {
 }
 pub(crate) use syscall;
 
-/// Use [`syscall`].
-#[inline]
-pub(crate) fn call(number: libc::c_long, given: &[usize]) -> Outcome {
+/// A call that the host's seccomp filter would punish is not made, and fails with `ENOSYS`.
+///
+/// # Safety
+/// The arguments are what the kernel documents for `number`, and its effect breaks nothing in use.
+#[inline(never)]
+pub(crate) unsafe fn call(number: libc::c_long, given: &[usize]) -> Outcome {
     let mut arguments = [0; 6];
     arguments.iter_mut().zip(given).for_each(|(slot, &argument)| *slot = argument);
-    // SAFETY: the callers, all in this crate, pass what the kernel documents for `number`.
+    if !seccomp::allows(number, &arguments) {
+        return Err(libc::ENOSYS);
+    }
+    // SAFETY: the caller vouches for the call.
     match unsafe { machine::syscall(number, arguments) } {
         error @ -4095..0 => Err(error.wrapping_neg() as i32),
         value => Ok(value as usize),
@@ -37,21 +44,51 @@ pub(crate) fn call(number: libc::c_long, given: &[usize]) -> Outcome {
 }
 
 pub(crate) fn process_id() -> u32 {
-    syscall!(SYS_getpid).unwrap_or(0) as u32
+    // SAFETY: it takes no argument.
+    unsafe { syscall!(SYS_getpid) }.unwrap_or(0) as u32
 }
 
 pub(crate) fn thread_id() -> u64 {
-    syscall!(SYS_gettid).unwrap_or(0) as u64
+    // SAFETY: it takes no argument.
+    unsafe { syscall!(SYS_gettid) }.unwrap_or(0) as u64
 }
 
 pub(crate) fn user_id() -> u32 {
-    syscall!(SYS_geteuid).unwrap_or(0) as u32
+    // SAFETY: it takes no argument.
+    unsafe { syscall!(SYS_geteuid) }.unwrap_or(0) as u32
 }
 
 pub(crate) fn thread_name() -> Text<65> {
     let mut name = [0u8; 17];
-    syscall!(SYS_prctl, libc::PR_GET_NAME, name.as_mut_ptr()).ok();
+    // SAFETY: the kernel writes 16 bytes at most.
+    unsafe { syscall!(SYS_prctl, libc::PR_GET_NAME, name.as_mut_ptr()) }.ok();
     Text::of(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_bytes())
+}
+
+pub(crate) fn set_thread_name(name: &CStr) {
+    // SAFETY: the name is a C string.
+    unsafe { syscall!(SYS_prctl, libc::PR_SET_NAME, name.as_ptr()) }.ok();
+}
+
+/// Whether this thread is under a seccomp filter, as far as it may ask.
+pub(crate) fn has_seccomp_filter() -> bool {
+    // SAFETY: it takes no pointer.
+    unsafe { syscall!(SYS_prctl, libc::PR_GET_SECCOMP) != Ok(0) }
+}
+
+/// A value of the auxiliary vector, or 0.
+pub(crate) fn auxiliary(key: libc::c_ulong) -> Address {
+    // SAFETY: it only reads what the kernel left for the process.
+    Address(unsafe { libc::getauxval(key) })
+}
+
+pub(crate) fn page_size() -> u64 {
+    auxiliary(libc::AT_PAGESZ).0
+}
+
+/// The start of the page that holds `address`.
+pub(crate) fn page_of(address: u64) -> u64 {
+    address & page_size().wrapping_neg()
 }
 
 pub(crate) fn errno() -> i32 {
@@ -66,22 +103,57 @@ pub(crate) fn set_errno(value: i32) {
 
 pub(crate) fn exit(status: i32) -> ! {
     loop {
-        syscall!(SYS_exit_group, status).ok();
+        // SAFETY: it takes no pointer.
+        unsafe { machine::syscall(libc::SYS_exit_group, [status as usize, 0, 0, 0, 0, 0]) };
     }
 }
 
 pub(crate) fn sleep(duration: Duration) {
     let duration = timespec(duration);
-    syscall!(SYS_nanosleep, &raw const duration, 0).ok();
+    // SAFETY: `duration` outlives the call.
+    unsafe { syscall!(SYS_nanosleep, &raw const duration, 0) }.ok();
+}
+
+/// Sleeps once, unless `word` has stopped being `value`.
+pub(crate) fn wait_on(word: &AtomicU32, value: u32, timeout: Duration) {
+    let timeout = timespec(timeout);
+    // SAFETY: both outlive the call.
+    unsafe { syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, &raw const timeout) }.ok();
+}
+
+/// Whether `word` stopped being `value` before the [`uptime`] reached `deadline`.
+pub(crate) fn wait_while(word: &AtomicU32, value: u32, deadline: Duration) -> bool {
+    while word.load(core::sync::atomic::Ordering::SeqCst) == value {
+        let Some(left) = deadline.checked_sub(uptime()) else { return false };
+        wait_on(word, value, left);
+    }
+    true
+}
+
+/// Stores `value`, and wakes all who wait on `word`.
+pub(crate) fn store_and_wake(word: &AtomicU32, value: u32) {
+    word.store(value, core::sync::atomic::Ordering::SeqCst);
+    // SAFETY: the word outlives the call.
+    unsafe { syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) }.ok();
+}
+
+/// The length of a symlink's target, which is put in `room`.
+pub(crate) fn read_link_into(path: &CStr, room: &mut [u8]) -> Outcome {
+    let (start, len) = (room.as_mut_ptr(), room.len());
+    // SAFETY: the path is a C string, and `room` is as long as stated.
+    unsafe { syscall!(SYS_readlinkat, libc::AT_FDCWD, path.as_ptr(), start, len) }
 }
 
 pub(crate) fn read_link<const N: usize>(path: &CStr) -> Text<N> {
     let mut target = Text::EMPTY;
-    target.fill(N, |room| {
-        syscall!(SYS_readlinkat, libc::AT_FDCWD, path.as_ptr(), room.as_mut_ptr(), room.len())
-            .unwrap_or(0)
-    });
+    target.fill(N, |room| read_link_into(path, room).unwrap_or(0));
     target
+}
+
+/// The length of the working directory's path, which is put in `room`; or 0.
+pub(crate) fn working_directory(room: &mut [u8]) -> usize {
+    // SAFETY: `room` is as long as stated.
+    unsafe { syscall!(SYS_getcwd, room.as_mut_ptr(), room.len()) }.unwrap_or(0).saturating_sub(1)
 }
 
 /// The calling thread's directory. `/proc` may number threads differently from our namespace, and
@@ -103,49 +175,75 @@ pub(crate) struct File(pub i32);
 
 impl File {
     pub fn open(dir: i32, path: &CStr, flags: i32) -> Outcome<Self> {
-        syscall!(SYS_openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600)
+        // SAFETY: the path is a C string.
+        unsafe { syscall!(SYS_openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600) }
             .map(|fd| Self(fd as i32))
     }
 
     pub fn read(&self, room: &mut [u8]) -> Outcome {
-        syscall!(SYS_read, self.0, room.as_mut_ptr(), room.len())
+        // SAFETY: `room` is as long as stated.
+        unsafe { syscall!(SYS_read, self.0, room.as_mut_ptr(), room.len()) }
+    }
+
+    pub fn read_at(&self, room: &mut [u8], offset: u64) -> Outcome {
+        // SAFETY: `room` is as long as stated.
+        unsafe { syscall!(SYS_pread64, self.0, room.as_mut_ptr(), room.len(), offset) }
     }
 
     pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
         while !bytes.is_empty() {
-            match syscall!(SYS_write, self.0, bytes.as_ptr(), bytes.len())? {
+            // SAFETY: the kernel only reads the slice.
+            match unsafe { syscall!(SYS_write, self.0, bytes.as_ptr(), bytes.len()) }? {
                 0 => return Err(libc::ENOSPC),
                 count => bytes = bytes.get(count..).unwrap_or_default(),
             }
         }
         Ok(())
     }
+
+    /// Takes an exclusive `flock`, which ends when the file is closed.
+    pub fn try_lock(&self) -> Outcome {
+        // SAFETY: it takes no pointer.
+        unsafe { syscall!(SYS_flock, self.0, libc::LOCK_EX | libc::LOCK_NB) }
+    }
 }
 
 impl Drop for File {
     fn drop(&mut self) {
-        syscall!(SYS_close, self.0).ok();
+        // SAFETY: the descriptor is this value's own.
+        unsafe { syscall!(SYS_close, self.0) }.ok();
     }
 }
 
 /// Of `path` in `dir`, or of `dir` itself when `path` is empty. A final symlink is not followed.
 pub(crate) fn status(dir: i32, path: &CStr) -> Outcome<libc::stat> {
-    // SAFETY: the struct is integers only.
-    let mut status: libc::stat = unsafe { std::mem::zeroed() };
-    let flags = libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW;
-    syscall!(SYS_newfstatat, dir, path.as_ptr(), &raw mut status, flags).map(|_| status)
+    status_with(dir, path, libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW)
+}
+
+pub(crate) fn status_with(dir: i32, path: &CStr, flags: i32) -> Outcome<libc::stat> {
+    // SAFETY: the struct is integers only, and outlives the call.
+    unsafe {
+        let mut status: libc::stat = core::mem::zeroed();
+        syscall!(SYS_newfstatat, dir, path.as_ptr(), &raw mut status, flags).map(|_| status)
+    }
+}
+
+/// Whether `fd` has one of `events`, before `timeout` has passed. `timeout` becomes what is left.
+pub(crate) fn poll(fd: i32, events: i16, timeout: &mut libc::timespec) -> Outcome<i16> {
+    let mut poll = libc::pollfd { fd, events, revents: 0 };
+    // SAFETY: both outlive the call.
+    unsafe { syscall!(SYS_ppoll, &raw mut poll, 1, &raw mut *timeout, 0, 8) }.map(|_| poll.revents)
 }
 
 /// Writes to a standard error that may be closed, broken or full, waiting a second at most.
 pub(crate) fn announce(fd: i32, text: &[u8]) {
-    let mut patience = timespec(Duration::from_secs(1));
+    let (mut patience, file) =
+        (timespec(Duration::from_secs(1)), core::mem::ManuallyDrop::new(File(fd)));
     // A pipe that polls as writable takes this much without blocking.
     for piece in text.chunks(libc::PIPE_BUF) {
-        let mut poll = libc::pollfd { fd, events: libc::POLLOUT, revents: 0 };
         // The kernel refuses to poll more descriptors than `RLIMIT_NOFILE`, even when that is 0.
-        let ready = syscall!(SYS_ppoll, &raw mut poll, 1, &raw mut patience, 0, 8);
-        let writable = ready.is_err() || poll.revents == libc::POLLOUT;
-        if !writable || syscall!(SYS_write, fd, piece.as_ptr(), piece.len()).is_err() {
+        let events = poll(fd, libc::POLLOUT, &mut patience).unwrap_or(libc::POLLOUT);
+        if events != libc::POLLOUT || file.write_all(piece).is_err() {
             return;
         }
     }
@@ -153,12 +251,14 @@ pub(crate) fn announce(fd: i32, text: &[u8]) {
 
 pub(crate) fn limit(resource: u32) -> [u64; 2] {
     let mut limit = [u64::MAX; 2];
-    syscall!(SYS_prlimit64, 0, resource, 0, limit.as_mut_ptr()).ok();
+    // SAFETY: the array is a `rlimit64`.
+    unsafe { syscall!(SYS_prlimit64, 0, resource, 0, limit.as_mut_ptr()) }.ok();
     limit
 }
 
 pub(crate) fn set_limit(resource: u32, limit: [u64; 2]) {
-    syscall!(SYS_prlimit64, 0, resource, limit.as_ptr(), 0).ok();
+    // SAFETY: the array is a `rlimit64`.
+    unsafe { syscall!(SYS_prlimit64, 0, resource, limit.as_ptr(), 0) }.ok();
 }
 
 /// Lifts a soft limit to the hard one.
@@ -167,9 +267,17 @@ pub(crate) fn lift_limit(resource: u32) {
     set_limit(resource, [hard, hard]);
 }
 
+/// Gives this thread a copy of the descriptor table, so that no other sees what it opens or closes.
+pub(crate) fn unshare_descriptors() -> bool {
+    // SAFETY: neither call takes a pointer, and the range holds no descriptor.
+    unsafe {
+        syscall!(SYS_unshare, libc::CLONE_FILES).is_ok()
+            || syscall!(SYS_close_range, u32::MAX, u32::MAX, libc::CLOSE_RANGE_UNSHARE).is_ok()
+    }
+}
+
 /// In a dying process that has run out of descriptors, frees a few for this thread.
-pub(crate) fn make_room_for_files(launcher: &Launcher) {
-    const NOFILE: u32 = libc::RLIMIT_NOFILE as _;
+pub(crate) fn make_room_for_files() {
     let has_room = || {
         [(); 3].map(|()| File::open(libc::AT_FDCWD, c"/", libc::O_PATH)).iter().all(Result::is_ok)
     };
@@ -177,25 +285,22 @@ pub(crate) fn make_room_for_files(launcher: &Launcher) {
     if has_room() {
         return;
     }
-    lift_limit(NOFILE);
-    // Closing happens in a private copy of the table, so the other threads keep their files.
-    let is_private = syscall!(SYS_close_range, u32::MAX, u32::MAX, libc::CLOSE_RANGE_UNSHARE)
-        .is_ok()
-        || syscall!(SYS_unshare, libc::CLONE_FILES).is_ok();
-    let spare = [0, 1].into_iter().chain(3..16).filter(|&fd| is_private && fd != launcher.library);
-    spare.take_while(|_| !has_room()).for_each(|fd| drop(File(fd)));
+    lift_limit(libc::RLIMIT_NOFILE as _);
+    if !has_room() && unshare_descriptors() {
+        [0, 1].into_iter().chain(3..16).take_while(|_| !has_room()).for_each(|fd| drop(File(fd)));
+    }
 }
 
 /// The C library's set starts with the kernel's 64 bits.
 pub(crate) fn bits_of(set: &libc::sigset_t) -> u64 {
     // SAFETY: a set is longer than that.
-    unsafe { std::ptr::from_ref(set).cast::<u64>().read() }
+    unsafe { core::ptr::from_ref(set).cast::<u64>().read() }
 }
 
 pub(crate) fn set_of(bits: u64) -> libc::sigset_t {
     // SAFETY: zeros are an empty set, which is longer than `bits`.
     unsafe {
-        let mut set = std::mem::zeroed::<libc::sigset_t>();
+        let mut set = core::mem::zeroed::<libc::sigset_t>();
         (&raw mut set).cast::<u64>().write(bits);
         set
     }
@@ -204,79 +309,143 @@ pub(crate) fn set_of(bits: u64) -> libc::sigset_t {
 /// Changes this thread's mask, and returns the old one.
 pub(crate) fn mask_signals(how: i32, set: u64) -> u64 {
     let mut old = 0u64;
-    syscall!(SYS_rt_sigprocmask, how, &raw const set, &raw mut old, 8).ok();
+    // SAFETY: both sets outlive the call.
+    unsafe { syscall!(SYS_rt_sigprocmask, how, &raw const set, &raw mut old, 8) }.ok();
     old
 }
 
 pub(crate) fn pending_signals() -> u64 {
     let mut set = 0u64;
-    syscall!(SYS_rt_sigpending, &raw mut set, 8).ok();
+    // SAFETY: the set outlives the call.
+    unsafe { syscall!(SYS_rt_sigpending, &raw mut set, 8) }.ok();
     set
+}
+
+/// Takes one of these signals, which are blocked, if it comes within `timeout`.
+pub(crate) fn take_signal(set: u64, timeout: Duration) -> Outcome {
+    let timeout = timespec(timeout);
+    // SAFETY: both outlive the call.
+    unsafe { syscall!(SYS_rt_sigtimedwait, &raw const set, 0, &raw const timeout, 8) }
 }
 
 /// Restores the mask, after discarding the signals that our own writes raised.
 pub(crate) fn release_signals(Held(mask, pending): Held) {
     let ours = (bit(libc::SIGPIPE) | bit(libc::SIGXFSZ)) & !pending;
-    let now = timespec(Duration::ZERO);
-    while pending_signals() & ours != 0
-        && syscall!(SYS_rt_sigtimedwait, &raw const ours, 0, &raw const now, 8).is_ok()
-    {}
+    while pending_signals() & ours != 0 && take_signal(ours, Duration::ZERO).is_ok() {}
     mask_signals(libc::SIG_SETMASK, mask);
+}
+
+/// Signal 0 only asks whether the thread is there.
+pub(crate) fn signal_thread(process: u32, thread: u64, signal: i32) -> Outcome {
+    // SAFETY: it takes no pointer.
+    unsafe { syscall!(SYS_tgkill, process, thread, signal) }
+}
+
+pub(crate) fn kill(process: i32) {
+    // SAFETY: it takes no pointer.
+    unsafe { syscall!(SYS_kill, process, libc::SIGKILL) }.ok();
+}
+
+/// Sends a thread of this process the signal that `info` describes.
+pub(crate) fn queue_signal(thread: u64, info: &libc::siginfo_t) -> Outcome {
+    // SAFETY: `info` outlives the call.
+    unsafe {
+        syscall!(SYS_rt_tgsigqueueinfo, process_id(), thread, info.si_signo, &raw const *info)
+    }
+}
+
+/// A child or traced thread that has changed state, and its status. The id is 0 if none has.
+pub(crate) fn wait_for_child(id: i32, flags: i32) -> Outcome<(i32, i32)> {
+    let mut status = 0;
+    loop {
+        // SAFETY: `status` outlives the call.
+        match unsafe { syscall!(SYS_wait4, id, &raw mut status, flags | libc::__WALL, 0) } {
+            Err(libc::EINTR) => {}
+            outcome => return outcome.map(|id| (id as i32, status)),
+        }
+    }
 }
 
 pub(crate) fn signal_stack() -> libc::stack_t {
     let mut current = NO_SIGNAL_STACK;
-    syscall!(SYS_sigaltstack, 0, &raw mut current).ok();
+    // SAFETY: `current` outlives the call.
+    unsafe { sigaltstack(core::ptr::null(), &mut current) }.ok();
     current
 }
 
-pub(crate) fn swap_signal_stack(memory: &mut [u8]) -> libc::stack_t {
+/// # Safety
+/// `memory` outlives its use as this thread's alternate stack.
+pub(crate) unsafe fn swap_signal_stack(memory: &mut [u8]) -> libc::stack_t {
+    let new =
+        libc::stack_t { ss_sp: memory.as_mut_ptr().cast(), ss_flags: 0, ss_size: memory.len() };
     let earlier = signal_stack();
-    restore_signal_stack(&libc::stack_t {
-        ss_sp: memory.as_mut_ptr().cast(),
-        ss_flags: 0,
-        ss_size: memory.len(),
-    });
+    // SAFETY: the caller vouches for the memory.
+    unsafe { sigaltstack(&new, core::ptr::null_mut()) }.ok();
     earlier
 }
 
-pub(crate) fn restore_signal_stack(stack: &libc::stack_t) {
-    syscall!(SYS_sigaltstack, std::ptr::from_ref(stack), 0).ok();
+/// # Safety
+/// That of `sigaltstack`.
+pub(crate) unsafe fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> Outcome {
+    // SAFETY: the caller vouches for both.
+    unsafe { syscall!(SYS_sigaltstack, new, old) }
 }
 
 /// Private zero pages that count against no commit limit until they are touched.
 pub(crate) fn map_pages(size: usize) -> Outcome {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
-    syscall!(SYS_mmap, 0, size, libc::PROT_READ | libc::PROT_WRITE, flags, -1i32, 0)
+    // SAFETY: the kernel picks an address that is free.
+    unsafe { syscall!(SYS_mmap, 0, size, libc::PROT_READ | libc::PROT_WRITE, flags, -1i32, 0) }
 }
 
-pub(crate) fn unmap_pages(start: usize, size: usize) {
-    syscall!(SYS_munmap, start, size).ok();
+/// # Safety
+/// Nothing uses these pages any more.
+pub(crate) unsafe fn unmap_pages(start: usize, size: usize) {
+    // SAFETY: the caller vouches for them.
+    unsafe { syscall!(SYS_munmap, start, size) }.ok();
+}
+
+/// Gives back the memory behind these pages, which become zeros.
+///
+/// # Safety
+/// They are from [`map_pages`], and nothing needs what they hold.
+pub(crate) unsafe fn discard_pages(start: usize, size: usize) {
+    // SAFETY: the caller vouches for them.
+    unsafe { syscall!(SYS_madvise, start, size, libc::MADV_DONTNEED) }.ok();
 }
 
 /// Makes every access to these pages fault.
-pub(crate) fn guard_pages(start: usize, size: usize) {
+///
+/// # Safety
+/// Nothing uses them.
+pub(crate) unsafe fn guard_pages(start: usize, size: usize) {
     /// Linux 6.13, include/uapi/asm-generic/mman-common.h. Unlike `mprotect`, it spends no mapping.
     const MADV_GUARD_INSTALL: i32 = 102;
-    syscall!(SYS_madvise, start, size, MADV_GUARD_INSTALL)
-        .or_else(|_| syscall!(SYS_mprotect, start, size, libc::PROT_NONE))
-        .ok();
-}
-
-pub(crate) fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> Outcome {
-    syscall!(SYS_sigaltstack, new, old)
+    // SAFETY: the caller vouches for them.
+    unsafe {
+        syscall!(SYS_madvise, start, size, MADV_GUARD_INSTALL)
+            .or_else(|_| syscall!(SYS_mprotect, start, size, libc::PROT_NONE))
+            .ok();
+    }
 }
 
 /// Restores a signal's default action, behind the C library's back, and says whether it could.
 pub(crate) fn set_default_action(signal: i32) -> bool {
     let default = [0u64; 4];
-    syscall!(SYS_rt_sigaction, signal, default.as_ptr(), 0, 8).is_ok()
+    // SAFETY: the array is the kernel's `sigaction`.
+    unsafe { syscall!(SYS_rt_sigaction, signal, default.as_ptr(), 0, 8) }.is_ok()
+}
+
+/// Raises the timer's signal after `time`, or never if that is zero.
+pub(crate) fn set_timer(which: i32, time: Duration) {
+    let timer = [0, 0, time.as_secs(), time.subsec_micros().into()];
+    // SAFETY: the array is an `itimerval`.
+    unsafe { syscall!(SYS_setitimer, which, timer.as_ptr(), 0) }.ok();
 }
 
 /// Raises `SIGVTALRM` after this much CPU time, or never if it is zero.
 pub(crate) fn set_cpu_timer(time: Duration) {
-    let timer = [0, 0, time.as_secs(), time.subsec_micros().into()];
-    syscall!(SYS_setitimer, libc::ITIMER_VIRTUAL, timer.as_ptr(), 0).ok();
+    set_timer(libc::ITIMER_VIRTUAL, time);
 }
 
 /// The outer end of the reporting thread's stack.

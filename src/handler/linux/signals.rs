@@ -2,22 +2,21 @@
 //!
 //! A host's handler may leave by `longjmp` or an exception, so these frames hold nothing to drop.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use libc::{SIG_DFL, SIG_IGN, SIGSYS, siginfo_t};
 
-use super::adopt;
 use super::machine::{self, Context};
 use super::os::{self, syscall};
+use super::{adopt, masks, stuck};
 use crate::handler::cause::Fault;
-pub(crate) use crate::handler::chain::{OPEN_OFFERS, exit_on_faults, offer_to_host};
 use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::dispositions::{self, Disposition};
 use crate::handler::small_dump::RED_ZONE;
-use crate::handler::{guard, stage0};
+use crate::handler::{guard, offers, signal_stacks, turn};
 use crate::process::Address;
 
-/// Set under qemu-user, which takes a queued fault for one of its own.
+/// Set under qemu-user and valgrind, which take a queued fault for one of their own.
 pub(crate) static IS_EMULATED: AtomicBool = AtomicBool::new(false);
 
 /// Reached from [`machine::entry`], which adds the stack pointer and link register it was entered with.
@@ -30,17 +29,22 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
 ) {
     // SAFETY: the kernel, or a handler that chains to us, passes a real frame or null.
     let (Some(info), Some(context)) = (unsafe { (info.as_mut(), context.as_mut()) }) else {
-        dispositions::set_default(signal);
-        syscall!(SYS_tgkill, os::process_id(), os::thread_id(), signal).ok();
+        os::set_default_action(signal);
+        os::signal_thread(os::process_id(), os::thread_id(), signal).ok();
         return;
     };
     let is_fault = info.si_code > 0;
-    let is_our_call = || signal == SIGSYS && (guard::is_active() || stage0::is_dying());
+    let is_our_call = || signal == SIGSYS && (guard::is_active() || turn::is_dying());
     if adopt::answer(info, context)
         || (is_our_call() && fail_trapped_call(info, context))
         || is_during_own_step(signal, is_fault, context)
     {
         return;
+    }
+    if signal == libc::SIGSEGV && masks::make_real_in(context) {
+        // The host has it blocked. The kernel would kill for a fault, and keep any other pending.
+        os::mask_signals(libc::SIG_BLOCK, os::bit(signal));
+        return if is_fault { die(signal, info, context) } else { raise_again(info) };
     }
     let host = dispositions::of(signal);
     let is_fatal = match host.handler() {
@@ -50,13 +54,31 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
         // The kernel would have found no room for the host's handler either.
         _ if !move_to_own_stack(host, signal, info, context, (entry_sp, link)) => true,
         _ => {
-            offer_to_host(host, signal, info, context);
+            offer(host, signal, info, context);
             is_inside_abort(signal, context) || (is_fault && was_raised_again(signal))
         }
     };
     if is_fatal {
         die(signal, info, context);
     }
+}
+
+/// Calls the host's handler. If the signal may be a death, we must see the handler fault or hang.
+fn offer(host: Disposition, signal: i32, info: &mut siginfo_t, context: &mut Context) {
+    let place = Address::of(context);
+    let may_be_death = info.si_code > 0 || signal == libc::SIGABRT;
+    let hides_mask = may_be_death && context.mask & os::bit(libc::SIGSEGV) == 0;
+    if may_be_death {
+        stuck::open(signal, place);
+    }
+    if hides_mask {
+        masks::begin();
+    }
+    offers::make(host, signal, info, context);
+    if hides_mask {
+        masks::end();
+    }
+    stuck::close(place);
 }
 
 /// Where a seccomp filter answered a call with SIGSYS, makes it an error, which each call allows for.
@@ -82,7 +104,8 @@ fn move_to_own_stack(
         |address: usize| address.wrapping_sub(context.stack.ss_sp as usize) < context.stack.ss_size;
     let own_sp = context.sp().0 as usize;
     let was_switched = is_on_signal_stack(frame) && !is_on_signal_stack(own_sp);
-    if host.wants_signal_stack() || !was_switched || !context.starts_frame(frame) {
+    let is_ours = signal_stacks::is_ours(&context.stack);
+    if host.wants_signal_stack(is_ours) || !was_switched || !context.starts_frame(frame) {
         return true;
     }
     let size =
@@ -92,7 +115,9 @@ fn move_to_own_stack(
         own_sp.wrapping_sub(RED_ZONE as usize).wrapping_sub(size).wrapping_sub(frame) & !63;
     let copy = frame.wrapping_add(distance);
     // The kernel answers EFAULT where we would fault, and grows the main thread's stack as we would.
-    let is_writable = |address: usize| syscall!(SYS_rt_sigpending, address, 8).is_ok();
+    // SAFETY: it writes one word where the copy will go.
+    let is_writable =
+        |at: usize| unsafe { syscall!(SYS_rt_sigpending, at, 8) } != Err(libc::EFAULT);
     let last_word = size.wrapping_sub(8);
     if !(0..last_word)
         .step_by(4096)
@@ -104,7 +129,7 @@ fn move_to_own_stack(
     let moved = |address: Address| (address.0 as usize).wrapping_add(distance);
     // SAFETY: the copy lies below the red zone of a stack that this thread is not using meanwhile.
     unsafe {
-        std::ptr::copy(frame as *const u8, copy as *mut u8, size);
+        core::ptr::copy(frame as *const u8, copy as *mut u8, size);
         (*(moved(Address::of(context)) as *mut Context)).relocate(distance);
         machine::reenter(signal, moved(Address::of(info)), moved(Address::of(context)), copy, link)
     }
@@ -113,14 +138,14 @@ fn move_to_own_stack(
 /// Reports, then arranges for the return from the handler to end the process as the signal would have.
 #[inline(never)]
 fn die(signal: i32, info: &siginfo_t, context: &mut Context) {
-    report(context, |pid| fault(info, context, pid));
+    report(&context.registers(), |pid| fault(info, context, pid));
     // Queued again with its own `siginfo`, it arrives with the original registers, so the core dump
     // is the one there would have been. No other signal may get in first.
     os::mask_signals(libc::SIG_SETMASK, !os::bit(SIGSYS) | os::bit(signal));
     let is_default = os::set_default_action(signal);
     // Where `sigaction` is denied, the kernel still kills for a fault whose signal is blocked.
     context.mask = if is_default { !os::bit(signal) } else { u64::MAX };
-    let (process, thread) = (os::process_id(), os::thread_id());
+    let process = os::process_id();
     if !is_default && info.si_code <= 0 {
         os::exit(signal.wrapping_add(128));
     } else if !is_default || process == 1 {
@@ -133,11 +158,14 @@ fn die(signal: i32, info: &siginfo_t, context: &mut Context) {
             }
             _ => {}
         }
-    } else if IS_EMULATED.load(Ordering::SeqCst)
-        || syscall!(SYS_rt_tgsigqueueinfo, process, thread, signal, std::ptr::from_ref(info))
-            .is_err()
-    {
-        syscall!(SYS_tgkill, process, thread, signal).ok();
+    } else {
+        raise_again(info);
+    }
+}
+
+fn raise_again(info: &siginfo_t) {
+    if IS_EMULATED.load(Ordering::SeqCst) || os::queue_signal(os::thread_id(), info).is_err() {
+        os::signal_thread(os::process_id(), os::thread_id(), info.si_signo).ok();
     }
 }
 
@@ -151,7 +179,7 @@ pub(crate) fn fault(info: &siginfo_t, context: &Context, pid: u32) -> Fault {
         syscall: i32,
     }
     // SAFETY: `siginfo_t` is 128 bytes of integers that start with these.
-    let fields = unsafe { &*std::ptr::from_ref(info).cast::<Fields>() };
+    let fields = unsafe { &*core::ptr::from_ref(info).cast::<Fields>() };
     let (is_fault, sender) = (info.si_code > 0, fields.address_or_sender as i32);
     Fault {
         signal: info.si_signo,

@@ -1,40 +1,102 @@
-//! Stage 0's unwind tables.
+//! The `.eh_frame` of loaded modules, read in place.
 
-use std::ops::Range;
+use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Register, RegisterRule};
+use gimli::{UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow};
 
-use framehop::ExplicitModuleSectionInfo;
-use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
+use super::modules::{self, Image};
+use crate::handler::cpu::{FP_NUMBER, RETURN_NUMBER, SP_NUMBER};
+use crate::handler::guard::OwnMemory;
+use crate::handler::mapped::Mapped;
+use crate::handler::walk::{Reach, Rule};
+use crate::process::{Address, Memory};
 
-use crate::handler::reading::Reading;
+/// Room for every register that a compiler saves, and two remembered states. It is 3 KiB of stack.
+struct OnStack;
 
-/// One module's unwind tables, in place in memory.
-pub(crate) struct Tables {
-    pub code: Range<u64>,
-    pub eh_frame_hdr: &'static [u8],
-    pub eh_frame: &'static [u8],
+impl UnwindContextStorage<usize> for OnStack {
+    type Rules = [(Register, RegisterRule<usize>); 24];
+    type Stack = [UnwindTableRow<usize, Self>; 4];
+}
+
+pub(in crate::handler) struct Tables {
+    reach: Reach,
+    /// The module of the last frame, which is mostly the next one's too.
+    last: Option<Sections>,
+}
+
+#[derive(Clone, Copy)]
+struct Sections {
+    image: Image,
+    header: &'static [u8],
+    entries: &'static [u8],
 }
 
 impl Tables {
-    pub fn sections(&self) -> ExplicitModuleSectionInfo<&'static [u8]> {
-        let place = |bytes: &[u8]| Some(bytes.as_ptr() as u64..bytes.as_ptr_range().end as u64);
-        ExplicitModuleSectionInfo {
-            base_svma: self.code.start,
-            eh_frame_svma: place(self.eh_frame),
-            eh_frame: Some(self.eh_frame),
-            eh_frame_hdr_svma: place(self.eh_frame_hdr),
-            eh_frame_hdr: Some(self.eh_frame_hdr),
-            ..Default::default()
-        }
+    pub fn new(reach: Reach) -> Self {
+        Self { reach, last: None }
     }
 
-    /// `None` where no table covers `address`.
-    pub(in crate::handler) fn reading(&self, address: u64) -> Option<Reading> {
+    /// `None` where no table covers `address`, and for a rule that takes an expression.
+    pub fn rule(&mut self, address: Address) -> Option<Rule> {
+        let is_safe = self.reach == Reach::Safe;
+        let memory: &dyn Memory = if is_safe { &Mapped } else { &OwnMemory };
+        if self.last.as_ref().is_none_or(|last| !last.image.contains(address)) {
+            self.last = Sections::of(modules::containing(memory, address, is_safe)?, memory);
+        }
+        self.last.as_ref()?.rule(address)
+    }
+}
+
+impl Sections {
+    fn of(image: Image, memory: &dyn Memory) -> Option<Self> {
+        // SAFETY: both slices lie inside a loaded segment. If the module can be unloaded, the walk is
+        // guarded against the fault.
+        let slice = |start: Address, len: u64| unsafe {
+            core::slice::from_raw_parts(start.0 as *const u8, len as usize)
+        };
+        let segment = image.segments(memory, libc::PT_GNU_EH_FRAME).next()?;
+        let header = slice(image.start_of(&segment), segment.p_memsz);
+        let bases = BaseAddresses::default().set_eh_frame_hdr(header.as_ptr() as u64);
+        let parsed = EhFrameHdr::new(header, LittleEndian).parse(&bases, 8).ok()?;
+        let start = Address(parsed.eh_frame_ptr().direct().ok()?);
+        let mut loads = image.segments(memory, libc::PT_LOAD);
+        let len = loads.find_map(|load| load.p_memsz.checked_sub(start - image.start_of(&load)))?;
+        Some(Self { image, header, entries: slice(start, len) })
+    }
+
+    fn rule(&self, address: Address) -> Option<Rule> {
         let bases = BaseAddresses::default()
-            .set_eh_frame_hdr(self.eh_frame_hdr.as_ptr() as u64)
-            .set_eh_frame(self.eh_frame.as_ptr() as u64);
-        let header = EhFrameHdr::new(self.eh_frame_hdr, LittleEndian).parse(&bases, 8).ok()?;
-        let pointer = header.table()?.lookup(address, &bases).ok()?.direct().ok()?;
-        let offset = pointer.checked_sub(self.eh_frame.as_ptr() as u64)? as usize;
-        Reading::of(self.eh_frame, offset, address)
+            .set_eh_frame_hdr(self.header.as_ptr() as u64)
+            .set_eh_frame(self.entries.as_ptr() as u64);
+        let header = EhFrameHdr::new(self.header, LittleEndian).parse(&bases, 8).ok()?;
+        let mut entries = EhFrame::new(self.entries, LittleEndian);
+        if cfg!(target_arch = "aarch64") {
+            entries.set_vendor(gimli::Vendor::AArch64);
+        }
+        let pointer = header.table()?.lookup(address.0, &bases).ok()?.direct().ok()?;
+        let offset = pointer.checked_sub(self.entries.as_ptr() as u64)? as usize;
+        let entry =
+            entries.fde_from_offset(&bases, offset.into(), EhFrame::cie_from_offset).ok()?;
+        let mut context = UnwindContext::<usize, OnStack>::new_in();
+        let row = entry.unwind_info_for_address(&entries, &bases, &mut context, address.0).ok()?;
+
+        let &CfaRule::RegisterAndOffset { register: Register(base), offset: size } = row.cfa()
+        else {
+            return None;
+        };
+        let place = |number| match row.register(Register(number)) {
+            Some(RegisterRule::Offset(offset)) if (size.wrapping_neg()..0).contains(&offset) => {
+                Some(Some(offset))
+            }
+            None | Some(RegisterRule::SameValue) => Some(None),
+            _ => None,
+        };
+        let (pc_at, fp_at) = (place(RETURN_NUMBER)?, place(FP_NUMBER).flatten());
+        [SP_NUMBER, FP_NUMBER].contains(&base).then_some(Rule {
+            from_fp: base == FP_NUMBER,
+            size,
+            pc_at,
+            fp_at,
+        })
     }
 }

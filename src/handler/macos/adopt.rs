@@ -4,14 +4,13 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use once_cell::sync::OnceCell;
-
 use super::os;
+use crate::handler::once::Once;
 use crate::handler::signal_stacks::{KEY, replacement_for};
 
 pub(crate) const CARRIER: i32 = libc::SIGSYS;
 /// The ids of the threads that have yet to answer, among zeros.
-pub(crate) static ASKED: OnceCell<Box<[AtomicU64]>> = OnceCell::new();
+pub(crate) static ASKED: Once<&[AtomicU64]> = Once::new();
 
 /// Serves the signal if it is our request, and says whether it was.
 pub(super) fn answer(signal: i32) -> bool {
@@ -21,7 +20,8 @@ pub(super) fn answer(signal: i32) -> bool {
     let has_key = KEY.load(SeqCst) != u32::MAX;
     // Unlike Linux, the return from the signal does not undo this.
     if was_asked && let Some(stack) = replacement_for(&os::signal_stack(), has_key) {
-        os::restore_signal_stack(&stack);
+        // SAFETY: the stack is this thread's until it ends.
+        unsafe { os::sigaltstack(&stack, core::ptr::null_mut()) }.ok();
     }
     os::set_errno(errno);
     was_asked

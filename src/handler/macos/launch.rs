@@ -12,7 +12,7 @@ use super::mach::{self, Port};
 use super::os::{self, File, call};
 use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::text::Text;
-use crate::handler::{Failure, dispositions};
+use crate::handler::{Failure, directory};
 use crate::process::{Address, Registers};
 
 /// The reporter's exit statuses.
@@ -91,7 +91,7 @@ impl Stacks {
 }
 
 pub(crate) fn run_reporter(
-    incident: &Incident,
+    incident: &mut Incident,
     plan: &Plan,
     others: &mut Stacks,
 ) -> Result<(), Failure> {
@@ -118,7 +118,11 @@ pub(crate) fn run_reporter(
     let failure = if reporter > 0 { wait(reporter, deadline) } else { Failure::NoProcess };
     others.resume();
     let is_done = status.load(SeqCst) == EXIT_DONE;
-    os::unmap_pages(page, size_of::<AtomicI32>());
+    // SAFETY: the reporter has ended, and the status was read.
+    unsafe { os::unmap_pages(page, size_of::<AtomicI32>()) };
+    if !is_done && incident.trigger == Trigger::Live {
+        directory::tidy(plan, &incident.id());
+    }
     if is_done { Ok(()) } else { Err(failure) }
 }
 
@@ -127,9 +131,9 @@ fn leave_parent(plan: &Plan) {
     mach::forget_parent();
     let descriptors = os::limit(libc::RLIMIT_NOFILE).rlim_cur.min(4096) as i32;
     (3..descriptors).for_each(|fd| drop(File(fd)));
-    os::make_room_for_files(&plan.launcher);
+    os::make_room_for_files();
     call!(setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 })).ok();
-    dispositions::set_default(libc::SIGALRM);
+    os::set_default_action(libc::SIGALRM);
     os::set_timer(libc::ITIMER_REAL, plan.settings.deadline.saturating_add(Duration::from_secs(2)));
 }
 

@@ -11,3 +11,8 @@ pub(crate) mod signals;
 pub(crate) mod tables;
 
 pub(crate) use launch::Launcher;
+
+/// Every thread has them here.
+pub(crate) fn with_hosts_descriptors(errand: &mut dyn FnMut()) {
+    errand();
+}

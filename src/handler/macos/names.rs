@@ -16,8 +16,8 @@ pub(crate) fn set_file_mode(file: &File, mode: u16) -> Outcome {
     call!(fchmod(file.0, mode))
 }
 
-pub(crate) fn rename(from: &File, old: &CStr, to: &File, new: &CStr) -> Outcome {
-    call!(renameat(from.0, old.as_ptr(), to.0, new.as_ptr()))
+pub(crate) fn rename(from: i32, old: &CStr, to: i32, new: &CStr) -> Outcome {
+    call!(renameat(from, old.as_ptr(), to, new.as_ptr()))
 }
 
 /// Swaps two names at one instant, where the file system can.
@@ -25,8 +25,8 @@ pub(crate) fn exchange(dir: &File, one: &CStr, other: &CStr) -> Outcome {
     call!(renameatx_np(dir.0, one.as_ptr(), dir.0, other.as_ptr(), libc::RENAME_SWAP))
 }
 
-pub(crate) fn unlink(dir: &File, name: &CStr, flags: i32) -> Outcome {
-    call!(unlinkat(dir.0, name.as_ptr(), flags))
+pub(crate) fn unlink(dir: i32, name: &CStr, flags: i32) -> Outcome {
+    call!(unlinkat(dir, name.as_ptr(), flags))
 }
 
 /// Visits each name in a directory. `readdir` would allocate.

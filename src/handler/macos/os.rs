@@ -6,7 +6,6 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use super::Launcher;
 use crate::handler::darwin::dump;
 pub(crate) use crate::handler::darwin::dump::code_view;
 use crate::handler::dispositions;
@@ -171,7 +170,7 @@ pub(super) fn limit(resource: i32) -> libc::rlimit {
 }
 
 /// Lifts the soft limits on files. That on descriptors cannot be lifted all the way.
-pub(crate) fn make_room_for_files(_launcher: &Launcher) {
+pub(crate) fn make_room_for_files() {
     for (resource, more) in [(libc::RLIMIT_FSIZE, u64::MAX), (libc::RLIMIT_NOFILE, 16)] {
         let old = limit(resource);
         let rlim_cur = old.rlim_cur.saturating_add(more).min(old.rlim_max);
@@ -205,29 +204,30 @@ pub(crate) fn release_signals(Held(mask, _pending): Held) {
 }
 
 pub(crate) fn set_default_action(signal: i32) {
-    dispositions::set_handler(signal, libc::SIG_DFL);
+    dispositions::install(signal, &dispositions::action(libc::SIG_DFL, 0, 0));
 }
 
-pub(crate) fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> Outcome {
+/// # Safety
+/// That of `sigaltstack`.
+pub(crate) unsafe fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> Outcome {
     // SAFETY: the kernel checks both pointers.
     outcome(unsafe { __sigaltstack(new, old) } as isize)
 }
 
 pub(crate) fn signal_stack() -> libc::stack_t {
     let mut current = NO_SIGNAL_STACK;
-    sigaltstack(std::ptr::null(), &mut current).ok();
+    // SAFETY: `current` outlives the call.
+    unsafe { sigaltstack(std::ptr::null(), &mut current) }.ok();
     current
 }
 
 /// Does nothing. XNU goes by a flag and not by the stack pointer, so while a handler has the
 /// alternate stack, a further signal uses whichever stack the thread is on.
-pub(crate) fn swap_signal_stack(_memory: &mut [u8]) -> libc::stack_t {
+///
+/// # Safety
+/// As on Linux, though nothing is needed here.
+pub(crate) unsafe fn swap_signal_stack(_memory: &mut [u8]) -> libc::stack_t {
     signal_stack()
-}
-
-/// Refused, and not needed, while a handler has the alternate stack.
-pub(crate) fn restore_signal_stack(stack: &libc::stack_t) {
-    sigaltstack(stack, null_mut()).ok();
 }
 
 pub(super) fn map(size: usize, sharing: i32) -> Outcome {
@@ -246,12 +246,23 @@ pub(crate) fn map_pages(size: usize) -> Outcome {
     map(size, libc::MAP_PRIVATE)
 }
 
-pub(crate) fn unmap_pages(start: usize, size: usize) {
+/// Only a process that is short of memory would gain by it, and none is watched here.
+///
+/// # Safety
+/// As on Linux.
+pub(crate) unsafe fn discard_pages(_start: usize, _size: usize) {}
+
+/// # Safety
+/// Nothing uses these pages any more.
+pub(crate) unsafe fn unmap_pages(start: usize, size: usize) {
     call!(munmap(start as *mut _, size)).ok();
 }
 
 /// Makes every access to these pages fault.
-pub(crate) fn guard_pages(start: usize, size: usize) {
+///
+/// # Safety
+/// Nothing uses them.
+pub(crate) unsafe fn guard_pages(start: usize, size: usize) {
     call!(mprotect(start as *mut _, size, libc::PROT_NONE)).ok();
 }
 

@@ -9,11 +9,10 @@ use super::machine::Context;
 use super::os::{self, call};
 use super::{adopt, mach};
 use crate::handler::cause::Fault;
-pub(crate) use crate::handler::chain::{OPEN_OFFERS, exit_on_faults, offer_to_host};
 use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::cpu::ARCH;
 use crate::handler::darwin::fault::{self, ExceptionState, Info};
-use crate::handler::dispositions;
+use crate::handler::{dispositions, offers};
 use crate::process::Address;
 
 /// A host's handler may leave by `longjmp` or an exception, so this frame holds nothing to drop.
@@ -43,12 +42,12 @@ pub(crate) unsafe extern "C-unwind" fn on_signal(
         SIG_DFL => true,
         SIG_IGN => is_fault || is_inside_abort(signal, context),
         _ => {
-            offer_to_host(host, signal, raw_info, context);
+            offers::make(host, signal, raw_info, context);
             is_inside_abort(signal, context) || (is_fault && was_raised_again(signal))
         }
     };
     if is_fatal {
-        report(context, |pid| read(&info, exception, pid, mach::protection));
+        report(&context.registers(), |pid| read(&info, exception, pid, mach::protection));
         // Raised again, it arrives as this handler returns, with the original registers. No other
         // signal may get in first.
         os::hold_signals();
@@ -67,7 +66,7 @@ fn read(
 }
 
 fn raise_by_default(signal: i32) {
-    dispositions::set_default(signal);
+    os::set_default_action(signal);
     // A worker of Grand Central Dispatch cannot be signalled, even by itself.
     if call!(pthread_kill(libc::pthread_self(), signal)) != Ok(0) {
         call!(kill(os::process_id() as i32, signal)).ok();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::sys::memory::Reading;
+use crate::handler::limits::Reading;
 
 const MIB: u64 = 1 << 20;
 /// Below this much headroom, nothing can be written safely.

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use super::gauge::Gauge;
 use super::grower;
 use super::history::History;
-use crate::handler::hold::Hold;
-use crate::handler::incident::{Incident, Trigger};
-use crate::handler::pressure::{self, Pressure, ROOM_FOR_REPORTER, SEATS};
-use crate::handler::stage0::Turn;
+use crate::handler::hold::{self, Hold};
+use crate::handler::incident::{Incident, Plan};
+use crate::handler::pressure::Pressure;
+use crate::handler::provisional::PRESSURE;
 use crate::handler::text::Text;
 use crate::handler::time::Utc;
-use crate::handler::{cpu, dispositions};
-use crate::process::{Address, Registers};
+use crate::handler::turn::{self, Turn};
+use crate::handler::{cpu, os, own_threads};
 use crate::report::Kind;
 use crate::sys::memory::{self, Census};
 
@@ -36,7 +36,6 @@ pub(super) enum Limit {
 pub(super) struct Standing {
     written: Instant,
     thread: u32,
-    is_full: bool,
 }
 
 pub(super) struct Alert<'a> {
@@ -46,55 +45,56 @@ pub(super) struct Alert<'a> {
     pub history: &'a mut History,
     pub standing: &'a mut Option<Standing>,
     pub started: Instant,
-    pub deadline: Duration,
+    pub plan: &'a Plan,
 }
 
 impl Alert<'_> {
     /// At the ceiling, this ends the process.
-    pub fn raise(self) {
+    pub fn raise(mut self) {
         let is_fatal = matches!(self.limit, Limit::Ceiling(_));
         if !is_fatal && self.standing.is_some_and(|standing| standing.written.elapsed() < FRESH) {
             return;
         }
         // The turn comes first, or we might hold still the thread that has it.
-        let Some(turn) = Turn::take() else {
-            return std::thread::sleep(FRESH);
+        let Some(turn) = Turn::take() else { return own_threads::sleep(FRESH) };
+        let choose = |alert: &mut Self, hold: &mut Hold| {
+            grower::catch(alert.census, alert.gauge, alert.history.rate(), hold)
         };
-        let hold = Hold::begin(self.deadline);
-        let thread = grower::catch(self.census, self.gauge, self.history.rate(), hold.as_ref());
-        self.gauge.survey();
-        self.history.record(self.started.elapsed(), self.gauge.own);
-        let is_full = self.gauge.headroom() >= ROOM_FOR_REPORTER;
-        let is_roomy = self.gauge.headroom() >= ROOM_TO_REPLACE;
-        let is_better =
-            |standing: Standing| standing.is_full && !is_roomy && standing.thread == thread;
-        if is_fatal {
-            turn.keep_until_death();
-            self.write(&turn, thread, hold.as_ref());
-            pressure::withdraw();
-            dispositions::set_default(libc::SIGABRT);
-            std::process::abort();
-        } else if !self.standing.is_some_and(is_better) {
-            pressure::replace(|| self.write(&turn, thread, hold.as_ref()));
-            *self.standing = Some(Standing { written: Instant::now(), thread, is_full });
-        }
-        drop(hold);
+        hold::while_holding(
+            turn::longest_report(self.plan),
+            &mut self,
+            choose,
+            |alert, thread, hold| {
+                alert.report(&turn, thread.unwrap_or_else(os::process_id), hold);
+            },
+        );
         turn.give_back();
     }
 
-    #[inline(never)]
-    fn write(&self, turn: &Turn, thread: u32, hold: Option<&Hold>) -> Option<Utc> {
-        let registers = cpu::current_registers();
-        let (mut time, mut is_written) = (None, false);
-        let describe = |incident: &mut Incident, _: &_| {
-            time = Some(incident.time);
-            self.describe(incident, thread, hold);
-        };
-        turn.report(Trigger::Live, &registers, describe, |dir| is_written = dir.is_ok());
-        time.filter(|_| is_written)
+    fn report(&mut self, turn: &Turn, thread: u32, hold: &Hold) {
+        self.gauge.survey();
+        self.history.record(self.started.elapsed(), self.gauge.own);
+        if let Limit::Ceiling(_) = self.limit {
+            turn.keep_until_death();
+            PRESSURE.withdraw();
+            self.write(turn, thread, hold);
+            os::set_default_action(libc::SIGABRT);
+            std::process::abort();
+        }
+        let is_same = self.standing.is_some_and(|standing| standing.thread == thread);
+        if !(is_same && PRESSURE.is_full() && self.gauge.headroom() < ROOM_TO_REPLACE) {
+            PRESSURE.replace(|| self.write(turn, thread, hold));
+            *self.standing = Some(Standing { written: Instant::now(), thread });
+        }
     }
 
-    fn describe(&self, incident: &mut Incident, thread: u32, hold: Option<&Hold>) {
+    #[inline(never)]
+    fn write(&self, turn: &Turn, thread: u32, hold: &Hold) -> Option<Utc> {
+        let describe = |incident: &mut Incident, _: &_| self.describe(incident, thread, hold);
+        turn.report_provisionally(&cpu::current_registers(), describe)
+    }
+
+    fn describe(&self, incident: &mut Incident, thread: u32, hold: &Hold) {
         let mut name = Text::<300>::EMPTY;
         let (limit, used) = match self.limit {
             Limit::Kernel(scope) => {
@@ -122,20 +122,18 @@ impl Alert<'_> {
             memory::own_resident().map(|(kind, bytes)| (Text::of(kind.as_bytes()), bytes));
         let growth = self.history.before(self.started.elapsed());
         let mut growth = growth.map(|(age, bytes)| (age.as_millis() as u64, bytes));
-        let registers = hold.and_then(|hold| hold.registers(thread)).unwrap_or_else(|| {
-            let (sp, pc) = memory::where_blocked(thread).unwrap_or_default();
-            Registers::at(cpu::ARCH, pc, sp)
-        });
+        let mut buffer = [0; 32];
+        let thread_name =
+            hold.directory(thread).with("/comm").read(&mut buffer).unwrap_or_default();
         incident.pressure = Some(Pressure {
             limit_name: name,
             limit,
             used,
             resident: array::from_fn(|_| resident.next()),
             growth: array::from_fn(|_| growth.next()),
-            headroom: self.gauge.headroom(),
-            held: hold.map_or([(0, Address(0)); SEATS], Hold::contexts),
-            registers,
-            thread_name: memory::thread_name(thread),
+            held: hold.threads,
+            registers: hold.registers(thread),
+            thread_name: Text::of(thread_name.trim_ascii_end()),
             instance: memory::own_instance().unwrap_or(Text::EMPTY),
         });
     }

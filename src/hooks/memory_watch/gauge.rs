@@ -3,7 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::sys::memory::{Footprint, Limits, Reading, SCOPES};
+use crate::handler::limits::{Limits, Reading, SCOPES};
+use crate::sys::memory::Footprint;
 
 /// How long a reading that lags is corrected from an earlier one.
 const LONGEST_LAG: Duration = Duration::from_secs(4);

@@ -15,62 +15,49 @@ const ONE_WATCH: Duration = Duration::from_millis(3);
 const BETWEEN_COUNTS: Duration = Duration::from_micros(50);
 
 /// Returns the growing thread. It is held if it was running, and so is every other that is growing.
-///
-/// A sleeping thread is not signalled, since its call would fail with `EINTR`.
-pub(super) fn catch(census: &mut Census, gauge: &mut Gauge, rate: f64, hold: Option<&Hold>) -> u32 {
-    let stop = |thread: &Suspect| {
-        let is_running = thread.is_still_running();
-        if let Some(hold) = hold.filter(|_| is_running) {
-            hold.add(thread.id, thread.blocked_signals);
-        }
-        is_running
-    };
+pub(super) fn catch(
+    census: &mut Census,
+    gauge: &mut Gauge,
+    rate: f64,
+    hold: &mut Hold,
+) -> Option<u32> {
     let (patience, mut is_first) = (Patience::new(gauge), true);
     census.fade();
     let leader = loop {
         census.count(gauge.own);
-        let Some(leader) = census.leader() else { return os::process_id() };
-        if rate > HURRY && stop(&leader) {
+        let leader = census.leader()?;
+        if rate > HURRY && census.again(&leader).is_some_and(|now| now.running) {
             break leader;
         }
         let may_watch = !is_first && (rate <= HURRY || census.all().all(|thread| !thread.running));
         if !may_watch {
-            std::thread::sleep(BETWEEN_COUNTS);
-        } else if catch_in_the_act(&leader, hold) {
+            os::sleep(BETWEEN_COUNTS);
+        } else if catch_in_the_act(census, &leader, hold) {
             break leader;
         }
         if std::mem::take(&mut is_first) {
             census.fade();
         }
         if !patience.lasts(gauge) {
-            stop(&leader);
             break leader;
         }
     };
     // With no earlier count to compare, any running thread may be growing.
-    for thread in census.all().filter(|thread| thread.score > 0 || leader.score == 0) {
-        stop(&thread);
-    }
-    // A thread that waits for a processor takes nothing meanwhile, and is worth waiting for.
-    let patience = Patience::new(gauge);
-    while hold.is_some_and(|hold| !hold.wait_for(leader.id, Duration::from_micros(500)))
-        && patience.lasts(gauge)
-    {}
-    leader.id
+    let others = census.all().filter(|it| it.running && (it.score > 0 || leader.score == 0));
+    hold.add([leader].into_iter().chain(others).map(|thread| thread.id), PATIENCE);
+    Some(leader.id)
 }
 
 /// Watches one thread for a few milliseconds, since a burst of growth can be shorter than a count of all.
-fn catch_in_the_act(thread: &Suspect, hold: Option<&Hold>) -> bool {
+fn catch_in_the_act(census: &Census, thread: &Suspect, hold: &mut Hold) -> bool {
     let (started, mut seen) = (Instant::now(), *thread);
     while started.elapsed() < ONE_WATCH {
         // A spinner would take the thread's processor, and be put behind it for having run so long.
-        std::thread::sleep(BETWEEN_COUNTS);
-        let Some(now) = seen.again() else { return false };
+        os::sleep(BETWEEN_COUNTS);
+        let Some(now) = census.again(&seen) else { return false };
         if now.running && now.has_advanced() {
-            let Some(hold) = hold else { return true };
-            hold.add(now.id, now.blocked_signals);
-            hold.wait_for(now.id, PATIENCE / 10);
-            return !hold.let_go_if_in_a_call(now.id);
+            hold.add([now.id], PATIENCE);
+            return !hold.release_if_in_a_call(now.id);
         }
         seen = now;
     }

@@ -1,9 +1,11 @@
 //! How long the watcher sleeps, and what wakes it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::alarm::margin;
-use crate::sys::memory::{Limits, Reading, Threshold, Waiter, process_cpu_time};
+use crate::handler::limits::{Limits, Reading};
+use crate::handler::own_threads;
+use crate::sys::memory::Threshold;
 
 /// The longest sleep. It bounds how late a neighbour's growth is seen.
 pub(super) const REST: Duration = Duration::from_secs(1);
@@ -12,15 +14,10 @@ const SHORTEST: Duration = Duration::from_millis(1);
 const CHEAP: Duration = Duration::from_millis(500);
 /// Bytes a second: one thread on huge pages, or four on small ones.
 const FASTEST_GROWTH: f64 = (8u64 << 30) as f64;
-/// A process is idle if it runs for less than this part of the time.
-const IDLE_SHARE: u32 = 20;
 
+#[derive(Default)]
 pub(super) struct Pace {
-    waiter: Waiter,
     threshold: Option<Registered>,
-    /// The last reading of the process's processor time, and when it was taken.
-    clock: (Duration, Instant),
-    idle: bool,
 }
 
 struct Registered {
@@ -40,11 +37,6 @@ fn mark(limit: u64) -> u64 {
 }
 
 impl Pace {
-    pub fn new() -> Self {
-        let clock = (process_cpu_time(), Instant::now());
-        Self { waiter: Waiter::new(), threshold: None, clock, idle: false }
-    }
-
     /// Asks the kernel to watch a cgroup for us, if that saves polling. We are blind meanwhile, for
     /// some milliseconds, so the process should be calm.
     pub fn delegate(&mut self, limits: &Limits, scope: usize, reading: &Reading) {
@@ -72,33 +64,17 @@ impl Pace {
             && reading.charged + margin(reading.limit) / 8 < mark(reading.limit)
     }
 
-    /// Sleeps for as long as the process cannot grow by `leash` bytes. `undelegated` is the leash
-    /// without the limit that the kernel watches.
-    pub fn sleep(&mut self, leash: u64, undelegated: u64) {
-        let (time, longer) = (time_to_take(leash), time_to_take(undelegated));
-        if time >= CHEAP {
-            std::thread::sleep(time);
-        } else if let Some(known) = self.threshold.as_ref().filter(|_| longer >= CHEAP) {
-            if known.threshold.wait(longer).is_none() {
-                self.threshold = None;
-            }
-        } else if self.is_idle() {
-            // Taking memory takes processor time. While such a timer runs the kernel coarsens the
-            // process's own CPU clock to its tick, so a busy process is polled instead.
-            self.waiter.until_busy(time, REST);
-        } else {
-            std::thread::sleep(time);
+    /// Sleeps for as long as the process cannot grow by `leash` bytes, or by `unwatched` if that leaves out
+    /// a limit that the kernel will tell us about.
+    ///
+    /// A timer on the process's CPU clock would spare an idle process most wake-ups, but while one runs the
+    /// kernel updates that clock only once a tick, which the host would see.
+    pub fn sleep(&mut self, leash: u64, unwatched: u64) {
+        let (time, longer) = (time_to_take(leash), time_to_take(unwatched));
+        match self.threshold.as_ref().filter(|_| time < CHEAP && longer >= CHEAP) {
+            Some(known) if known.threshold.wait(longer).is_none() => self.threshold = None,
+            Some(_) => {}
+            None => own_threads::sleep(time),
         }
-    }
-
-    fn is_idle(&mut self) -> bool {
-        let (used_before, then) = self.clock;
-        // Reading the clock visits every thread, so a busy process is not asked often.
-        if self.idle || then.elapsed() > REST / 10 {
-            let used = process_cpu_time();
-            self.idle = used.saturating_sub(used_before) < then.elapsed() / IDLE_SHARE;
-            self.clock = (used, Instant::now());
-        }
-        self.idle
     }
 }

@@ -6,10 +6,13 @@ use super::alarm::{Alarm, margin};
 use super::alert::{Alert, Limit, Standing};
 use super::gauge::Gauge;
 use super::history::History;
+use super::host::Host;
 use super::pace::{Pace, REST};
-use crate::config::Settings;
-use crate::handler::pressure;
-use crate::sys::memory::{Census, SCOPES, is_last_thread};
+use crate::handler::incident::Plan;
+use crate::handler::limits::SCOPES;
+use crate::handler::provisional::PRESSURE;
+use crate::handler::{own_threads, stuck};
+use crate::sys::memory::Census;
 
 /// Limits are read again after this long at first, since a new process may still be moved into its
 /// cgroup, and then ever more seldom.
@@ -19,10 +22,14 @@ const LAST_REFRESH: Duration = Duration::from_secs(10);
 const SWAP_SURVEY: Duration = Duration::from_millis(100);
 /// How far past our own ceiling the fastest growth gets before we look.
 const CEILING_OVERSHOOT: u64 = 16 << 20;
+/// The nearness at which threads are first counted.
+const FIRST_COUNT: u64 = 4;
 /// A process is calm if its present growth leaves it this many seconds.
 const CALM: f64 = 10.0;
 
-pub(super) struct Watcher {
+pub(crate) struct Watcher {
+    plan: &'static Plan,
+    host: Host,
     watch_kernel: bool,
     ceiling: Option<u64>,
     started: Instant,
@@ -35,44 +42,50 @@ pub(super) struct Watcher {
     counted_at: Option<u64>,
     pace: Pace,
     standing: Option<Standing>,
-    deadline: Duration,
 }
 
 impl Watcher {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(plan: &'static Plan) -> Self {
+        let (settings, mut host) = (&plan.settings, Host::default());
+        host.wants_us_gone();
         Self {
+            plan,
+            host,
             watch_kernel: settings.watch_memory,
             ceiling: settings.memory_limit,
             started: Instant::now(),
             next_refresh: FIRST_REFRESH,
-            pace: Pace::new(),
+            pace: Pace::default(),
             gauge: Gauge::new(),
             alarms: Default::default(),
             history: History::default(),
             census: Census::new(),
             counted_at: None,
             standing: None,
-            deadline: settings.deadline,
         }
     }
 
-    /// Returns only when no other thread is left.
+    /// Returns when the host has no more use for us.
     pub fn run(&mut self) {
-        loop {
+        self.history.record(self.started.elapsed(), self.gauge.own);
+        self.sleep();
+        while !own_threads::is_stopping() {
             let period = if self.gauge.limits.has_swap() { SWAP_SURVEY } else { REST * 9 / 10 };
-            let mut survey = self.gauge.since_survey() >= period;
-            if survey && is_last_thread() {
-                return;
-            }
+            let is_refresh_due = self.started.elapsed() >= self.next_refresh;
+            let mut survey = is_refresh_due || self.gauge.since_survey() >= period;
             if !survey {
                 self.gauge.glance();
                 survey = self.nearness() == Some(0);
             }
-            if self.started.elapsed() >= self.next_refresh {
+            // Only a glance is sure to open nothing.
+            if (survey || self.is_census_due()) && self.host.wants_us_gone() {
+                break;
+            }
+            if is_refresh_due {
                 self.refresh();
-                survey = true;
             }
             if survey {
+                stuck::look(self.plan);
                 self.gauge.survey();
                 // The limit may have been raised since it was last read.
                 if self.nearness() == Some(0) {
@@ -86,6 +99,7 @@ impl Watcher {
                 self.sleep();
             }
         }
+        PRESSURE.withdraw();
     }
 
     fn refresh_limits(&mut self) {
@@ -96,12 +110,8 @@ impl Watcher {
 
     fn refresh(&mut self) {
         let now = self.started.elapsed();
-        let is_first = self.next_refresh == FIRST_REFRESH;
         self.next_refresh = now + (now * 2).min(LAST_REFRESH);
         self.refresh_limits();
-        if is_first {
-            crate::sys::footprint::shrink();
-        }
         let nearest = self.gauge.all().skip(1).min_by_key(|(_, reading)| reading.headroom);
         if let Some((scope, reading)) = nearest
             && self.watch_kernel
@@ -123,20 +133,20 @@ impl Watcher {
         kernel.chain(self.ceiling.map(|limit| quarters(limit.saturating_sub(own), limit))).min()
     }
 
-    /// Counts faults a few times over the last stretch, so that recent growth weighs the most.
+    /// Faults are counted a few times over the last stretch, so that recent growth weighs the most.
+    fn is_census_due(&self) -> bool {
+        let is_nearer = |nearness| self.counted_at.is_none_or(|at| nearness < at);
+        self.nearness().is_some_and(|it| (1..=FIRST_COUNT).contains(&it) && is_nearer(it))
+    }
+
     fn follow_threads(&mut self) {
-        const FIRST_COUNT: u64 = 4;
-        match self.nearness().filter(|&nearness| nearness <= 2 * FIRST_COUNT) {
-            Some(nearness @ 1..=FIRST_COUNT) if self.counted_at.is_none_or(|at| nearness < at) => {
-                self.census.fade();
-                self.census.count(self.gauge.own);
-                self.counted_at = Some(nearness);
-            }
-            Some(_) => {}
-            None => {
-                self.census.clear();
-                self.counted_at = None;
-            }
+        if self.is_census_due() {
+            self.census.fade();
+            self.census.count(self.gauge.own);
+            self.counted_at = self.nearness();
+        } else if self.nearness().is_none_or(|nearness| nearness > 2 * FIRST_COUNT) {
+            self.census.clear();
+            self.counted_at = None;
         }
     }
 
@@ -151,23 +161,15 @@ impl Watcher {
         }
         if !self.gauge.all().any(|(scope, _)| self.alarms[scope].is_raised()) {
             self.standing = None;
-            pressure::withdraw();
+            PRESSURE.withdraw();
         }
         let Some(limit) = self.ceiling.filter(|&limit| own >= limit).map(Limit::Ceiling).or(due)
         else {
             return false;
         };
         let Self { gauge, census, history, standing, .. } = self;
-        Alert {
-            limit,
-            gauge,
-            census,
-            history,
-            standing,
-            started: self.started,
-            deadline: self.deadline,
-        }
-        .raise();
+        Alert { limit, gauge, census, history, standing, started: self.started, plan: self.plan }
+            .raise();
         self.counted_at = None;
         true
     }

@@ -6,34 +6,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use libc::{Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE};
 use once_cell::sync::OnceCell;
 
-use super::loaded::{self, Mapped};
-use crate::handler::modules::Image;
+use super::loaded;
+use crate::handler::mapped::Mapped;
+use crate::handler::modules::{Image, tags::*};
+use crate::handler::{machine, os};
 use crate::process::Address;
 
-// From glibc 2.36, elf/elf.h.
-const DT_PLTRELSZ: u64 = 2;
-const DT_STRTAB: u64 = 5;
-const DT_SYMTAB: u64 = 6;
-const DT_RELA: u64 = 7;
-const DT_RELASZ: u64 = 8;
-const DT_JMPREL: u64 = 23;
-const DT_GNU_HASH: u64 = 0x6fff_fef5;
-const DT_RELACOUNT: u64 = 0x6fff_fff9;
 /// `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`.
 const IMPORT_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
 
-#[inline(never)]
-fn value(image: &Image, wanted: u64) -> Option<u64> {
-    image.dynamic(&Mapped).find(|[tag, _]| *tag == wanted).map(|[_, value]| value)
-}
-
-/// glibc adds the bias to these entries in place; musl and the vDSO do not.
 fn table<T>(image: &Image, tag: u64) -> Option<*const T> {
-    let address = value(image, tag)?;
-    Some(
-        (if address < image.base.0 { address.wrapping_add(image.bias) } else { address })
-            as *const T,
-    )
+    image.table(tag).map(|address| address.0 as *const T)
 }
 
 struct Symbols {
@@ -59,7 +42,7 @@ impl Symbols {
     }
 }
 
-/// Every version of `name` that the module defines, by its GNU hash table.
+/// Every version of `name` that the module defines, by its GNU hash table. The default one is first.
 fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
     let (Some(symbols), Some(header)) = (Symbols::of(image), table::<u32>(image, DT_GNU_HASH))
     else {
@@ -69,7 +52,7 @@ fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
         .to_bytes()
         .iter()
         .fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
-    let mut found = Vec::new();
+    let (mut found, versions) = (Vec::new(), table::<u16>(image, DT_VERSYM));
     // SAFETY: this is the walk that the loader makes of the same table.
     unsafe {
         let [bucket_count, first_symbol, filter_words, _] =
@@ -82,7 +65,8 @@ fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
             let link = *buckets.add(bucket_count + index - first_symbol);
             let (symbol, symbol_name) = symbols.get(index);
             if link | 1 == hash | 1 && (*symbol).st_shndx != 0 && symbol_name == name {
-                found.push(symbol);
+                let is_old = versions.is_some_and(|versions| *versions.add(index) >> 15 == 1);
+                found.insert(if is_old { found.len() } else { 0 }, symbol);
             }
             index = if link & 1 == 1 { 0 } else { index + 1 };
         }
@@ -121,13 +105,39 @@ pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
     c_library().iter().find_map(|image| defined_in(image, name))
 }
 
-/// Makes every later lookup of `name` in this module give `replacement`.
-pub(super) fn redefine(image: &Image, name: &CStr, replacement: usize) {
+/// Makes every later lookup of each name in this module give its replacement, in place of the address.
+pub(super) fn redefine(image: &Image, swaps: &[(&CStr, Address, usize)]) {
+    let mut changes = Vec::new();
+    for &(name, real, replacement) in swaps {
+        // SAFETY: it points into the module's symbol table.
+        let is_real = |symbol: &*const Elf64_Sym| unsafe { (**symbol).st_value } == real.0.wrapping_sub(image.bias);
+        changes.extend(
+            definitions(image, name).into_iter().filter(is_real).map(|it| (it, replacement)),
+        );
+    }
+    changes.sort_unstable();
     let mut patcher = Patcher::of(image);
-    for symbol in definitions(image, name) {
+    for (symbol, replacement) in changes {
         let field = Address::of(symbol) + std::mem::offset_of!(Elf64_Sym, st_value) as u64;
         patcher.store(field, (replacement as u64).wrapping_sub(image.bias));
     }
+}
+
+/// `None` if the system refuses.
+///
+/// # Safety
+/// `address` is in a module's code, which may run meanwhile, and `code` is right there.
+pub(super) unsafe fn write_code<T>(address: Address, code: T) -> Option<()> {
+    let (first, end) = (page_of(address), (address + size_of::<T>() as u64).0);
+    // SAFETY: the pages keep every right that they have, and the caller vouches for the code.
+    unsafe {
+        let protect =
+            |more| libc::mprotect(first as _, (end - first) as _, PROT_READ | PROT_EXEC | more);
+        (protect(PROT_WRITE) == 0).then(|| (address.0 as *mut T).write_unaligned(code))?;
+        machine::publish_code(address);
+        protect(0);
+    }
+    Some(())
 }
 
 /// Offers each import's address and name to `replace`, and stores what it returns. It allocates nothing.
@@ -137,26 +147,17 @@ pub(super) fn rebind(
 ) {
     let Some(symbols) = Symbols::of(image) else { return };
     let mut patcher = Patcher::of(image);
-    // Relative relocations come first, and a large library has hundreds of thousands.
-    let relative = value(image, DT_RELACOUNT).unwrap_or(0);
-    for (start, size, skip) in [(DT_RELA, DT_RELASZ, relative), (DT_JMPREL, DT_PLTRELSZ, 0)] {
-        let Some((start, size)) = table::<[u64; 3]>(image, start).zip(value(image, size)) else {
+    for &[offset, info, _] in image.symbolic_relocations() {
+        if !IMPORT_KINDS.contains(&(info as u32)) {
             continue;
+        }
+        let slot = Address(image.bias) + offset;
+        // SAFETY: the slot and the symbol are the relocation's own.
+        let (bound, name) = unsafe {
+            ((slot.0 as *const usize).read_volatile(), || symbols.get((info >> 32) as usize).1)
         };
-        // SAFETY: these are the `Elf64_Rela` entries that the loader has applied.
-        let relocations = unsafe { std::slice::from_raw_parts(start, size as usize / 24) };
-        for &[offset, info, _] in relocations.iter().skip(skip as usize) {
-            if !IMPORT_KINDS.contains(&(info as u32)) {
-                continue;
-            }
-            let slot = Address(image.bias) + offset;
-            // SAFETY: the slot and the symbol are the relocation's own.
-            let (bound, name) = unsafe {
-                ((slot.0 as *const usize).read_volatile(), || symbols.get((info >> 32) as usize).1)
-            };
-            if let Some(replacement) = replace(bound, &name) {
-                patcher.store(slot, replacement as u64);
-            }
+        if let Some(replacement) = replace(bound, &name) {
+            patcher.store(slot, replacement as u64);
         }
     }
 }
@@ -228,10 +229,10 @@ impl Drop for Patcher<'_> {
 }
 
 fn page_of(address: Address) -> u64 {
-    address.0 & !(loaded::page_size() - 1)
+    os::page_of(address.0)
 }
 
 fn protect(page: u64, protection: i32) -> bool {
     // SAFETY: the page is a module's, and keeps every right that it usually has.
-    unsafe { libc::mprotect(page as *mut _, loaded::page_size() as usize, protection) == 0 }
+    unsafe { libc::mprotect(page as *mut _, os::page_size() as usize, protection) == 0 }
 }

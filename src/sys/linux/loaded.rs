@@ -1,18 +1,17 @@
 //! The modules of this process, while it is healthy.
 
 use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use findshlibs::{SharedLibrary, TargetSharedLibrary};
 
 use super::imports;
 use crate::handler::incident::Landmarks;
-use crate::handler::modules::Image;
+use crate::handler::mapped::Mapped;
+use crate::handler::modules::{self, Image};
 use crate::handler::notes::{NOTES, Notes};
-use crate::handler::tables::Tables;
+use crate::handler::os::auxiliary;
+use crate::handler::stand_ins::{ASK_FOR_NOTES, assertions};
 use crate::process::{Address, Memory};
-pub(super) use crate::sys::mapped::Mapped;
 
 /// Visits each module in load order. No library is unloaded meanwhile.
 pub(super) fn each(mut visit: impl FnMut(&OsStr, &Image)) {
@@ -23,18 +22,9 @@ pub(super) fn each(mut visit: impl FnMut(&OsStr, &Image)) {
     });
 }
 
-/// The module that holds this copy of lastgasp. It takes no lock and allocates nothing.
-pub(super) fn own_image() -> Option<Image> {
-    unsafe extern "C" {
-        /// The linker puts this on the ELF header.
-        static __ehdr_start: u8;
-    }
-    Image::at(&Mapped, Address::of(&raw const __ehdr_start))
-}
-
 /// The path that the loader knows our library by; `None` when we are part of the executable.
 pub(super) fn own_library() -> Option<&'static CStr> {
-    let image = own_image().filter(|image| auxiliary(libc::AT_PHDR) - image.base >= image.size)?;
+    let image = modules::own().filter(|image| image.base != executable())?;
     // SAFETY: `dladdr` fills in `info`, whose name lives as long as our library does.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
@@ -44,13 +34,16 @@ pub(super) fn own_library() -> Option<&'static CStr> {
     }
 }
 
-pub(super) fn own_library_path() -> Option<PathBuf> {
-    std::path::absolute(OsStr::from_bytes(own_library()?.to_bytes())).ok()
+fn executable() -> Address {
+    let mut first = None;
+    each(|_, image| first = first.or(Some(image.base)));
+    first.unwrap_or_default()
 }
 
 /// Keeps our code in memory for good: handlers, hooks and threads point into it.
-pub(crate) fn pin() {
-    if let Some(name) = own_library() {
+pub(crate) fn keep_in_memory() {
+    #[cfg(target_env = "gnu")]
+    if let Some(name) = own_library().filter(|_| !super::unload::prepare(executable())) {
         // SAFETY: this only marks a library that is already loaded.
         unsafe {
             libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE)
@@ -58,49 +51,35 @@ pub(crate) fn pin() {
     }
 }
 
-pub(crate) fn unwind_tables() -> Vec<Tables> {
-    let mut all = Vec::new();
-    each(|_, image| all.extend(tables_of(image)));
-    all
-}
-
-fn tables_of(image: &Image) -> Option<Tables> {
-    let segment = image.segments(&Mapped, libc::PT_GNU_EH_FRAME).next()?;
-    // SAFETY: both slices lie inside a loaded segment. After a `dlclose` they fault, which their one
-    // reader survives.
-    let slice = |start: Address, len: u64| unsafe {
-        std::slice::from_raw_parts(start.0 as *const u8, len as usize)
-    };
-    let eh_frame_hdr = slice(image.start_of(&segment), segment.p_memsz);
-    let bases = gimli::BaseAddresses::default().set_eh_frame_hdr(image.start_of(&segment).0);
-    let header = gimli::EhFrameHdr::new(eh_frame_hdr, gimli::LittleEndian).parse(&bases, 8).ok()?;
-    let start = Address(header.eh_frame_ptr().direct().ok()?);
-    let mut loads = image.segments(&Mapped, libc::PT_LOAD);
-    let len = loads.find_map(|load| load.p_memsz.checked_sub(start - image.start_of(&load)))?;
-    Some(Tables {
-        code: image.base.0..image.base.0 + image.size,
-        eh_frame_hdr,
-        eh_frame: slice(start, len),
-    })
+/// Whether our module's constructors run ahead of all others, and so may be running now.
+pub(super) fn is_before_constructors() -> bool {
+    const DT_FLAGS_1: u64 = 0x6fff_fffb;
+    const DF_1_INITFIRST: u64 = 0x20;
+    unsafe extern "C" {
+        /// The C library's constructor sets it.
+        static program_invocation_name: *const libc::c_char;
+    }
+    let flags = modules::own().and_then(|image| image.value(DT_FLAGS_1)).unwrap_or(0);
+    // SAFETY: it is null or a C string.
+    flags & DF_1_INITFIRST != 0
+        && unsafe { program_invocation_name.as_ref() }.is_none_or(|&it| it == 0)
 }
 
 pub(crate) fn landmarks() -> Landmarks {
     unsafe extern "C" {
         static environ: *const *const u8;
     }
-    let mut executable = None;
-    each(|_, image| executable = executable.or(Some(image.base)));
     let range = |(start, size): (Address, u64)| (start, start + size);
     // A static executable has no symbol to give the size of `abort`, which is under this in glibc and musl.
     let static_abort = (Address::of(libc::abort as *const ()), 512);
     Landmarks {
         notes: Address::of(&NOTES),
-        own_module: own_image().map(|image| image.base).unwrap_or_default(),
-        executable: executable.unwrap_or_default(),
+        own_module: modules::own().map(|image| image.base).unwrap_or_default(),
+        executable: executable(),
         environment: Address::of(&raw const environ),
         startup_strings: startup_strings(),
         abort_message: imports::in_c_library(c"__abort_msg")
-            .map_or(Address::of(&super::assertions::ABORT_MESSAGE), |(start, _)| start),
+            .map_or(Address::of(&assertions::ABORT_MESSAGE), |(start, _)| start),
         abort: range(imports::in_c_library(c"abort").unwrap_or(static_abort)),
         allocation_error: Address::of(std::alloc::handle_alloc_error as *const ()),
     }
@@ -112,19 +91,23 @@ fn startup_strings() -> (Address, Address) {
     (start, name.max(start))
 }
 
-pub(super) fn page_size() -> u64 {
-    auxiliary(libc::AT_PAGESZ).0
-}
-
-pub(super) fn auxiliary(key: libc::c_ulong) -> Address {
-    // SAFETY: it only reads the process's auxiliary vector.
-    Address(unsafe { libc::getauxval(key) })
-}
-
 /// The type of the ELF note, named `LGP`, that holds the distance from itself to [`NOTES`].
 const NOTE_TYPE: u32 = 1;
 
-/// Runs `elect` on the notes of every copy of lastgasp in the process, in load order.
+/// The notes of the copy whose stand-ins are in place, even if its library has been unloaded.
+pub(crate) fn notes_behind_stand_ins() -> Option<&'static Notes> {
+    type Function = unsafe extern "C" fn(i32, *const libc::sigaction, *mut libc::sigaction) -> i32;
+    let (function, _) = imports::in_c_library(c"sigaction")?;
+    // SAFETY: the real function refuses the number, and a stand-in answers with notes that stay in memory.
+    unsafe {
+        let function = std::mem::transmute::<usize, Function>(function.0 as usize);
+        let mut answer: libc::sigaction = std::mem::zeroed();
+        function(ASK_FOR_NOTES, std::ptr::null(), &mut answer);
+        (answer.sa_sigaction as *const Notes).as_ref()
+    }
+}
+
+/// Runs `elect` on the notes of every copy of lastgasp that is loaded, in load order.
 pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Option<T> {
     // SAFETY: it emits data and no instruction. It is here so that the linker keeps it with this code.
     unsafe {
@@ -157,32 +140,9 @@ pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Opti
     elected
 }
 
-/// The address of a function that the host exports.
-pub(crate) fn exported(name: &CStr) -> Option<usize> {
+/// The address and size of a function that the host exports.
+pub(crate) fn exported(name: &CStr) -> Option<(Address, u64)> {
     let mut found = None;
     each(|_, image| found = found.or_else(|| imports::defined_in(image, name)));
-    found.map(|(address, _)| address.0 as usize)
-}
-
-/// Where a frame's function starts.
-pub(crate) fn function_of(frame: &backtrace::Frame) -> usize {
-    frame.symbol_address() as usize
-}
-
-/// Whether the executable's own symbol table calls `function` by `name`. It allocates nothing.
-pub(crate) fn is_named_in_executable(function: usize, name: &CStr) -> Option<bool> {
-    use object::read::elf::{FileHeader, Sym};
-    use object::{LittleEndian, elf};
-
-    // The program headers follow the ELF header, on its page.
-    let image = Image::at(&Mapped, Address(auxiliary(libc::AT_PHDR).0 & !0xfff))?;
-    let function = Some(Address(function as u64)).filter(|&at| at - image.base < image.size)?;
-    let load = image.segments(&Mapped, libc::PT_LOAD).next()?;
-    let in_file = function - image.start_of(&load) + load.p_vaddr;
-    // SAFETY: the kernel lets nobody write to a running executable.
-    let file = unsafe { memmap2::Mmap::map(&std::fs::File::open("/proc/self/exe").ok()?) }.ok()?;
-    let sections = elf::FileHeader64::parse(&*file).ok()?.sections(LittleEndian, &*file).ok()?;
-    let symbols = sections.symbols(LittleEndian, &*file, elf::SHT_SYMTAB).ok()?;
-    let mut aliases = symbols.iter().filter(|symbol| symbol.st_value(LittleEndian) == in_file);
-    Some(aliases.any(|symbol| symbols.symbol_name(LittleEndian, symbol) == Ok(name.to_bytes())))
+    found
 }

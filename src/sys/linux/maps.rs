@@ -38,7 +38,7 @@ pub(super) fn modules(
         // Reading a mapped device, or a data file on a dead server, could do harm or block.
         let code = same_file
             .find(|mapping| mapping.executable)
-            .filter(|_| is_new && first.file_offset == 0);
+            .filter(|_| is_new && first.file_offset == 0 && (first.readable || first.executable));
         let image = code.and_then(|code| {
             Image::at(memory, first.range.start)
                 .filter(|image| code.range.start - image.base < image.size)
@@ -74,7 +74,7 @@ pub(super) fn module(image: &Image, path: &OsStr) -> Module {
 fn mapped_file(mapping: &Mapping, inode: u64, proc_dir: &Path) -> Option<PathBuf> {
     let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
     let is_same = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == inode);
-    let candidates = [mapping.name.clone(), proc_dir.join("exe"), "/proc/self/fd/3".into()];
+    let candidates = [mapping.name.clone(), proc_dir.join("exe")];
     candidates
         .into_iter()
         .find(is_same)

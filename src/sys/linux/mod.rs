@@ -1,34 +1,33 @@
 //! Linux.
 
-pub(crate) mod alt_stacks;
-mod assertions;
 mod busiest;
-pub(crate) mod footprint;
 mod imports;
 pub(crate) mod interpose;
 pub(crate) mod loaded;
 mod maps;
 pub(crate) mod memory;
-mod proc_files;
 mod remote;
 pub(crate) mod reporter;
 mod running_threads;
 mod target;
 mod threads;
+#[cfg(target_env = "gnu")]
+pub(crate) mod unload;
 
 use std::fs;
 use std::path::Path;
 
+use crate::handler::kernel_files::{FixedPath, stat_field};
 use crate::handler::text::Text;
+use crate::handler::{os, signal_stacks};
 
-pub(crate) use busiest::busiest_thread;
-pub(crate) use proc_files::{stat_field, status_field};
+pub(crate) use running_threads::serve_running_threads;
 pub(crate) use target::Target;
 pub(crate) use threads::Stopped;
 
 /// Whether the program was started with another user's or group's rights. File capabilities do not count.
 pub(crate) fn is_setuid() -> bool {
-    let differ = |real, effective| loaded::auxiliary(real) != loaded::auxiliary(effective);
+    let differ = |real, effective| os::auxiliary(real) != os::auxiliary(effective);
     differ(libc::AT_UID, libc::AT_EUID) || differ(libc::AT_GID, libc::AT_EGID)
 }
 
@@ -36,6 +35,33 @@ pub(crate) fn is_setuid() -> bool {
 pub(crate) fn check_writable(dir: &std::ffi::CStr) -> std::io::Result<()> {
     use nix::unistd::{AccessFlags, eaccess};
     Ok(eaccess(dir, AccessFlags::W_OK | AccessFlags::X_OK)?)
+}
+
+/// Gives the calling thread an alternate stack. The stand-in for `pthread_create` serves later ones.
+pub(crate) fn prepare_signal_stacks() {
+    /// Linux 5.14, include/uapi/linux/auxvec.h.
+    const AT_MINSIGSTKSZ: libc::c_ulong = 51;
+    signal_stacks::prepare((os::auxiliary(AT_MINSIGSTKSZ).0 as usize).max(libc::SIGSTKSZ));
+}
+
+/// Has `hook` run in the child of each `fork`, even after our library is unloaded.
+pub(crate) fn after_fork(hook: extern "C" fn()) {
+    #[cfg(target_env = "gnu")]
+    unsafe extern "C" {
+        fn __register_atfork(
+            before: usize,
+            parent: usize,
+            child: extern "C" fn(),
+            library: usize,
+        ) -> i32;
+    }
+    // SAFETY: our code stays in memory for good.
+    unsafe {
+        #[cfg(target_env = "gnu")]
+        __register_atfork(0, 0, hook, 0);
+        #[cfg(not(target_env = "gnu"))]
+        libc::pthread_atfork(None, None, Some(hook));
+    }
 }
 
 /// Tells a running process from any other that had or will have its id.
@@ -51,7 +77,7 @@ fn instance_at(proc_dir: &Path) -> Option<String> {
 fn instance_from(stat: &[u8]) -> Option<Text<64>> {
     let has_ended = ["Z", "X"].contains(&stat_field(stat, 3)?) && stat_field(stat, 20)? == "1";
     let mut buffer = [0; 64];
-    let boot = proc_files::read_once(Path::new("/proc/sys/kernel/random/boot_id"), &mut buffer)?;
+    let boot = FixedPath::new("/proc/sys/kernel/random/boot_id").read(&mut buffer)?;
     let boot = str::from_utf8(boot).ok().filter(|_| !has_ended)?;
     Some(Text::formatted(format_args!("{}/{}", boot.trim(), stat_field(stat, 22)?)))
 }

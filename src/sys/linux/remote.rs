@@ -4,7 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
 
 use crate::handler::launch::MEMORY_FD;
-use crate::handler::os::syscall;
+use crate::handler::os::{self, File, syscall};
 use crate::process::{Address, Memory};
 
 /// Its `/proc/PID/mem`, which the supervisor opened for us. This reads even guard pages, as zeros.
@@ -12,23 +12,23 @@ pub(super) struct MemoryFile;
 
 impl Memory for MemoryFile {
     fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
-        syscall!(SYS_pread64, MEMORY_FD, buffer.as_mut_ptr(), buffer.len(), address.0).unwrap_or(0)
+        std::mem::ManuallyDrop::new(File(MEMORY_FD)).read_at(buffer, address.0).unwrap_or(0)
     }
 }
 
 /// A seccomp filter may answer a call with a signal, or kill outright. So under one, a child tries first.
 pub(super) fn is_lethal(call: fn() -> bool) -> bool {
-    if syscall!(SYS_prctl, libc::PR_GET_SECCOMP) == Ok(0) {
+    if !os::has_seccomp_filter() {
         return false;
     }
-    let mut status = 0;
-    match syscall!(SYS_clone, libc::SIGCHLD) {
+    // SAFETY: this process has one thread, and the child only makes the call.
+    match unsafe { syscall!(SYS_clone, libc::SIGCHLD) } {
         Ok(0) => {
-            crate::handler::dispositions::set_default(libc::SIGSYS);
+            os::set_default_action(libc::SIGSYS);
             call();
-            crate::handler::os::exit(0)
+            os::exit(0)
         }
-        Ok(child) => syscall!(SYS_wait4, child, &raw mut status, 0, 0).is_ok() && status != 0,
+        Ok(child) => os::wait_for_child(child as i32, 0).is_ok_and(|(_, status)| status != 0),
         Err(_) => false,
     }
 }
@@ -39,7 +39,9 @@ const BULK: usize = 64 << 10;
 fn read_directly(thread: u64, address: Address, buffer: &mut [u8]) -> Option<usize> {
     let ours = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let theirs = libc::iovec { iov_base: address.0 as *mut _, ..ours };
-    syscall!(SYS_process_vm_readv, thread, &raw const ours, 1, &raw const theirs, 1, 0).ok()
+    // SAFETY: the kernel keeps to the buffer.
+    unsafe { syscall!(SYS_process_vm_readv, thread, &raw const ours, 1, &raw const theirs, 1, 0) }
+        .ok()
 }
 
 const PAGE: usize = 4096;

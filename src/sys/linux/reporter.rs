@@ -1,75 +1,84 @@
 //! Both ends of starting the reporter: what `init` prepares, and where the new process begins.
 
-use std::ffi::CStr;
-use std::fs::File;
-use std::os::fd::{AsRawFd, IntoRawFd};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, CString, OsStr, c_char};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
-use super::loaded;
 use super::remote::MemoryFile;
-use crate::config::Lookup;
+use super::{imports, loaded};
 use crate::handler::incident::{Incident, PLAN, Plan};
 use crate::handler::launch::{self, EXIT_UNABLE, Launcher};
 use crate::handler::notes::read_value;
-use crate::handler::os::{self, syscall};
+use crate::handler::own_file::{self, OwnFile};
 use crate::handler::text::Text;
+use crate::handler::{machine, os, program};
 use crate::process::Address;
 use crate::report::Rung;
 pub(crate) use crate::sys::steps::isolate;
 use crate::sys::{steps, terminal};
 
-/// First among our module's constructors, so that none of the user's run in the reporter.
+/// Where a static executable becomes the reporter. It is first, so that none of the user's run there.
 #[used]
 #[unsafe(link_section = ".init_array.00000")]
-static CONSTRUCTOR: extern "C" fn() = run_if_reporter;
+static CONSTRUCTOR: extern "C" fn() = run_if_static_reporter;
 
-pub(crate) fn launcher(lookup: Lookup<'_>) -> Launcher {
+pub(crate) fn launcher() -> Launcher {
     // SAFETY: it is a plain static. Reading it makes the linker keep the constructor with this code.
     unsafe { (&raw const CONSTRUCTOR).read_volatile() };
-    let path = loaded::own_library_path();
-    let library = path.as_ref().and_then(|path| File::open(path).ok()).filter(is_own_file);
-    // Not among the standard three, which a host that started without them may be about to open.
-    let library = library
-        .and_then(|file| if file.as_raw_fd() > 2 { Some(file) } else { file.try_clone().ok() });
-    let library = library.map_or(-1, File::into_raw_fd);
-    let mut search_path = Text::of(b"LD_LIBRARY_PATH=");
-    search_path.push(lookup("LD_LIBRARY_PATH").unwrap_or_default().as_bytes());
-    // SAFETY: it only reads the process's auxiliary vector.
-    let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    let (mut loader, mut search_path) = (PathBuf::new(), Text::of(b"LD_LIBRARY_PATH="));
+    let c_library = imports::c_library().first().map(|image| image.base);
+    loaded::each(|path, image| {
+        let path = Path::new(path);
+        let name = path.file_name().unwrap_or_default().as_bytes();
+        if image.base == os::auxiliary(libc::AT_BASE)
+            || ["ld-linux", "ld-musl"].iter().any(|start| name.starts_with(start.as_bytes()))
+        {
+            loader = path.to_owned();
+        } else if Some(image.base) == c_library {
+            search_path.push(path.parent().unwrap_or(path).as_os_str().as_bytes());
+        }
+    });
+    let library = loaded::own_library();
+    // A program that was started by naming the loader is not `/proc/self/exe`.
+    let by_loader = || !loader.as_os_str().is_empty() && os::auxiliary(libc::AT_BASE).0 == 0;
+    let path = library.map(|name| OsStr::from_bytes(name.to_bytes()).to_owned());
+    let path = path.or_else(|| std::env::args_os().next().filter(|_| by_loader()));
+    let path = path.and_then(|path| std::path::absolute(path).ok());
+    let path = path.and_then(|path| CString::new(path.into_os_string().into_vec()).ok());
     Launcher {
-        library,
-        may_exec: !is_privileged && (path.is_none() || library >= 0),
-        library_path: Text::of(path.unwrap_or_default().as_os_str().as_bytes()),
-        identity: launch::identity(library),
+        own_file: OwnFile::find(path.as_deref().unwrap_or(own_file::EXECUTABLE)),
+        may_exec: os::auxiliary(libc::AT_SECURE).0 == 0
+            && (c_library.is_none() || !loader.as_os_str().is_empty()),
+        loader: Text::of(loader.as_os_str().as_bytes()),
         search_path,
+        run_fresh,
         run_forked,
+        finish_call: machine::finish_call as *const () as usize,
     }
 }
 
-/// A deploy may have replaced the file between its loading and `init`. The first page has the build id.
-fn is_own_file(file: &File) -> bool {
-    use crate::process::MemoryExt;
-    use std::os::unix::fs::FileExt;
-    let mut start = [0; 1024];
-    let loaded =
-        loaded::own_image().map(|image| loaded::Mapped.read_up_to(image.base, start.len()));
-    file.read_exact_at(&mut start, 0).is_ok() && loaded.is_some_and(|loaded| loaded == start)
+extern "C" fn run_if_static_reporter() {
+    if os::auxiliary(libc::AT_BASE).0 == 0 && os::auxiliary(libc::AT_SECURE).0 == 0 {
+        // SAFETY: no other thread changes the environment while constructors run, by convention.
+        if let Some(address) = unsafe { libc::getenv(program::MARKER.as_ptr()).as_ref() } {
+            // SAFETY: it is a C string.
+            run_for(unsafe { CStr::from_ptr(address) }.to_bytes());
+        }
+    }
 }
 
-extern "C" fn run_if_reporter() {
-    // SAFETY: no other thread changes the environment while a module's constructors run, by convention.
-    let variable = |name: &CStr| unsafe {
-        libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value))
-    };
-    let Some(marker) = variable(launch::MARKER) else { return };
-    // There may be other copies of lastgasp here. Only the one that crashed knows its own layout.
-    let preloaded = variable(c"LD_PRELOAD").filter(|path| !path.is_empty());
-    // SAFETY: it only reads the process's auxiliary vector.
-    if preloaded != loaded::own_library() || unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
-        return;
-    }
+/// # Safety
+/// `stack` has the count of arguments, the arguments, a null, and then our marker as the first variable.
+unsafe extern "C" fn run_fresh(stack: *const usize) -> ! {
+    // SAFETY: the caller's promise.
+    let marker = unsafe { CStr::from_ptr(*stack.add(*stack + 2) as *const c_char) };
+    run_for(&marker.to_bytes()[program::MARKER.count_bytes() + 1..])
+}
+
+/// `address` is that of the incident in the process under report, in decimal.
+fn run_for(address: &[u8]) -> ! {
     let read = || {
-        let address = Address(marker.to_str().ok()?.parse().ok()?);
+        let address = Address(str::from_utf8(address).ok()?.parse().ok()?);
         // SAFETY: this same build of lastgasp wrote both, and neither owns anything.
         unsafe {
             let incident: Incident = read_value(&MemoryFile, address)?;
@@ -91,10 +100,8 @@ fn run_forked(incident: &Incident) -> i32 {
 }
 
 fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
-    syscall!(SYS_prctl, libc::PR_SET_NAME, c"lastgasp".as_ptr()).ok();
-    if let Some(pressure) = &incident.pressure {
-        super::memory::limit_own_growth(pressure.headroom / 4 * 3 + steps::STACK as u64);
-    }
+    os::set_thread_name(c"lastgasp");
+    super::memory::limit_own_growth(incident.budget.saturating_add(steps::STACK as u64));
     steps::run(incident, plan, rung)
 }
 

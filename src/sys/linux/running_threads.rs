@@ -2,18 +2,28 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
-use super::proc_files::{blocked_call, other_threads, read_once, stat_field, status_field};
-use crate::handler::{adopt, dispositions, os, signal_stacks};
+use crate::handler::adopt::{self, Request, Timer};
+use crate::handler::blocked::Activity;
+use crate::handler::kernel_files::{FixedPath, stat_field, status_field};
+use crate::handler::{dispositions, os, signal_stacks, signals, valgrind};
 use crate::process::Address;
 
-/// There is no need to wait: a thread takes its pending signal before it runs any more of its own code.
+/// How long `init` waits for threads that neither sleep nor get a processor.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// One that has run for this many hundredths of a second without answering lives in the kernel.
+const MOST_TICKS: u64 = 3;
+
 pub(crate) fn serve_running_threads() {
-    let threads = other_threads();
-    let is_emulated = is_emulated();
-    crate::handler::signals::IS_EMULATED.store(is_emulated, std::sync::atomic::Ordering::SeqCst);
-    if threads.is_empty() || is_emulated {
+    let own = os::proc_dir().to_string();
+    let entries = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let ids: Vec<u32> = ids.filter(|id| own != format!("/proc/{id}")).collect();
+    let is_emulated = valgrind::is_running() || is_under_qemu();
+    signals::IS_EMULATED.store(is_emulated, SeqCst);
+    if ids.is_empty() || is_emulated {
         return;
     }
     let status = fs::read("/proc/thread-self/status").unwrap_or_default();
@@ -22,65 +32,81 @@ pub(crate) fn serve_running_threads() {
         return;
     }
     let is_renumbered = status_field(&status, "Pid") != Some(&os::thread_id().to_string());
-    signal_stacks::stock(threads.len());
-    adopt::QUESTIONS.get_or_init(|| threads.iter().map(|_| Default::default()).collect());
-    for (index, &id) in threads.iter().enumerate() {
+    signal_stacks::stock(ids.len());
+    let threads = ids.iter().zip(adopt::requests(ids.len())).filter_map(|(&id, request)| {
         let dir = format!("/proc/self/task/{id}");
-        let id =
-            if is_renumbered { super::threads::id_in_namespace(Path::new(&dir)) } else { Some(id) };
-        id.and_then(|id| ask(Path::new(&dir), id, index));
+        let id = match is_renumbered {
+            true => super::threads::id_in_namespace(Path::new(&dir))?,
+            false => id.into(),
+        };
+        Some(Thread { id, dir, request, timer: None, first_ticks: None })
+    });
+    let (mut threads, started): (Vec<_>, _) = (threads.collect(), Instant::now());
+    loop {
+        threads.retain_mut(|thread| thread.ask().is_some());
+        if threads.is_empty() || started.elapsed() > PATIENCE {
+            return;
+        }
+        os::sleep(Duration::from_micros(50));
     }
 }
 
-/// Under qemu-user, `/proc` lists the emulator's own threads too, and a signal to one is fatal. The
-/// kernel then sees our system calls come from the emulator's stack.
-fn is_emulated() -> bool {
+/// There `/proc` lists the emulator's own threads too, and a signal to one is fatal. The kernel then
+/// sees our system calls come from the emulator's stack.
+fn is_under_qemu() -> bool {
     const NEAR: u64 = 64 << 10;
     let here = 0u8;
-    let call = blocked_call(Path::new("/proc/thread-self"));
-    call.is_some_and(|call| call.sp.0.abs_diff(Address::of(&raw const here).0) > NEAR)
+    matches!(
+        Activity::of(&FixedPath::new("/proc/thread-self")),
+        Activity::Blocked(call) if call.sp.0.abs_diff(Address::of(&raw const here).0) > NEAR
+    )
 }
 
-fn ask(dir: &Path, thread: u64, index: usize) -> Option<()> {
-    let (signal, call) = (carrier(dir)?, blocked_call(dir));
-    if let Some(call) = call {
-        adopt::way_to_resume(call.number, call.arguments)?;
-    }
-    adopt::ask(index, thread, signal, call.unwrap_or_default())
+struct Thread {
+    id: u64,
+    dir: String,
+    request: &'static Request,
+    timer: Option<Timer>,
+    /// Its processor time when it was first seen running.
+    first_ticks: Option<u64>,
 }
 
-/// One of our signals that the thread lets in and the host has no handler for.
-fn carrier(dir: &Path) -> Option<i32> {
-    /// Only the C library blocks its own first signal, and only for a moment, as while a thread starts.
-    const PASSING: u64 = os::bit(32);
-    let mut buffer = [0; 1024];
-    if cfg!(target_env = "musl") {
-        await_start(dir, &mut buffer);
-    }
-    let mut blocked: u64 =
-        stat_field(read_once(&dir.join("stat"), &mut buffer)?, 32)?.parse().ok()?;
-    if blocked & os::bit(libc::SIGSYS) != 0 {
-        let status = fs::read(dir.join("status")).ok()?;
-        let whole = u64::from_str_radix(status_field(&status, "SigBlk")?, 16).ok()?;
-        blocked = if whole & PASSING != 0 { 0 } else { whole };
-    }
-    let mut signals =
-        [libc::SIGSYS, libc::SIGFPE, libc::SIGILL, libc::SIGBUS, libc::SIGSEGV].into_iter();
-    signals
-        .find(|&signal| blocked & os::bit(signal) == 0 && !dispositions::of(signal).is_function())
-}
-
-/// musl starts a thread with the mask of one that blocks every signal, so its own must be waited for.
-fn await_start(dir: &Path, buffer: &mut [u8]) {
-    const MOST_MILLISECONDS: usize = 500;
-    /// All but `SIGKILL` and `SIGSTOP`, as `stat` gives it.
-    const EVERY_SIGNAL: &str = "2147221247";
-    for _ in 0..MOST_MILLISECONDS {
-        let stat = read_once(&dir.join("stat"), buffer).unwrap_or_default();
-        // Its state, the processor time that it has had, and its mask.
-        match [3, 14, 15, 32].map(|number| stat_field(stat, number).unwrap_or_default()) {
-            ["R" | "D", "0", "0", EVERY_SIGNAL] => std::thread::sleep(Duration::from_millis(1)),
-            _ => return,
+impl Thread {
+    /// `None` once there is no more to do. A signal that was sent needs no waiting for: a thread takes
+    /// it before it runs any more of its own code.
+    fn ask(&mut self) -> Option<()> {
+        if self.timer.is_some() && !self.request.is_open() {
+            return None;
         }
+        let (dir, mut buffer) = (FixedPath::new(&self.dir), [0; 1024]);
+        let stat = dir.with("/stat").read(&mut buffer)?;
+        let number = |field| stat_field(stat, field)?.parse::<u64>().ok();
+        // A thread has every signal blocked as it starts, so a running one is looked at again.
+        let signal = usable_signal(number(32)?);
+        let is_passing = match Activity::of(&dir) {
+            Activity::Blocked(call) => {
+                match signal.filter(|_| call.way_to_resume(&dir).is_some()) {
+                    Some(signal) if call.number >= 0 => {
+                        self.request.send_now(self.id, signal, call);
+                        return None;
+                    }
+                    _ => stat_field(stat, 3)? != "S" || call.number < 0,
+                }
+            }
+            Activity::Running => true,
+            Activity::Unknown => stat_field(stat, 3)? == "R",
+        };
+        if let Some(signal) = signal.filter(|_| is_passing && self.timer.is_none()) {
+            self.timer = self.request.send_outside_kernel(self.id, signal);
+        }
+        let ticks = number(14)? + number(15)?;
+        (is_passing && ticks - *self.first_ticks.get_or_insert(ticks) <= MOST_TICKS).then_some(())
     }
+}
+
+/// One of our signals that is not in `blocked`, and that the host neither handles nor ignores.
+fn usable_signal(blocked: u64) -> Option<i32> {
+    [libc::SIGSYS, libc::SIGFPE, libc::SIGILL, libc::SIGBUS, libc::SIGSEGV]
+        .into_iter()
+        .find(|&it| blocked & os::bit(it) == 0 && dispositions::of(it).handler() == libc::SIG_DFL)
 }

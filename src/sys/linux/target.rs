@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 
 use super::remote::{Cached, MemoryFile, is_lethal};
 use super::threads::{Stopped, Tasks};
-use super::{maps, status_field};
+use super::{busiest, maps};
 use crate::handler::cause::Fault;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
+use crate::handler::kernel_files::status_field;
 use crate::handler::machine::{Context, INFO_FROM_CONTEXT};
 use crate::handler::notes::read_value;
-use crate::handler::{modules, os, signals};
+use crate::handler::{modules, os, signals, tracing};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
 use crate::report::Rung;
 
@@ -49,7 +50,11 @@ impl Target {
                 is_live.then_some(incident.thread),
             ),
             is_live,
-            tasks: proc_dir.as_ref().map(|dir| Tasks { dir: dir.join("task"), is_renumbered }),
+            tasks: proc_dir.as_ref().map(|dir| Tasks {
+                dir: dir.join("task"),
+                is_renumbered,
+                finish_call: plan.launcher.finish_call,
+            }),
             mappings: maps::parse(&maps).map(|(mapping, _)| mapping).collect(),
             modules: Vec::new(),
             missing: Vec::new(),
@@ -74,8 +79,28 @@ impl Target {
                     .collect()
             }
         };
+        target.add_own_module(plan);
         target.modules.sort_by_key(|module| module.base);
         Some(target)
+    }
+
+    /// Its file may be there for us alone, and once its library is unloaded no list has it.
+    fn add_own_module(&mut self, plan: &Plan) {
+        let base = plan.landmarks.own_module;
+        let file = Some(PathBuf::from("/proc/self/fd/3")).filter(|path| path.is_file());
+        match self.modules.iter_mut().find(|module| module.base == base) {
+            Some(module) => module.mapped_file = module.mapped_file.take().or(file),
+            None => {
+                self.modules.extend(modules::Image::at(&self.memory, base).map(|image| Module {
+                    mapped_file: file,
+                    ..maps::module(&image, OsStr::new(crate::report::UNLOADED_COPY))
+                }))
+            }
+        }
+    }
+
+    pub fn busiest_thread(&self) -> Option<u64> {
+        busiest::busiest_thread(self.tasks.as_ref()?)
     }
 
     pub fn memory(&self) -> &dyn Memory {
@@ -88,7 +113,7 @@ impl Target {
                 "the process is not dumpable, as after a change of user, so ptrace is denied"
                     .to_owned(),
             ),
-            true => is_lethal(|| os::syscall!(SYS_ptrace, libc::PTRACE_SEIZE, 0).is_ok())
+            true => is_lethal(|| tracing::interrupt(0).is_ok())
                 .then(|| "ptrace is forbidden by a seccomp filter".to_owned()),
         };
         let stopped = Stopped::stop(self.tasks.as_ref(), incident, refusal);
@@ -137,12 +162,6 @@ impl Target {
             .into_iter()
             .filter(|(_, text)| !text.is_empty())
             .collect()
-    }
-
-    /// What a thread was doing when it got the signal whose frame has its `ucontext_t` at `context`.
-    pub fn registers_at(&self, context: Address) -> Option<Registers> {
-        // SAFETY: it is integers only, and the pointer in it is never followed.
-        unsafe { read_value::<Context>(&self.memory, context) }.map(|context| context.registers())
     }
 
     /// minidump-writer's own writer would stop the process in a way that its parent sees.

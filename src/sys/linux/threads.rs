@@ -1,27 +1,19 @@
 //! Stops the threads of the process under report, and lets them go.
 //!
-//! `PTRACE_SEIZE` and `PTRACE_INTERRUPT` stop a thread without a signal, so the process's parent sees
-//! nothing. If the reporter dies, the kernel lets them all go.
+//! In a process that lives on, a thread is left asleep unless its call would end exactly as if it had not
+//! been stopped. Then `/proc` gives its stack pointer and program counter.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use std::{fs, io};
 
-use nix::errno::Errno;
-use nix::sys::ptrace;
-use nix::sys::signal::Signal;
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::Pid;
-
-use super::proc_files::{status_field, thread_name};
-use crate::handler::incident::Incident;
-use crate::handler::os::{self, syscall};
-use crate::process::{Address, Registers, Thread};
-
-#[cfg_attr(target_arch = "x86_64", path = "traced_x86_64.rs")]
-#[cfg_attr(target_arch = "aarch64", path = "traced_aarch64.rs")]
-mod traced;
+use crate::handler::blocked::{Activity, BlockedCall};
+use crate::handler::incident::{Incident, Trigger};
+use crate::handler::kernel_files::{FixedPath, status_field};
+use crate::handler::tracing::{self, Stop};
+use crate::process::{Registers, Thread};
 
 /// How long to wait with no thread stopping. One in an uninterruptible sleep may never.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -33,8 +25,7 @@ pub(crate) struct Stopped {
     /// The reporting thread first, then by id.
     pub threads: Vec<Thread>,
     pub missing: Vec<String>,
-    /// Each thread that we hold, and the signal that it was about to take.
-    held: Vec<(Pid, Option<Signal>)>,
+    stops: Vec<Stop>,
 }
 
 /// The threads of a process.
@@ -42,10 +33,12 @@ pub(super) struct Tasks {
     pub dir: PathBuf,
     /// `/proc` belongs to another PID namespace, and numbers them differently.
     pub is_renumbered: bool,
+    /// Where the process has [`finish_call`](crate::handler::machine::finish_call).
+    pub finish_call: usize,
 }
 
 impl Tasks {
-    fn list(&self) -> Vec<(u64, PathBuf)> {
+    pub fn list(&self) -> Vec<(u64, PathBuf)> {
         let id = |dir: &Path| match self.is_renumbered {
             true => id_in_namespace(dir),
             false => dir.file_name()?.to_str()?.parse().ok(),
@@ -64,38 +57,56 @@ pub(super) fn id_in_namespace(dir: &Path) -> Option<u64> {
         .ok()
 }
 
+pub(super) fn thread_name(dir: &Path) -> Option<String> {
+    let mut buffer = [0; 64];
+    let name = fixed(dir).with("/comm").read(&mut buffer)?;
+    Some(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(name)).into_owned())
+}
+
+fn fixed(dir: &Path) -> FixedPath {
+    FixedPath::new(dir.as_os_str().as_bytes())
+}
+
+/// Each thread that was told to stop, with its directory and the call that it was seen in.
+type Asked<'a> = BTreeMap<u64, (&'a Path, Option<BlockedCall>)>;
+
 impl Stopped {
-    /// With `refusal`, which says why, no thread is stopped and they are only listed.
+    /// With `refusal`, which says why, no thread is stopped.
     pub(super) fn stop(
         tasks: Option<&Tasks>,
         incident: &Incident,
         mut refusal: Option<String>,
     ) -> Self {
-        let mut stopped = Self { threads: Vec::new(), missing: Vec::new(), held: Vec::new() };
+        let mut stopped = Self { threads: Vec::new(), missing: Vec::new(), stops: Vec::new() };
         let (mut threads, mut ended) = (BTreeMap::new(), Vec::new());
+        let held = incident.pressure.iter().flat_map(|it| it.held.iter().flatten());
         for _ in 0..MOST_ROUNDS {
             let mut new = tasks.map(Tasks::list).unwrap_or_default();
             new.retain(|(id, _)| !threads.contains_key(id));
             if new.is_empty() {
                 break;
             }
-            let mut seized = 0;
-            for &(id, _) in &new {
-                if id != incident.thread && refusal.is_none() {
-                    match seize(id) {
-                        Ok(()) => seized += 1,
-                        Err(error) => {
-                            refusal = refusal_of(error, id, &new);
+            let mut asked = Asked::new();
+            for &(id, ref dir) in &new {
+                let thread = threads.entry(id).or_insert(Thread { id, ..Thread::default() });
+                if let Some(held) = held.clone().find(|held| u64::from(held.id) == id) {
+                    (thread.registers, thread.thread_pointer) =
+                        (Some(held.registers), Some(held.pointer));
+                } else if id != incident.thread && refusal.is_none() {
+                    match ask_to_stop(thread, dir, incident) {
+                        Ok(Some(seen)) => drop(asked.insert(id, (dir, seen))),
+                        Ok(None) => {}
+                        Err(errno) => {
+                            refusal = refusal_of(errno, dir);
                             ended.extend(refusal.is_none().then_some(id));
                         }
                     }
                 }
             }
-            // Read while they come to a stop.
-            threads.extend(new.iter().map(|(id, dir)| {
-                (*id, Thread { id: *id, name: thread_name(dir), ..Thread::default() })
-            }));
-            stopped.collect(seized, &mut threads);
+            stopped.collect(&asked, &mut threads, tasks.map_or(0, |tasks| tasks.finish_call));
+            for (id, dir) in &new {
+                threads.entry(*id).and_modify(|thread| thread.name = thread_name(dir));
+            }
         }
 
         for id in &ended {
@@ -119,30 +130,20 @@ impl Stopped {
         stopped
     }
 
-    /// Waits for `count` threads to stop, and reads their registers.
-    fn collect(&mut self, mut count: usize, threads: &mut BTreeMap<u64, Thread>) {
-        let mut give_up = Instant::now() + PATIENCE;
-        while count > 0 {
-            let (id, signal) = match waitpid(None, Some(WaitPidFlag::__WALL | WaitPidFlag::WNOHANG))
-            {
-                Ok(WaitStatus::StillAlive) if Instant::now() < give_up => {
-                    let (child, pause) =
-                        (os::bit(libc::SIGCHLD), os::timespec(Duration::from_millis(10)));
-                    syscall!(SYS_rt_sigtimedwait, &raw const child, 0, &raw const pause, 8).ok();
-                    continue;
-                }
-                Ok(WaitStatus::StillAlive) | Err(Errno::ECHILD) => return,
-                Ok(WaitStatus::Stopped(id, signal)) => (id, Some(signal)),
-                Ok(WaitStatus::PtraceEvent(id, ..)) => (id, None),
-                _ => {
-                    count -= 1;
-                    continue;
-                }
-            };
-            (count, give_up) = (count - 1, Instant::now() + PATIENCE);
-            self.held.push((id, signal));
-            if let Some(thread) = threads.get_mut(&(id.as_raw() as u64)) {
-                (thread.registers, thread.thread_pointer) = read(id, signal.is_none()).unzip();
+    /// Waits for the threads to stop, and reads their registers.
+    fn collect(
+        &mut self,
+        asked: &Asked<'_>,
+        threads: &mut BTreeMap<u64, Thread>,
+        finish_call: usize,
+    ) {
+        let stops = asked.iter().map_while(|_| tracing::next_stop(PATIENCE).ok()).flatten();
+        for stop in stops {
+            self.stops.push(stop);
+            let id = stop.thread.into();
+            if let Some((thread, (dir, seen))) = threads.get_mut(&id).zip(asked.get(&id)) {
+                (thread.registers, thread.thread_pointer) =
+                    stop.read(&fixed(dir), seen.as_ref(), finish_call).unzip();
             }
         }
     }
@@ -150,60 +151,42 @@ impl Stopped {
 
 impl Drop for Stopped {
     fn drop(&mut self) {
-        for &(id, signal) in &self.held {
-            ptrace::detach(id, signal).ok();
-        }
+        self.stops.iter().for_each(Stop::release);
     }
 }
 
-fn seize(id: u64) -> nix::Result<()> {
-    let id = Pid::from_raw(id as i32);
-    ptrace::seize(id, ptrace::Options::empty())?;
-    ptrace::interrupt(id)
+/// Returns the call that the thread was seen in, if it was asked. If not, it gets what `/proc` knows.
+fn ask_to_stop(
+    thread: &mut Thread,
+    dir: &Path,
+    incident: &Incident,
+) -> Result<Option<Option<BlockedCall>>, i32> {
+    let seen = match (incident.trigger == Trigger::Live).then(|| Activity::of(&fixed(dir))) {
+        None | Some(Activity::Running) => None,
+        Some(Activity::Blocked(call)) if call.outlasts_a_stop(&fixed(dir)) => Some(call),
+        Some(Activity::Blocked(call)) => {
+            thread.registers = Some(Registers::at(incident.registers.arch, call.pc, call.sp));
+            return Ok(None);
+        }
+        // The file is guarded as ptrace is.
+        Some(Activity::Unknown) => return Err(libc::EACCES),
+    };
+    tracing::interrupt(thread.id as u32).map(|_| Some(seen))
 }
 
 /// `None` if the thread is only gone or going.
-fn refusal_of(error: Errno, id: u64, tasks: &[(u64, PathBuf)]) -> Option<String> {
-    let (_, dir) =
-        tasks.iter().find(|(other, _)| *other == id).filter(|_| error != Errno::ESRCH)?;
-    let status = fs::read(dir.join("status")).ok()?;
+fn refusal_of(errno: i32, dir: &Path) -> Option<String> {
+    let status = fs::read(dir.join("status")).ok().filter(|_| errno != libc::ESRCH)?;
     status_field(&status, "State").filter(|state| !state.starts_with(['Z', 'X']))?;
+    // One that is exiting has given up its memory.
+    status_field(&status, "VmSize")?;
     Some(match status_field(&status, "TracerPid") {
-        Some("0") | None => format!("ptrace was denied ({error}), as by seccomp or Yama"),
+        Some("0") | None => {
+            let error = io::Error::from_raw_os_error(errno);
+            format!("ptrace was denied ({error}), as by seccomp or Yama")
+        }
         Some(tracer) => {
             format!("ptrace was denied: process {tracer}, a debugger or tracer, is attached")
         }
     })
-}
-
-fn read(id: Pid, stopped_by_us: bool) -> Option<(Registers, Address)> {
-    if stopped_by_us {
-        traced::hide_interruption(id);
-    }
-    traced::registers(id)
-}
-
-/// The calls that answer EINTR after a mere stop, and are safe to make again (signal(7)).
-fn is_repeatable(number: i64) -> bool {
-    use libc::*;
-    let calls = [
-        SYS_epoll_pwait2,
-        SYS_rt_sigtimedwait,
-        SYS_semop,
-        SYS_semtimedop,
-        SYS_io_getevents,
-        SYS_read,
-        SYS_readv,
-        SYS_write,
-        SYS_writev,
-        SYS_accept,
-        SYS_accept4,
-        SYS_recvfrom,
-        SYS_recvmsg,
-        SYS_recvmmsg,
-        SYS_sendto,
-        SYS_sendmsg,
-        SYS_io_uring_enter,
-    ];
-    calls.contains(&number) || crate::handler::adopt::is_epoll_wait(number)
 }

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::handler::adopt::{ASKED, CARRIER};
 use crate::handler::mach::{self, Port};
-use crate::handler::{dispositions, os};
+use crate::handler::stand_ins::threads;
+use crate::handler::{dispositions, os, signal_stacks};
 use crate::process::{Arch, Registers};
-use crate::sys::thread_start;
 
 type Hook = extern "C" fn(event: u32, thread: libc::pthread_t, address: *mut c_void, size: usize);
 
@@ -17,14 +17,14 @@ type Hook = extern "C" fn(event: u32, thread: libc::pthread_t, address: *mut c_v
 static EARLIER_HOOK: AtomicUsize = AtomicUsize::new(0);
 
 /// Serves the calling thread and every later one.
-pub(crate) fn prepare() {
+pub(crate) fn prepare_signal_stacks() {
     /// AVX-512's is the largest, at under 3 KiB.
     const SIGNAL_FRAME: usize = 4096;
     unsafe extern "C" {
         /// The `libc` crate's declaration does not allow for a null result.
         fn pthread_introspection_hook_install(hook: Hook) -> Option<Hook>;
     }
-    thread_start::prepare(SIGNAL_FRAME);
+    signal_stacks::prepare(SIGNAL_FRAME);
     // SAFETY: our library is never unloaded.
     let earlier = unsafe { pthread_introspection_hook_install(on_thread_event) };
     EARLIER_HOOK.store(earlier.map_or(0, |hook| hook as usize), SeqCst);
@@ -39,7 +39,7 @@ extern "C" fn on_thread_event(
     /// Sent on the new thread (libpthread 539, include/pthread/introspection.h).
     const THREAD_START: u32 = 2;
     if event == THREAD_START {
-        thread_start::serve_new_thread();
+        threads::serve_new_thread();
     }
     // SAFETY: the word is 0 or a hook.
     let earlier = unsafe { std::mem::transmute::<usize, Option<Hook>>(EARLIER_HOOK.load(SeqCst)) };
@@ -57,8 +57,9 @@ pub(crate) fn serve_running_threads() {
     // A debugger would stop at the signal as if it were a crash.
     let is_alone = super::process_info(os::process_id())
         .is_some_and(|info| info.pbi_flags & PROC_FLAG_TRACED == 0);
-    if is_alone && !dispositions::of(CARRIER).is_function() {
-        let asked = ASKED.get_or_init(|| threads.iter().map(|_| AtomicU64::new(0)).collect());
+    if is_alone && dispositions::of(CARRIER).handler() == libc::SIG_DFL {
+        let asked: &[_] = Vec::leak(threads.iter().map(|_| AtomicU64::new(0)).collect());
+        ASKED.set(asked);
         threads.iter().zip(asked).for_each(|(thread, mark)| ask(thread, mark));
     }
     threads.iter().for_each(Port::release);

@@ -7,33 +7,22 @@ use std::ffi::{CStr, c_char};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use once_cell::sync::OnceCell;
-
-use super::loaded::{self, Mapped};
+use super::loaded;
 use crate::handler::darwin::image::Image;
 use crate::handler::darwin::symbols::Symbols;
-use crate::handler::{dispositions, mach, signal_stacks};
-use crate::hooks::exit;
+use crate::handler::mach;
+use crate::handler::mapped::Mapped;
+use crate::handler::stand_ins::ON_EVERY_SYSTEM;
 use crate::process::Address;
 
-/// Each function's name and address, and the one that stands in for it.
-static SWAPS: OnceCell<[(&CStr, usize, usize); 5]> = OnceCell::new();
-
-pub(crate) fn install() {
+pub(crate) fn install(_abort: (Address, Address)) {
     unsafe extern "C" {
-        fn _Exit(status: i32) -> !;
         fn _dyld_register_func_for_add_image(callback: extern "C" fn(Address, isize));
     }
-    let swaps: [(_, *const (), *const ()); 5] = [
-        (c"sigaction", libc::sigaction as _, dispositions::host_sigaction as _),
-        (c"signal", libc::signal as _, dispositions::host_signal as _),
-        (c"sigaltstack", libc::sigaltstack as _, signal_stacks::host_sigaltstack as _),
-        (c"_exit", libc::_exit as _, exit::host_exit_now as _),
-        (c"_Exit", _Exit as _, exit::host_exit_now as _),
-    ];
-    let swaps = SWAPS.get_or_init(|| swaps.map(|(name, real, ours)| (name, real as _, ours as _)));
-    dispositions::REAL_SIGACTION.store(swaps[0].1, SeqCst);
-    dispositions::REAL_SIGNAL.store(swaps[1].1, SeqCst);
+    for stand_in in &ON_EVERY_SYSTEM {
+        let (real, _) = loaded::exported(stand_in.name).unwrap_or_default();
+        stand_in.real.store(real.0 as usize, SeqCst);
+    }
     // SAFETY: our library is never unloaded. dyld calls this for the images that it has already, too.
     unsafe { _dyld_register_func_for_add_image(on_image) };
 }
@@ -43,7 +32,9 @@ extern "C" fn on_image(header: Address, _slide: isize) {
         // The address alone will not do. A private twin, which our stand-in calls, can be another
         // name for the same code (XNU, libsyscall/xcodescripts/create-syscalls.pl).
         rebind(&image, |name, bound| {
-            SWAPS.get()?.iter().find(|swap| (swap.0, swap.1) == (name, bound)).map(|swap| swap.2)
+            let stand_in = ON_EVERY_SYSTEM.iter().find(|it| it.name == name)?;
+            (bound != 0 && bound == stand_in.real.load(SeqCst))
+                .then_some(stand_in.function as usize)
         });
     }
 }
@@ -57,7 +48,7 @@ pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
 
 /// The first module that exports `name`.
 pub(crate) fn module_defining(name: &CStr) -> Option<Image> {
-    let info = loaded::describe(loaded::exported(name)? as *const _)?;
+    let info = loaded::describe(loaded::exported(name)?.0.0 as *const _)?;
     Image::at(&Mapped, Address::of(info.dli_fbase))
 }
 

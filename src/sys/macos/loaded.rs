@@ -5,11 +5,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handler::darwin::image::Image;
 use crate::handler::incident::Landmarks;
+use crate::handler::mapped::Mapped;
 use crate::handler::notes::{NOTES, Notes};
-use crate::handler::tables::Tables;
 use crate::handler::{mach, modules};
 use crate::process::{Address, Memory};
-pub(super) use crate::sys::mapped::Mapped;
 
 /// Each module in load order, the executable first.
 fn all() -> impl Iterator<Item = Image> {
@@ -39,30 +38,12 @@ pub(super) fn describe(address: *const c_void) -> Option<libc::Dl_info> {
 }
 
 /// Keeps our code in memory for good: handlers, hooks and threads point into it.
-pub(crate) fn pin() {
-    if let Some(own) = describe(pin as *const c_void) {
+pub(crate) fn keep_in_memory() {
+    if let Some(own) = describe(keep_in_memory as *const c_void) {
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
         // SAFETY: this only marks a library that is already loaded.
         unsafe { libc::dlopen(own.dli_fname, flags) };
     }
-}
-
-pub(crate) fn unwind_tables() -> Vec<Tables> {
-    // SAFETY: each slice lies inside `__TEXT`. After a `dlclose` it faults, which its one reader survives.
-    let slice = |start: Address, len: u64| unsafe {
-        std::slice::from_raw_parts(start.0 as *const u8, len as usize)
-    };
-    let tables = |image: Image| {
-        let section =
-            |name| image.section(&Mapped, name).map(|section| slice(section.start, section.size));
-        Some(Tables {
-            code: image.base.0..image.base.0 + image.size,
-            text: slice(image.base, image.size),
-            unwind_info: section(b"__unwind_info")?,
-            eh_frame: section(b"__eh_frame"),
-        })
-    };
-    all().filter_map(tables).collect()
 }
 
 pub(crate) fn landmarks() -> Landmarks {
@@ -114,18 +95,14 @@ pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Opti
     Some(elect(&anchors.copied().collect::<Vec<_>>()))
 }
 
-/// The address of a function that the host exports.
-pub(crate) fn exported(name: &CStr) -> Option<usize> {
-    // SAFETY: the name is a C string.
-    Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) } as usize).filter(|&at| at != 0)
-}
-
-/// Where a frame's function starts. Compact unwind info does not say, so this needs its symbol.
-pub(crate) fn function_of(frame: &backtrace::Frame) -> usize {
-    describe(frame.ip().wrapping_byte_sub(1)).map_or(0, |info| info.dli_saddr as usize)
-}
-
-/// An executable exports its functions here, so [`exported`] has the answer.
-pub(crate) fn is_named_in_executable(_function: usize, _name: &CStr) -> Option<bool> {
+/// Every copy stays loaded here, so [`with_copies`] finds them all.
+pub(crate) fn notes_behind_stand_ins() -> Option<&'static Notes> {
     None
+}
+
+/// The address of a function that the host exports. Symbols have no sizes, so a short one's is given.
+pub(crate) fn exported(name: &CStr) -> Option<(Address, u64)> {
+    // SAFETY: the name is a C string.
+    let address = Address::of(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) });
+    (address.0 != 0).then_some((address, 128))
 }

@@ -1,6 +1,6 @@
 //! macOS 12 and later. It has been compiled and linked, and never run: see docs/platforms.md.
 
-pub(crate) mod alt_stacks;
+mod alt_stacks;
 pub(crate) mod interpose;
 pub(crate) mod loaded;
 pub(crate) mod reporter;
@@ -9,6 +9,7 @@ mod target;
 use std::ffi::CStr;
 use std::io;
 
+pub(crate) use alt_stacks::{prepare_signal_stacks, serve_running_threads};
 pub(crate) use target::{Stopped, Target};
 
 /// Whether this process may make files in a directory.
@@ -55,4 +56,10 @@ fn sysctl(name: &CStr) -> Option<Vec<u8>> {
 pub(crate) fn is_setuid() -> bool {
     // SAFETY: it has no preconditions.
     unsafe { libc::issetugid() != 0 }
+}
+
+/// Has `hook` run in the child of each `fork`.
+pub(crate) fn after_fork(hook: extern "C" fn()) {
+    // SAFETY: our library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(hook)) };
 }

@@ -1,12 +1,11 @@
 //! Both ends of starting the reporter: what `init` prepares, and where the new process begins.
 
-use crate::config::Lookup;
 use crate::handler::Launcher;
 use crate::report::Rung;
 pub(crate) use crate::sys::steps::isolate;
 use crate::sys::{steps, terminal};
 
-pub(crate) fn launcher(_lookup: Lookup<'_>) -> Launcher {
+pub(crate) fn launcher() -> Launcher {
     Launcher { run_forked: |incident, plan| steps::run(incident, plan, Rung::Fork) }
 }
 

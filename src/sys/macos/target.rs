@@ -57,6 +57,11 @@ impl Target {
         Some(Self { pid: incident.pid, mappings, modules, missing: Vec::from_iter(missing) })
     }
 
+    /// Only a snapshot by signal asks, and there is none here.
+    pub fn busiest_thread(&self) -> Option<u64> {
+        None
+    }
+
     pub fn memory(&self) -> &dyn Memory {
         &OwnMemory
     }

@@ -72,7 +72,10 @@ impl Report {
 
     /// How many threads there are, beside lastgasp's own.
     pub fn host_threads(&self) -> usize {
-        self.threads().iter().filter(|thread| thread["name"] != "lastgasp-memory").count()
+        self.threads()
+            .iter()
+            .filter(|thread| !thread["name"].as_str().is_some_and(|it| it.starts_with("lastgasp-")))
+            .count()
     }
 
     /// The crashed thread.

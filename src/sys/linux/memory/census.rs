@@ -1,11 +1,8 @@
 //! Which threads are taking memory. The kernel keeps no size per thread, but it counts page faults.
 
-use super::text::{FixedPath, number, words};
+use crate::handler::kernel_files::{FixedPath, number, stat_field};
 use crate::handler::names::each_entry;
-use crate::handler::os::{self, File};
-use crate::handler::text::Text;
-use crate::process::Address;
-use crate::sys::stat_field;
+use crate::handler::{os, own_threads};
 
 /// Threads beyond this many are not counted.
 const CAPACITY: usize = 2048;
@@ -20,10 +17,8 @@ pub(crate) struct Suspect {
     new_faults: u32,
     /// Its share of the process's recent growth, in bytes.
     pub score: u64,
-    /// It is on a processor, waiting for one, or waiting for a page: not in a call that a signal
-    /// would interrupt.
+    /// It is on a processor, waiting for one, or waiting for a page.
     pub running: bool,
-    pub blocked_signals: u32,
 }
 
 impl Suspect {
@@ -31,20 +26,12 @@ impl Suspect {
     pub fn has_advanced(&self) -> bool {
         self.new_faults > 0
     }
-
-    /// The thread as it is now, with its faults since this sighting.
-    pub fn again(&self) -> Option<Self> {
-        observe(self.id).map(|now| Self { new_faults: now.faults.wrapping_sub(self.faults), ..now })
-    }
-
-    /// Asks again, since a count of many threads takes long enough for one to fall asleep.
-    pub fn is_still_running(&self) -> bool {
-        self.running && observe(self.id).is_some_and(|now| now.running)
-    }
 }
 
-/// The threads of this process, other than the one that counts.
+/// The threads of this process, other than ours.
 pub(crate) struct Census {
+    /// Where `/proc` lists them. A child that holds them counts too, and `self` would be that child.
+    tasks: FixedPath,
     /// Fresh pages, which cost nothing until a limit is near. Empty if there were none to be had.
     threads: &'static mut [Suspect],
     count: usize,
@@ -57,7 +44,10 @@ impl Census {
         let pages = os::map_pages(CAPACITY * size_of::<Suspect>());
         // SAFETY: the pages are ours for good, and zeros are a valid `Suspect`.
         let take = |start| unsafe { std::slice::from_raw_parts_mut(start as *mut _, CAPACITY) };
-        Self { threads: pages.map(take).unwrap_or_default(), count: 0, peak: 0 }
+        let tasks = FixedPath::new("/proc/")
+            .with(os::read_link::<16>(c"/proc/self").as_bytes())
+            .with("/task/");
+        Self { tasks, threads: pages.map(take).unwrap_or_default(), count: 0, peak: 0 }
     }
 
     /// Makes the growth counted so far weigh less than what follows.
@@ -75,7 +65,7 @@ impl Census {
     pub fn count(&mut self, size: u64) {
         let baseline = self.count == 0;
         let mut seen = 0;
-        each_other_thread(|now @ Suspect { id, .. }| {
+        each_thread(&self.tasks, |now @ Suspect { id, .. }| {
             if seen == self.threads.len() {
                 return;
             }
@@ -98,6 +88,12 @@ impl Census {
         }
     }
 
+    /// The thread as it is now, with its faults since it was `seen`.
+    pub fn again(&self, seen: &Suspect) -> Option<Suspect> {
+        let now = observe(&self.tasks, seen.id)?;
+        Some(Suspect { new_faults: now.faults.wrapping_sub(seen.faults), ..now })
+    }
+
     /// The thread that took the most of late.
     pub fn leader(&self) -> Option<Suspect> {
         self.all().max_by_key(|thread| (thread.score, thread.running, thread.faults))
@@ -108,47 +104,24 @@ impl Census {
     }
 }
 
-/// Visits the threads of this process, other than the caller.
-fn each_other_thread(mut visit: impl FnMut(Suspect)) {
-    let Ok(tasks) = File::open(libc::AT_FDCWD, c"/proc/self/task", libc::O_DIRECTORY) else {
-        return;
-    };
-    let caller = os::thread_id();
-    each_entry(&tasks, |name| {
-        let id = number(name).filter(|&id| id != caller);
-        id.and_then(|id| observe(id as u32)).map(&mut visit);
+fn each_thread(tasks: &FixedPath, mut visit: impl FnMut(Suspect)) {
+    let Some(list) = tasks.open(libc::O_DIRECTORY) else { return };
+    each_entry(&list, |name| {
+        let id = number(name).map(|id| id as u32).filter(|&id| !own_threads::is_ours(id));
+        id.and_then(|id| observe(tasks, id)).map(&mut visit);
     });
 }
 
-pub(super) fn thread_file(id: u32, name: &str) -> FixedPath {
-    FixedPath::new("/proc/self/task/").with_number(id).with("/").with(name)
-}
-
 /// `None` for a thread that has ended. The fields are numbered as in proc(5).
-fn observe(id: u32) -> Option<Suspect> {
+fn observe(tasks: &FixedPath, id: u32) -> Option<Suspect> {
     let mut buffer = [0; 1024];
-    let stat = thread_file(id, "stat").read(&mut buffer)?;
+    let stat = tasks.with_number(id).with("/stat").read(&mut buffer)?;
     let state = stat_field(stat, 3).filter(|&state| state != "Z")?;
     let count = |field| stat_field(stat, field)?.parse::<u64>().ok();
     Some(Suspect {
         id,
         faults: count(10)?.wrapping_add(count(12)?) as u32,
         running: matches!(state, "R" | "D"),
-        blocked_signals: count(32)? as u32,
         ..Suspect::default()
     })
-}
-
-pub(crate) fn thread_name(id: u32) -> Text<17> {
-    Text::of(thread_file(id, "comm").read(&mut [0; 32]).unwrap_or_default().trim_ascii_end())
-}
-
-/// The stack pointer and program counter of a thread that is asleep.
-pub(crate) fn where_blocked(id: u32) -> Option<(Address, Address)> {
-    let mut buffer = [0; 256];
-    let hexadecimal = words(thread_file(id, "syscall").read(&mut buffer)?).filter_map(|word| {
-        u64::from_str_radix(str::from_utf8(word).ok()?.strip_prefix("0x")?, 16).ok()
-    });
-    let (sp, pc) = hexadecimal.fold((None, None), |(_, last), word| (last, Some(Address(word))));
-    sp.zip(pc)
 }

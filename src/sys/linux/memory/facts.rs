@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::limits::{Limits, Reading};
 use super::own::resident;
-use super::text::{Buffer, FixedPath, field, number, sum};
+use crate::handler::kernel_files::{Buffer, FixedPath, field, number, sum};
+use crate::handler::limits::{Limits, Reading};
 use crate::process::{Address, Mapping};
 use crate::report::{LargeMapping, MemoryFacts, MemoryLimit};
 
@@ -69,10 +69,7 @@ impl Subject {
     /// The limit with the least headroom, of those at which the kernel kills.
     pub fn nearest_killing_limit(&self) -> Option<MemoryLimit> {
         let mut limits = Limits::at(self.root, self.process);
-        let readings = limits.survey().into_iter().enumerate();
-        let readings = readings.filter_map(|(scope, reading)| Some((scope, reading?)));
-        let (scope, Reading { limit, headroom, .. }) =
-            readings.min_by_key(|(_, reading)| reading.headroom)?;
+        let (scope, Reading { limit, headroom, .. }) = limits.nearest()?;
         let used = Some(limit.saturating_sub(headroom));
         Some(MemoryLimit { name: limits.name(scope).to_string(), bytes: limit, used })
     }

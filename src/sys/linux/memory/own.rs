@@ -1,7 +1,6 @@
 //! The size of this process.
 
-use super::descriptor::Kept;
-use super::text::{Buffer, FixedPath, field, number, sum, words};
+use crate::handler::kernel_files::{Buffer, FixedPath, Kept, field, number, sum, words};
 use crate::handler::os;
 use crate::handler::text::Text;
 
@@ -29,8 +28,7 @@ impl Footprint {
         let statm = self.statm.read(|| FixedPath::new("/proc/thread-self/statm"), &mut buffer)?;
         let mut pages = words(statm).skip(1).filter_map(number);
         let (resident, not_anonymous) = (pages.next()?, pages.next()?);
-        // SAFETY: `sysconf` takes no pointer.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        let page = os::page_size();
         Some([resident.saturating_sub(not_anonymous) * page, resident * page])
     }
 }

@@ -1,14 +1,12 @@
 //! Limits as containers, systemd and old kernels lay them out, on trees made by hand.
 
 use std::fs;
-use std::os::fd::AsRawFd;
 
-use super::descriptor::Kept;
 use super::facts::Subject;
-use super::text::FixedPath;
-use super::*;
+use crate::handler::kernel_files::FixedPath;
+use crate::handler::kernel_files::stat_field;
+use crate::handler::limits::{Limits, Reading};
 use crate::process::Mapping;
-use crate::sys::stat_field;
 
 const MIB: u64 = 1 << 20;
 const V2_MOUNT: &str = "30 1 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
@@ -164,21 +162,6 @@ fn the_limit_that_refuses_is_the_one_with_least_room() {
     assert_eq!(name(9), "RLIMIT_AS (ulimit -v)");
     tree.write("proc/1/limits", limits("110000000"));
     assert_eq!(name(9), "RLIMIT_DATA (ulimit -d)");
-}
-
-#[test]
-fn a_descriptor_that_the_host_reused_is_neither_read_nor_closed() {
-    let tree = Tree::new("ours", "theirs");
-    let path = || tree.paths().1.with("/cgroup");
-    let mut kept = Kept::default();
-    assert_eq!(kept.read(path, &mut [0; 9]).unwrap(), b"ours");
-    let number = kept.get().unwrap().as_raw_fd();
-    let theirs = fs::File::open(tree.0.path().join("proc/1/mountinfo")).unwrap();
-    // SAFETY: `number` belongs to this test.
-    unsafe { libc::dup2(theirs.as_raw_fd(), number) };
-    assert_eq!(kept.read(path, &mut [0; 9]).unwrap(), b"ours");
-    drop(kept);
-    assert_eq!(fs::read(format!("/proc/self/fd/{number}")).unwrap(), b"theirs");
 }
 
 #[test]

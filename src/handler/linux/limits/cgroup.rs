@@ -3,9 +3,8 @@
 //! File names and meanings are from Documentation/admin-guide/cgroup-v2.rst and
 //! cgroup-v1/memory.rst, Linux 6.1.
 
-use super::descriptor::Kept;
-use super::limits::Reading;
-use super::text::{Buffer, FixedPath, field, number, sum, words};
+use super::Reading;
+use crate::handler::kernel_files::{Buffer, FixedPath, Kept, field, number, sum, words};
 
 /// How many limited cgroups are followed, from the process's own upwards.
 pub(super) const LEVELS: usize = 4;
@@ -102,7 +101,7 @@ impl Cgroup {
     }
 
     fn file(directory: &FixedPath, length: usize, name: &str) -> FixedPath {
-        FixedPath::new(&directory.as_bytes()[..length]).with("/").with(name)
+        FixedPath::new(directory.as_bytes().get(..length).unwrap_or_default()).with("/").with(name)
     }
 
     /// Reads the limits, which an operator may change at any time.
@@ -115,7 +114,7 @@ impl Cgroup {
         let (directory, top) = (self.directory, self.top);
         let path = directory.as_bytes();
         let lengths = (top..=path.len()).rev();
-        let mut used = 0;
+        let mut used = 0usize;
         for length in lengths.filter(|&at| matches!(path.get(at), None | Some(b'/'))) {
             let (limit, swap_limit) = self.limits_at(length);
             if let Some(level) = self.levels.get_mut(used)
@@ -125,10 +124,10 @@ impl Cgroup {
                     *level = Level { length, ..Level::default() };
                 }
                 (level.limit, level.swap_limit) = (limit, swap_limit);
-                used += 1;
+                used = used.wrapping_add(1);
             }
         }
-        self.levels[used..].fill_with(Level::default);
+        self.levels.iter_mut().skip(used).for_each(|level| *level = Level::default());
     }
 
     fn limits_at(&self, length: usize) -> (Option<u64>, Option<u64>) {
@@ -179,7 +178,7 @@ impl Cgroup {
     /// How near a level is to a kill. What the kernel can reclaim is not counted as used.
     pub fn read(&mut self, index: usize, swap_room: u64) -> Option<Reading> {
         let charged = self.charged(index)?;
-        let level = &mut self.levels[index];
+        let level = self.levels.get_mut(index)?;
         let limit = level.limit?;
         let file = |name| Self::file(&self.directory, level.length, name);
         let mut buffer: Buffer = [0; 4096];
@@ -211,19 +210,24 @@ impl Cgroup {
     /// A level's name as `/proc/<pid>/cgroup` would give it.
     pub fn name(&self, index: usize) -> &[u8] {
         let name = self.membership.name.as_bytes();
-        let below = self.directory.as_bytes().len() - self.levels[index].length;
-        Some(&name[..name.len().saturating_sub(below)])
-            .filter(|name| !name.is_empty())
-            .unwrap_or(b"/")
+        let below = self.directory.as_bytes().len().saturating_sub(self.length_of(index));
+        name.get(..name.len().saturating_sub(below)).filter(|name| !name.is_empty()).unwrap_or(b"/")
     }
 
     pub fn is_ancestor(&self, index: usize) -> bool {
-        self.levels[index].length < self.directory.as_bytes().len()
+        self.length_of(index) < self.directory.as_bytes().len()
+    }
+
+    pub fn directory_of(&self, index: usize) -> FixedPath {
+        FixedPath::new(self.directory.as_bytes().get(..self.length_of(index)).unwrap_or_default())
     }
 
     /// A level's directory, if the kernel can tell us when its charge passes a threshold.
     pub fn notifying_directory(&self, index: usize) -> Option<FixedPath> {
-        let directory = &self.directory.as_bytes()[..self.levels[index].length];
-        (self.membership.version == Version::V1).then(|| FixedPath::new(directory))
+        (self.membership.version == Version::V1).then(|| self.directory_of(index))
+    }
+
+    fn length_of(&self, index: usize) -> usize {
+        self.levels.get(index).map_or(0, |level| level.length)
     }
 }

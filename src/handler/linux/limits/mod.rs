@@ -1,10 +1,12 @@
 //! The limits at which the kernel kills: the machine's memory, and each cgroup's.
 
-use std::fmt;
+mod cgroup;
 
-use super::cgroup::{Cgroup, LEVELS, Membership};
-use super::descriptor::Kept;
-use super::text::{Buffer, FixedPath, field, sum};
+use core::fmt;
+
+use self::cgroup::{Cgroup, LEVELS, Membership};
+use super::kernel_files::{Buffer, FixedPath, Kept, field, sum};
+use super::os::File;
 
 /// Scope 0 is the machine. The rest are cgroups, innermost first.
 pub(crate) const SCOPES: usize = 1 + LEVELS;
@@ -37,7 +39,7 @@ impl Limits {
         Self::at(FixedPath::new(""), FixedPath::new("/proc/thread-self"))
     }
 
-    pub(super) fn at(root: FixedPath, process: FixedPath) -> Self {
+    pub fn at(root: FixedPath, process: FixedPath) -> Self {
         let mut limits =
             Self { root, process, cgroup: None, meminfo: Kept::default(), has_swap: false };
         limits.refresh();
@@ -78,7 +80,7 @@ impl Limits {
         });
         if let Some(cgroup) = &mut self.cgroup {
             let swap_room = cgroup.swap_room(free_swap);
-            for (level, reading) in readings[1..].iter_mut().enumerate() {
+            for (level, reading) in readings.iter_mut().skip(1).enumerate() {
                 *reading = cgroup.read(level, swap_room);
             }
         }
@@ -98,16 +100,36 @@ impl Limits {
     /// Whether a scope's [`Reading`] can be 2 s old. When a child's counters race with a reader of its
     /// parent's, the kernel stops adding them up until its own periodic flush (seen on Linux 7.3).
     pub fn may_lag(&self, scope: usize) -> bool {
-        self.cgroup.as_ref().is_some_and(|cgroup| scope > 0 && cgroup.is_ancestor(scope - 1))
+        self.level(scope).is_some_and(|(cgroup, level)| cgroup.is_ancestor(level))
     }
 
-    pub(super) fn notifying_directory(&self, scope: usize) -> Option<FixedPath> {
+    pub fn notifying_directory(&self, scope: usize) -> Option<FixedPath> {
         self.cgroup.as_ref()?.notifying_directory(scope.checked_sub(1)?)
     }
 
     /// A scope's name in reports.
     pub fn name(&self, scope: usize) -> impl fmt::Display {
-        Name(self.cgroup.as_ref().filter(|_| scope > 0).map(|cgroup| cgroup.name(scope - 1)))
+        Name(self.level(scope).map(|(cgroup, level)| cgroup.name(level)))
+    }
+
+    /// The scope with the least headroom.
+    pub fn nearest(&mut self) -> Option<(usize, Reading)> {
+        let readings = self.survey().into_iter().enumerate();
+        let readings = readings.filter_map(|(scope, reading)| Some((scope, reading?)));
+        readings.min_by_key(|(_, reading)| reading.headroom)
+    }
+
+    /// A file that every process under a limit can open.
+    pub(super) fn open_shared_file(&self, scope: usize) -> Option<File> {
+        let path = match self.level(scope) {
+            Some((cgroup, level)) => cgroup.directory_of(level).with("/memory.stat"),
+            None => self.root.with("/proc/meminfo"),
+        };
+        path.open(libc::O_RDONLY)
+    }
+
+    fn level(&self, scope: usize) -> Option<(&Cgroup, usize)> {
+        self.cgroup.as_ref().zip(scope.checked_sub(1))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::handler::text::Text;
 
 pub(super) static REAL_ASSERT_FAIL: AtomicUsize = AtomicUsize::new(0);
 /// In place of glibc's `__abort_msg`: it points four bytes before the text.
-pub(super) static ABORT_MESSAGE: AtomicPtr<u8> = AtomicPtr::new(std::ptr::null_mut());
+pub(crate) static ABORT_MESSAGE: AtomicPtr<u8> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Stands in for `__assert_fail`, which never returns, so the text can stay in this frame.
 pub(super) unsafe extern "C" fn host_assert_fail(

@@ -1,20 +1,16 @@
 //! Reads the kernel's small text files into buffers on the stack.
 
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::FileExt;
+use core::ffi::CStr;
 
-use nix::fcntl::OFlag;
-use nix::sys::stat::Mode;
-
+use super::os::File;
 use crate::handler::text::Text;
 
 /// Holds `memory.stat`, `meminfo` and `status`.
-pub(super) type Buffer = [u8; 4096];
+pub(crate) type Buffer = [u8; 4096];
 
 /// A path that needs no heap. One that grew too long opens nothing.
 #[derive(Clone, Copy)]
-pub(super) struct FixedPath(Text<1000>);
+pub(crate) struct FixedPath(Text<1000>);
 
 impl PartialEq for FixedPath {
     fn eq(&self, other: &Self) -> bool {
@@ -42,7 +38,7 @@ impl FixedPath {
         loop {
             let (byte, rest) = match field {
                 [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
-                    ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
+                    ((a & 7) << 6 | (b & 7) << 3 | (c & 7), rest)
                 }
                 [byte, rest @ ..] => (*byte, rest),
                 [] => return self,
@@ -60,14 +56,16 @@ impl FixedPath {
         self.0.room() > 0
     }
 
-    pub fn open(&self, flags: OFlag) -> Option<File> {
-        let path = Some(self.0.as_c_str()).filter(|_| self.is_whole())?;
-        let opened = nix::fcntl::open(path, flags | OFlag::O_CLOEXEC, Mode::empty());
-        opened.ok().map(File::from)
+    pub fn as_c_str(&self) -> &CStr {
+        if self.is_whole() { self.0.as_c_str() } else { c"" }
+    }
+
+    pub fn open(&self, flags: i32) -> Option<File> {
+        File::open(libc::AT_FDCWD, self.as_c_str(), flags).ok()
     }
 
     pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
-        let length = self.open(OFlag::O_RDONLY)?.read_at(buffer, 0).ok()?;
+        let length = self.open(libc::O_RDONLY)?.read(buffer).ok()?;
         buffer.get(..length)
     }
 
@@ -78,40 +76,64 @@ impl FixedPath {
 
     /// The first line that `pick` accepts, in a file of any size. Lines over 4 KiB are passed over.
     pub fn find_line<T>(&self, mut pick: impl FnMut(&[u8]) -> Option<T>) -> Option<T> {
-        let mut file = self.open(OFlag::O_RDONLY)?;
-        let mut buffer: Buffer = [0; 4096];
-        let (mut held, mut overlong) = (0, false);
-        loop {
-            let end = held + file.read(&mut buffer[held..]).ok().filter(|&count| count > 0)?;
-            let mut start = 0;
-            while let Some(length) = buffer[start..end].iter().position(|&byte| byte == b'\n') {
-                if !std::mem::take(&mut overlong)
-                    && let Some(found) = pick(&buffer[start..start + length])
-                {
-                    return Some(found);
+        let (file, mut buffer) = (self.open(libc::O_RDONLY)?, [0; 4096]);
+        let mut line = Text::<4098>::EMPTY;
+        while let Ok(count @ 1..) = file.read(&mut buffer) {
+            for piece in buffer.get(..count)?.split_inclusive(|&byte| byte == b'\n') {
+                line.push(piece);
+                if piece.ends_with(b"\n") {
+                    if let Some(found) = line.as_bytes().strip_suffix(b"\n").and_then(&mut pick) {
+                        return Some(found);
+                    }
+                    line.truncate(0);
                 }
-                start += length + 1;
-            }
-            buffer.copy_within(start..end, 0);
-            held = end - start;
-            if held == buffer.len() {
-                (held, overlong) = (0, true);
             }
         }
+        None
     }
 }
 
-pub(super) fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// A file that is read again and again, and so stays open.
+#[derive(Default)]
+pub(crate) struct Kept(Option<File>);
+
+impl Kept {
+    /// Reads the file from its start, opening it first if need be.
+    pub fn read<'a>(
+        &mut self,
+        path: impl FnOnce() -> FixedPath,
+        buffer: &'a mut [u8],
+    ) -> Option<&'a [u8]> {
+        self.0 = self.0.take().or_else(|| path().open(libc::O_RDONLY));
+        let length = self.0.as_ref()?.read_at(buffer, 0).ok()?;
+        buffer.get(..length)
+    }
+}
+
+/// A field of a `stat` file, numbered as in proc(5). The second, the name, may hold any byte.
+pub(crate) fn stat_field(stat: &[u8], number: usize) -> Option<&str> {
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_ascii_whitespace().nth(number.checked_sub(3)?)
+}
+
+/// The value of a `Name: value` line, as in a `status` file.
+pub(crate) fn status_field<'a>(status: &'a [u8], name: &str) -> Option<&'a str> {
+    let mut lines = status.split(|&byte| byte == b'\n');
+    let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
+    str::from_utf8(value).ok().map(str::trim)
+}
+
+pub(crate) fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
 }
 
 /// The first word of `text`, if it is a number.
-pub(super) fn number(text: &[u8]) -> Option<u64> {
+pub(crate) fn number(text: &[u8]) -> Option<u64> {
     str::from_utf8(words(text).next()?).ok()?.parse().ok()
 }
 
 /// The value on the line `name 12` or `name: 12 kB`, in bytes.
-pub(super) fn field(text: &[u8], name: &str) -> Option<u64> {
+pub(crate) fn field(text: &[u8], name: &str) -> Option<u64> {
     text.split(|&byte| byte == b'\n').find_map(|line| {
         let [b':' | b' ', value @ ..] = line.strip_prefix(name.as_bytes())? else {
             return None;
@@ -121,6 +143,6 @@ pub(super) fn field(text: &[u8], name: &str) -> Option<u64> {
 }
 
 /// The sum of those [fields](field) that `text` has.
-pub(super) fn sum(text: &[u8], names: &[&str]) -> u64 {
+pub(crate) fn sum(text: &[u8], names: &[&str]) -> u64 {
     names.iter().filter_map(|name| field(text, name)).fold(0, u64::saturating_add)
 }
