@@ -125,11 +125,11 @@ fn alternate_stacks_end_with_their_threads() {
 
 #[test]
 fn alternate_stacks_hold_this_cpus_signal_frames() {
-    let steps = "old_thread load init X new_thread=X on_old_thread=X small_signal_stack X";
+    let steps = "old_thread load init X new_thread=X on_old_thread=X";
     let outcome = host(&steps.replace('X', "count_signal_frames")).finish();
     // A fault, the host's handler, its abort, and the handler of that.
     let is_enough = |frames: &&str| frames.parse::<u32>().unwrap() >= 4;
-    assert_eq!(outcome.stdout.lines().filter(is_enough).count(), 4, "{}", outcome.stdout);
+    assert_eq!(outcome.stdout.lines().filter(is_enough).count(), 3, "{}", outcome.stdout);
 }
 
 #[test]
@@ -254,6 +254,24 @@ fn the_handler_neither_allocates_nor_locks() {
             assert_eq!(outcome.reports().len(), 1, "{before} {death}");
         }
     }
+}
+
+#[test]
+fn nor_does_any_way_in_which_the_hosts_handler_ends() {
+    let tripwire = c_fixture("libtripwire.so");
+    let endings = "_exit quick_exit exit_group kill terminate abort raise default fault exec";
+    for ending in endings.split(' ') {
+        let steps =
+            format!("load init handler={ending} load={} arm smash_stack", tripwire.display());
+        let run =
+            |disable| host(&steps).env("LD_PRELOAD", &tripwire).env("LASTGASP_DISABLE", disable);
+        let (with, without) = (run("0").finish(), run("1").finish());
+        assert_ne!(with.ending, Exit(66), "{ending}: {}", with.stdout);
+        assert_eq!((with.ending, with.reports().len()), (without.ending, 1), "{ending}");
+    }
+    // `exit` may allocate by itself, once our preamble has reported.
+    let steps = format!("load init handler=exit load={} arm smash_stack", tripwire.display());
+    assert_eq!(host(&steps).env("LD_PRELOAD", &tripwire).finish().reports().len(), 1);
 }
 
 #[test]

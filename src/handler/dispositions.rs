@@ -6,7 +6,7 @@
 //! ignored, so that it interrupts no call and stays ignored across `exec`.
 
 use core::sync::atomic::Ordering::SeqCst;
-use core::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize};
 
 use libc::{
     SA_NODEFER, SA_ONSTACK, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction,
@@ -17,6 +17,9 @@ use super::{machine, owner, turn};
 
 /// The C library's own `sigaction`, once ours stands in for it.
 pub(crate) static REAL_SIGACTION: AtomicUsize = AtomicUsize::new(0);
+
+/// The BEAM ignores SIGFPE, and a NIF that divides by zero dies of it all the same. So there we stay in front.
+pub(crate) static IS_BEAM: AtomicBool = AtomicBool::new(false);
 
 static TABLE: [Entry; FATAL_SIGNALS.len()] = [const { Entry::new() }; FATAL_SIGNALS.len()];
 
@@ -37,20 +40,22 @@ pub(crate) struct Disposition(u64);
 impl Disposition {
     const ON_STACK: u64 = 1 << 63;
     const ONE_SHOT: u64 = 1 << 62;
-    const FULL_MASK: u64 = 1 << 61;
+    const LIKE_GO: u64 = 1 << 61;
 
     fn new(action: &sigaction) -> Self {
+        let is_like_go = action.sa_flags & OUR_FLAGS == SA_SIGINFO | SA_ONSTACK | SA_RESTART
+            && os::bits_of(&action.sa_mask).count_ones() >= 58;
         let flag = |is_set: bool, bit: u64| if is_set { bit } else { 0 };
         Self(
             action.sa_sigaction as u64
                 | flag(action.sa_flags & SA_ONSTACK != 0, Self::ON_STACK)
                 | flag(action.sa_flags & SA_RESETHAND != 0, Self::ONE_SHOT)
-                | flag(os::bits_of(&action.sa_mask).count_ones() >= 58, Self::FULL_MASK),
+                | flag(is_like_go, Self::LIKE_GO),
         )
     }
 
     pub fn handler(self) -> usize {
-        (self.0 & !(Self::ON_STACK | Self::ONE_SHOT | Self::FULL_MASK)) as usize
+        (self.0 & !(Self::ON_STACK | Self::ONE_SHOT | Self::LIKE_GO)) as usize
     }
 
     pub fn is_function(self) -> bool {
@@ -58,10 +63,10 @@ impl Disposition {
     }
 
     /// Whether the handler runs on the thread's alternate stack. The host knows nothing of one that
-    /// `is_ours`, unless it asked the kernel directly. Go does, and its handlers block every signal.
+    /// `is_ours`, unless it asked the kernel directly. Go does, and is known by its flags and full mask.
     #[cfg(backend = "linux")]
     pub fn wants_signal_stack(self, is_ours: bool) -> bool {
-        self.0 & Self::ON_STACK != 0 && (!is_ours || self.0 & Self::FULL_MASK != 0)
+        self.0 & Self::ON_STACK != 0 && (!is_ours || self.0 & Self::LIKE_GO != 0)
     }
 
     pub fn is_one_shot(self) -> bool {
@@ -83,7 +88,7 @@ impl Entry {
     fn set(&self, signal: i32, host: &sigaction) -> Option<()> {
         let (disposition, mut ours) = (Disposition::new(host), *host);
         let on_stack = if os::CAN_MOVE_SIGNAL_FRAMES { SA_ONSTACK } else { 0 };
-        if disposition.handler() != SIG_IGN {
+        if is_intercepted(signal, disposition) {
             ours.sa_sigaction = our_handler();
             ours.sa_flags = match disposition.is_function() {
                 true => host.sa_flags & !SA_RESETHAND | SA_SIGINFO | on_stack,
@@ -103,9 +108,28 @@ impl Entry {
 
     /// Puts our handler in front of an action that the kernel has.
     fn adopt(&self, signal: i32, current: &sigaction) -> Option<()> {
-        self.set(signal, current)?;
+        let disposition = Disposition::new(current);
+        match is_intercepted(signal, disposition) {
+            true => self.set(signal, current)?,
+            // To ignore it again would discard one that is pending.
+            false => self.disposition.store(disposition.0, SeqCst),
+        }
         self.flags.store(current.sa_flags, SeqCst);
         Some(())
+    }
+}
+
+fn is_intercepted(signal: i32, disposition: Disposition) -> bool {
+    disposition.handler() != SIG_IGN || (signal == libc::SIGFPE && IS_BEAM.load(SeqCst))
+}
+
+/// Before an `exec`, which resets a signal that has a handler, but not one that is ignored.
+#[cfg(backend = "linux")]
+pub(super) fn restore_ignored() {
+    if IS_BEAM.load(SeqCst)
+        && let Some(action) = as_host_sees(libc::SIGFPE).filter(|it| it.sa_sigaction == SIG_IGN)
+    {
+        install(libc::SIGFPE, &action);
     }
 }
 
@@ -182,10 +206,14 @@ pub(super) fn outlast_other_signals() {
     }
 }
 
-/// Whether a fault would reach our handler. Without that, nothing that may fault can be tried.
+/// Whether a fault would reach our handler, and letting one in would deliver nothing of the host's. Without
+/// that, nothing that may fault can be tried.
 pub(super) fn catches_faults() -> bool {
     let is_ignored = |signal| in_kernel(signal).is_some_and(|it| it.sa_sigaction == SIG_IGN);
-    !is_ignored(libc::SIGSEGV) && !is_ignored(libc::SIGBUS)
+    let pending = os::pending_signals();
+    [libc::SIGSEGV, libc::SIGBUS]
+        .into_iter()
+        .all(|it| !is_ignored(it) && pending & os::bit(it) == 0)
 }
 
 /// Makes faults reach our handler, whatever the host wanted. Only for a process that is ending.

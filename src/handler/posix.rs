@@ -46,9 +46,13 @@ pub(crate) fn hold_signals() -> Held {
     Held(mask_signals(libc::SIG_SETMASK, u64::MAX), pending_signals())
 }
 
-/// Lets in the signals that our own faults raise.
-pub(crate) fn admit_faults() {
-    mask_signals(libc::SIG_UNBLOCK, fatal_signals() & !bit(libc::SIGABRT));
+/// Lets in the signals that our own faults raise, but for any that waits for the host.
+pub(crate) fn admit_faults(Held(_, pending): &Held, is_dying: bool) {
+    let signals = match is_dying {
+        true => fatal_signals() & !bit(libc::SIGABRT),
+        false => (bit(libc::SIGSEGV) | bit(libc::SIGBUS) | bit(libc::SIGSYS)) & !pending,
+    };
+    mask_signals(libc::SIG_UNBLOCK, signals);
 }
 
 /// macOS checks the size even of this.

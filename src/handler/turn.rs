@@ -63,7 +63,7 @@ impl Turn {
         unsafe {
             guard::attempt_on(Stack::top(&raw mut (*workspace).stack), || {
                 let earlier = os::swap_signal_stack(&mut (*workspace).signal_stack.0);
-                os::admit_faults();
+                os::admit_faults(&held, DYING.load(SeqCst) == self.ticket);
                 // An overrun of the stack may have reached the thread's locals.
                 guard::attempt(|| errno = Some(os::errno()));
                 guard::attempt(|| step(&mut *workspace));

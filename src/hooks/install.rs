@@ -55,6 +55,7 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     PLAN.set(plan);
     owner::claim();
     sys::after_fork(owner::claim);
+    dispositions::IS_BEAM.store(loaded::exported(c"enif_thread_type").is_some(), SeqCst);
     dispositions::take_over().map_err(refusal("install signal handlers"))?;
     ARMED.store(true, SeqCst);
     let (start, size) = loaded::exported(LEAN_INTERNAL_PANIC).unwrap_or_default();

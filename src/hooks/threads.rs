@@ -86,8 +86,9 @@ fn start_both(plan: &Plan, takes_snapshots: bool) -> io::Result<()> {
 /// Starts a detached thread that gets none of the host's signals. `std::thread` would allocate on it.
 fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> io::Result<()> {
     // A fatal signal sent to the process must stop a thread of the host's, which could else exit first.
-    // Only seccomp's stays open, since the host may answer it.
-    let before = os::mask_signals(libc::SIG_BLOCK, !os::bit(libc::SIGSYS) & !(3 << 31));
+    // The C library's own two stay open, and under a filter so does seccomp's, which the host may answer.
+    let seccomp = if os::has_seccomp_filter() { os::bit(libc::SIGSYS) } else { 0 };
+    let before = os::mask_signals(libc::SIG_BLOCK, !(os::bit(32) | os::bit(33) | seccomp));
     let mut error = libc::EINVAL;
     // SAFETY: the attributes are initialised before they are used.
     unsafe {

@@ -19,6 +19,7 @@ pub struct Row {
     /// The directory that the report must be under, and how the table puts that.
     place: (&'static str, &'static str),
     needs_root: bool,
+    needs_glibc: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +44,7 @@ pub const fn row(state: &'static str, steps: &'static str) -> Row {
         missing: "",
         place: ("reports", ""),
         needs_root: false,
+        needs_glibc: false,
     }
 }
 
@@ -71,8 +73,13 @@ impl Row {
         Self { needs_root: true, ..self }
     }
 
+    pub const fn needing_glibc(self) -> Self {
+        Self { needs_glibc: true, ..self }
+    }
+
     pub fn can_run(&self) -> bool {
-        (!self.needs_root || hosts::is_root())
+        !(self.needs_glibc && hosts::is_musl())
+            && (!self.needs_root || hosts::is_root())
             && (!self.steps.starts_with("strace") || hosts::tool("strace").is_some())
     }
 

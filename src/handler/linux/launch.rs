@@ -73,12 +73,16 @@ pub(crate) fn run_reporter(
         let supervise =
             || Supervisor { incident, plan, exec_stack, parent, reporter, deadline }.run();
         let wait = |running: &AtomicU32| {
+            // Nothing faults meanwhile, so one of these would be the host's.
+            let mask =
+                os::mask_signals(libc::SIG_BLOCK, os::bit(libc::SIGSEGV) | os::bit(libc::SIGBUS));
             is_late = !os::wait_while(running, 1, deadline);
             if let (true, reporter @ 1..) = (is_late, reporter.load(SeqCst)) {
                 os::kill(reporter);
             }
             // The supervisor gets a moment to reap the reporter, so that no orphan is left.
             os::wait_while(running, 1, deadline.saturating_add(Duration::from_millis(500)));
+            os::mask_signals(libc::SIG_SETMASK, mask);
         };
         // SAFETY: the stack is reserved for the supervisor, which uses no thread-local.
         status = unsafe { child::run(stack, supervise, wait) };

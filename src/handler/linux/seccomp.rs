@@ -46,7 +46,14 @@ pub(crate) fn remember(program: &[sock_filter]) {
 }
 
 /// Whether the call would be made, or would merely fail.
+#[inline]
 pub(crate) fn allows(number: libc::c_long, arguments: &[usize; 6]) -> bool {
+    COUNT.load(SeqCst) == 0 || all_allow(number, arguments)
+}
+
+#[cold]
+#[inline(never)]
+fn all_allow(number: libc::c_long, arguments: &[usize; 6]) -> bool {
     let is_harmless = |program| {
         let action = run(program, number as u32, arguments).map(|result| result >> 16);
         // Not KILL_THREAD, TRAP or KILL_PROCESS. A program that cannot be run was never installed.

@@ -89,6 +89,7 @@ mod linux {
             leave(&call.caller());
             provisional::withdraw_all();
         }
+        dispositions::restore_ignored();
     }
 
     pub(crate) fn before_raise(call: &Call) {
@@ -146,14 +147,17 @@ mod linux {
     }
 
     /// A blocked or ignored SIGABRT never reaches our handler: `abort` restores the default action first.
+    ///
+    /// The usual way uses little stack, since what lies below the stack pointer may tell the cause.
     pub(crate) fn before_abort_raises(call: &Call) {
         if is_blocked(SIGABRT) {
             report_ahead(SIGABRT, call);
-        } else {
+        } else if dispositions::of(SIGABRT).handler() == SIG_IGN || is_on_hosts_signal_stack() {
             before_abort(call);
         }
     }
 
+    #[inline(never)]
     pub(crate) fn before_abort(call: &Call) {
         let is_unseen = match handler_of(SIGABRT) {
             Some(SIG_IGN) => true,
@@ -166,6 +170,7 @@ mod linux {
     }
 
     /// Reports a signal that is about to kill, and leaves it to the kernel.
+    #[inline(never)]
     fn report_ahead(signal: i32, call: &Call) {
         let (code, raised) = (libc::SI_TKILL, true);
         let fault = |pid| Fault { signal, code, raised, detail: pid as i32, ..Fault::default() };

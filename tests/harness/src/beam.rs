@@ -135,7 +135,8 @@ fn modules() -> &'static Path {
         let mut erlc = Command::new(hosts::tool("erlc").expect("the system's OTP"));
         erlc.current_dir(build::root()).arg("-o").arg(workshop()).arg("examples/nif/crashy.erl");
         erlc.args(
-            ["scenes", "second", "foreign"].map(|name| format!("tests/fixtures/beam/{name}.erl")),
+            ["scenes", "second", "foreign", "reloaded"]
+                .map(|name| format!("tests/fixtures/beam/{name}.erl")),
         );
         build::succeed(&mut erlc);
         workshop()

@@ -38,9 +38,25 @@ pub fn target_dir() -> PathBuf {
 /// Compiles one C or C++ file, given from the root of the repository, with `-O2 -g` and `flags`.
 pub fn compile(source: &str, output: &Path, flags: &[&str]) {
     let compiler = if source.ends_with(".cpp") { "c++" } else { "cc" };
-    let mut command = Command::new(compiler);
+    let mut command = Command::new(if crate::hosts::is_musl() { "musl-gcc" } else { compiler });
+    if crate::hosts::is_musl() {
+        // The kernel's headers.
+        let for_cpu = format!("/usr/include/{}-linux-gnu", env::consts::ARCH);
+        command.args(["-idirafter", "/usr/include", "-idirafter", &for_cpu]);
+    }
     command.args(["-O2", "-g", "-pthread"]).arg(root().join(source));
     succeed(command.arg("-o").arg(output).args(flags));
+}
+
+/// Compiles one Rust file, given from the root of the repository, against a `library` of the release build.
+pub fn link_rust(source: &str, library: &str, output: &Path, flags: &[&str]) {
+    let rlib = fixture(&format!("lib{library}.rlib"));
+    // A test program is in `debug/deps`.
+    let program = env::current_exe().expect("our own path");
+    let dependencies = program.ancestors().nth(3).expect("a build directory").join("release/deps");
+    let mut rustc = Command::new("rustc");
+    rustc.args(["--edition=2024", "--extern", &format!("{library}={}", rlib.display()), "-L"]);
+    succeed(rustc.arg(dependencies).arg(root().join(source)).args(flags).arg("-o").arg(output));
 }
 
 /// Cross-links one C file into a library for macOS on `x86_64` or `aarch64`. It needs no SDK.

@@ -60,13 +60,21 @@ fn compile_all() -> PathBuf {
         build::compile(&format!("tests/fixtures/{source}"), &unfinished, flags);
         fs::rename(unfinished, dir.join(name)).expect("a rename");
     };
-    let parts = ["wrecks", "confine", "files", "handlers", "waits"];
-    let parts =
-        parts.map(|part| format!("{}/tests/fixtures/host/{part}.c", build::root().display()));
-    let flags = ["-fno-stack-protector", "-U_FORTIFY_SOURCE", "-ldl"];
-    let flags: Vec<_> = parts.iter().map(String::as_str).chain(flags).collect();
-    compile("host/main.c", "host", &flags);
+    let unfinished = dir.join(format!("host.{}", std::process::id()));
+    compile_host(&unfinished, &[]);
+    fs::rename(unfinished, dir.join("host")).expect("a rename");
     compile("plain_library.c", "libplain.so", &["-shared", "-fPIC"]);
     compile("tripwire.c", "libtripwire.so", &["-shared", "-fPIC", "-fno-builtin", "-ldl"]);
     dir
+}
+
+/// Compiles the C host, with more `flags`.
+pub fn compile_host(output: &Path, flags: &[&str]) {
+    let parts = ["wrecks", "confine", "files", "handlers", "waits", "bystanders"];
+    let parts =
+        parts.map(|part| format!("{}/tests/fixtures/host/{part}.c", build::root().display()));
+    let usual = ["-fno-stack-protector", "-U_FORTIFY_SOURCE", "-ldl"];
+    let flags: Vec<_> =
+        parts.iter().map(String::as_str).chain(usual).chain(flags.to_vec()).collect();
+    build::compile("tests/fixtures/host/main.c", output, &flags);
 }

@@ -4,6 +4,19 @@ mod deaths;
 
 use std::ffi::{CStr, c_char};
 
+/// Adds a mark to the file `constructed by victim`, if a test has made that.
+#[cfg(target_os = "linux")]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn construct() {
+        use std::io::Write;
+        let marks = std::fs::File::options().append(true).open("constructed by victim");
+        marks.and_then(|mut marks| marks.write_all(b"x")).ok();
+    }
+    construct
+};
+
 /// Takes one step by name. Text after a `=` is its argument.
 pub fn take(step: &str) {
     let (name, argument) = step.split_once('=').unwrap_or((step, ""));
