@@ -7,7 +7,7 @@ use harness::{Outcome, Run, build};
 fn main() {
     let dir = harness::tempdir().expect("a scratch directory");
     let program = dir.path().join("overflow");
-    build::compile("tests/fixtures/unwind/overflow.c", &program, &[]);
+    build::compile("tests/support/fixtures/unwind/overflow.c", &program, &[]);
     let plugin = build::fixture("liblastgasp_plugin.so");
     let quickest = |run: &dyn Fn() -> Run| -> Outcome {
         (0..3).map(|_| run().finish()).min_by_key(|outcome| outcome.elapsed).expect("three runs")

@@ -73,10 +73,10 @@ fn generate(dir: &Path) -> PathBuf {
     clang("-fno-eliminate-unused-debug-types -c -o unit.o", unit.to_str().unwrap());
     let copies = DEBUG_INFO_BYTES.div_ceil(section(&dir.join("unit.o"), ".debug_info").1);
     fs::write(dir.join("units"), "unit.o\n".repeat(copies as usize) + "last.o").unwrap();
-    clang("-c -o last.o", "tests/fixtures/symbols.c");
+    clang("-c -o last.o", "tests/support/fixtures/symbols.c");
     let link = ["-shared", "-fuse-ld=lld", "-Wl,--build-id=uuid,@units", "-o", "libhuge.so"];
     build::succeed(Command::new("clang").args(link).current_dir(dir));
-    clang("-L. -lhuge -Wl,-rpath,$ORIGIN -o main", "tests/fixtures/symbols_main.c");
+    clang("-L. -lhuge -Wl,-rpath,$ORIGIN -o main", "tests/support/fixtures/symbols_main.c");
 
     let library = dir.join("libhuge.so");
     let gibibytes = section(&library, ".debug_info").1 as f64 / f64::from(1 << 30);

@@ -60,7 +60,7 @@ fn frames_equal_current_stacktrace_on_every_release_and_scheduler() {
 
 #[test]
 fn frames_equal_current_stacktrace_from_elixir() {
-    let script = build::root().join("tests/fixtures/beam/compared.exs");
+    let script = build::root().join("tests/support/fixtures/beam/compared.exs");
     for beam in Beam::oldest_and_newest() {
         for (nif, scheduler) in SCHEDULERS {
             let Some(elixir) = beam.elixir("elixir") else { continue };

@@ -70,7 +70,7 @@ fn the_programs_that_inherit_the_variable_work_as_before() {
 fn through_mix_and_a_releases_start_script() {
     let Some(beam) = Beam::otp(29) else { return };
     let (project, fixtures) =
-        (harness::tempdir().unwrap(), build::root().join("tests/fixtures/beam"));
+        (harness::tempdir().unwrap(), build::root().join("tests/support/fixtures/beam"));
     for (file, dir) in [("mix.exs", ""), ("shop.ex", "lib"), ("foreign.erl", "src")] {
         fs::create_dir_all(project.path().join(dir)).unwrap();
         fs::copy(fixtures.join(file), project.path().join(dir).join(file)).unwrap();

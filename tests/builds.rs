@@ -29,7 +29,8 @@ fn a_panic_that_aborts_has_its_message_even_when_stripped() {
     let library = format!("lastgasp={}/debug/liblastgasp.rlib", build::target_dir().display());
 
     let (dir, flags) = (harness::tempdir().unwrap(), ["-Cpanic=abort", "-Cstrip=symbols"]);
-    let Some(victim) = link("tests/fixtures/panics.rs", &library, "debug", &flags, dir.path())
+    let Some(victim) =
+        link("tests/support/fixtures/panics.rs", &library, "debug", &flags, dir.path())
     else {
         return;
     };
@@ -48,7 +49,8 @@ fn a_static_executable_at_a_fixed_address_reports() {
     let dir = harness::tempdir().unwrap();
     let flags = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
     let library = format!("victim={}", build::fixture("libvictim.rlib").display());
-    let Some(victim) = link("tests/victim/src/main.rs", &library, "release", &flags, dir.path())
+    let Some(victim) =
+        link("tests/support/victim/src/main.rs", &library, "release", &flags, dir.path())
     else {
         return;
     };

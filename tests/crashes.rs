@@ -151,13 +151,13 @@ fn each_death_in_a_library_is_reported() {
 fn an_inlined_function_has_its_exact_line() {
     // The watcher's thread may be caught inside `clone`, which has no unwind table to walk it by.
     let outcome = host("load init null_write").env("LASTGASP_WATCH_MEMORY", "off").finish();
-    let source =
-        fs::read_to_string(build::root().join("tests/victim/src/deaths.rs")).unwrap_or_default();
+    let source = fs::read_to_string(build::root().join("tests/support/victim/src/deaths.rs"))
+        .unwrap_or_default();
     let report = outcome.report();
     let top = &report.frames()[0];
     assert!(top["function"].as_str().unwrap().ends_with("store_cell"));
     assert_eq!((&top["inlined"], &top["module"]), (&true.into(), &"libvictim.so".into()));
-    let line = include_str!("victim/src/deaths.rs")
+    let line = include_str!("support/victim/src/deaths.rs")
         .lines()
         .position(|line| line.contains("The faulting line"));
     assert_eq!(top["line"], line.unwrap() + 1);

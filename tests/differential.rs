@@ -1,5 +1,5 @@
 //! A stand-in cannot be told from the real function: a seeded sequence of signal calls, faults, threads
-//! and processes (`tests/fixtures/differential`) prints the same with lastgasp as without.
+//! and processes (`tests/support/fixtures/differential`) prints the same with lastgasp as without.
 //!
 //! `LASTGASP_TEST_SEED` is the first seed, and `LASTGASP_TEST_SEEDS` how many are run.
 
@@ -27,12 +27,13 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     }
     let dir = build::target_dir().join("c-fixtures");
     fs::create_dir_all(&dir).unwrap();
-    let parts = ["calls", "delivery", "observe"]
-        .map(|part| format!("{}/tests/fixtures/differential/{part}.c", build::root().display()));
+    let parts = ["calls", "delivery", "observe"].map(|part| {
+        format!("{}/tests/support/fixtures/differential/{part}.c", build::root().display())
+    });
     let flags: Vec<_> = parts.iter().map(String::as_str).chain(["-ldl"]).collect();
     // Renamed into place, since another test process may be running the earlier build.
     let unfinished = dir.join(format!("differential.{}", process::id()));
-    build::compile("tests/fixtures/differential/main.c", &unfinished, &flags);
+    build::compile("tests/support/fixtures/differential/main.c", &unfinished, &flags);
     fs::rename(unfinished, dir.join("differential")).unwrap();
     dir.join("differential")
 });

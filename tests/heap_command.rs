@@ -16,7 +16,7 @@ fn real_dumps(library_dir: &str) -> Option<TempDir> {
     let dir = harness::tempdir().unwrap();
     let (app, library) = (dir.path().join("app"), dir.path().join(library_dir).join("libheld.so"));
     fs::create_dir(library.parent()?).unwrap();
-    let source = "tests/fixtures/jemalloc_app.c";
+    let source = "tests/support/fixtures/jemalloc_app.c";
     build::compile(source, &library, &["-DLIBRARY", "-shared", "-fPIC"]);
     build::compile(source, &app, &[library.to_str()?]);
     let mut run =

@@ -51,7 +51,7 @@ fn holders_are_named_and_weighed_around_rustlers_allocator() {
     let Some((erl, erlc)) = hosts::tool("erl").zip(hosts::tool("erlc")) else { return };
     let nif = build::fixture("libholder_nif.so").with_extension("");
     let run = Run::new(erl).args(["-noshell", "-s", "holder", "main"]).env("HOLDER_NIF", nif);
-    let source = build::root().join("tests/fixtures/holder.erl");
+    let source = build::root().join("tests/support/fixtures/holder.erl");
     build::succeed(std::process::Command::new(erlc).arg(source).current_dir(run.scratch()));
     let outcome = run.finish();
     assert_eq!(outcome.ending, SIGABRT, "{}", outcome.stderr);

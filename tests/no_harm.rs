@@ -187,7 +187,7 @@ fn the_jvm_keeps_its_null_checks_whoever_comes_first() {
     let Some(java) = hosts::tool("java") else { return };
     let (plugin, source) = (
         build::fixture("liblastgasp_plugin.so"),
-        build::root().join("tests/fixtures/NullChecks.java"),
+        build::root().join("tests/support/fixtures/NullChecks.java"),
     );
     let jvm = || Run::new(&java).args(["-Xmx128m", "-XX:-CreateCoredumpOnCrash"]).arg(&source);
     for run in [jvm().arg(build::fixture("libvictim.so")), jvm().env("LD_PRELOAD", &plugin)] {
@@ -211,7 +211,7 @@ fn the_jvm_keeps_its_null_checks_whoever_comes_first() {
 #[test]
 fn wasmtime_keeps_its_guard_pages_whoever_comes_first() {
     let Some(python) = hosts::installed("python", "python3") else { return };
-    let script = build::root().join("tests/fixtures/guard_pages.py");
+    let script = build::root().join("tests/support/fixtures/guard_pages.py");
     let run = |steps: &[&str]| {
         Run::new(&python).arg(&script).arg(build::fixture("libvictim.so")).args(steps).finish()
     };

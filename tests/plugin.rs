@@ -15,7 +15,10 @@ fn compile_user(dir: &Path, compiler: &str, language: &[&str]) -> PathBuf {
     command
         .args(["-g", "-Wall", "-Wextra", "-Werror", "-pedantic", "-I"])
         .arg(root.join("plugin/include"));
-    command.args(language).arg(root.join("tests/fixtures/plugin_user.c")).args(["-x", "none"]);
+    command
+        .args(language)
+        .arg(root.join("tests/support/fixtures/plugin_user.c"))
+        .args(["-x", "none"]);
     build::succeed(command.arg(plugin()).arg("-o").arg(&program));
     program
 }

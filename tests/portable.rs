@@ -17,7 +17,7 @@ const SECRET: &str = "hunter2-is-the-password";
 static HOST: LazyLock<PathBuf> = LazyLock::new(|| {
     let host = build::fixture("victim").with_file_name("portable_host");
     if !hosts::is_musl() {
-        build::compile("tests/fixtures/portable_host.c", &host, &["-ldl"]);
+        build::compile("tests/support/fixtures/portable_host.c", &host, &["-ldl"]);
     }
     host
 });

@@ -4,7 +4,7 @@ use harness::{Ending, Report, Run, Running, build};
 
 fn start(setting: &str) -> Running {
     let program = harness::tempdir().unwrap();
-    build::compile("tests/fixtures/spinner.c", &program.path().join("spinner"), &[]);
+    build::compile("tests/support/fixtures/spinner.c", &program.path().join("spinner"), &[]);
     let mut run = Run::new(program.path().join("spinner")).env("LASTGASP_SNAPSHOT_SIGNAL", setting);
     run.command.stdin(std::process::Stdio::piped());
     let running = run.env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so")).start();

@@ -19,7 +19,7 @@ fn crash_with(source: &str, arguments: &[&str], adjust: impl Fn(Run) -> Run) -> 
 
 #[test]
 fn a_table_that_loops_costs_neither_stage_its_report() {
-    let report = crash("tests/fixtures/unwind/bad_table.c", &[]).report();
+    let report = crash("tests/support/fixtures/unwind/bad_table.c", &[]).report();
     report.assert_calls(&["endless", "caller", "main"]);
     assert_eq!(report.frame("endless")["guess"], false);
     assert_eq!(report.frame("caller")["guess"], true);
@@ -28,7 +28,7 @@ fn a_table_that_loops_costs_neither_stage_its_report() {
 #[test]
 fn an_overflow_of_any_shape_shows_the_way_in() {
     for shape in ["simple", "mutual", "irregular"] {
-        let report = crash("tests/fixtures/unwind/overflow.c", &[shape, "64"]).report();
+        let report = crash("tests/support/fixtures/unwind/overflow.c", &[shape, "64"]).report();
         assert_eq!(report.kind(), "stack_overflow");
         assert_eq!(report.frame("way_in")["guess"], false, "{}", report.summary);
         let unordered = "in no fixed order: apply, bind, irregular, match";
@@ -40,7 +40,7 @@ fn an_overflow_of_any_shape_shows_the_way_in() {
 #[test]
 fn stacks_too_slow_for_the_deadline_cost_only_their_outer_frames() {
     for slow_threads in [0, 24] {
-        let (source, count) = ("tests/fixtures/unwind/slow.c", slow_threads.to_string());
+        let (source, count) = ("tests/support/fixtures/unwind/slow.c", slow_threads.to_string());
         let outcome = crash_with(source, &[&count], |run| run.env("LASTGASP_DEADLINE", "600ms"));
         let report = outcome.report();
         let threads_in = |function: &str| {

@@ -9,7 +9,7 @@ use object::{Object, ObjectSection, ObjectSymbol};
 
 use super::{Symbolizer, names};
 
-const SOURCE: &str = "tests/fixtures/symbols.c";
+const SOURCE: &str = "tests/support/fixtures/symbols.c";
 
 /// Damages the library at `path` in every part, each as often as any other however small it is.
 fn damage(path: &Path) {

@@ -1,5 +1,5 @@
 // deaths CASE: dies in a way that only this architecture has. Built with
-// -mbranch-protection=standard, and linked with tests/victim's library.
+// -mbranch-protection=standard, and linked with tests/support/victim's library.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>

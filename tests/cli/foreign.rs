@@ -11,7 +11,7 @@ use object::{Object, ObjectSymbol};
 use super::fake_dump::{ARM64, BASE, FakeDump, LINUX, MACOS, X86_64};
 use super::*;
 
-const SOURCE: &str = "tests/fixtures/dumped.c";
+const SOURCE: &str = "tests/support/fixtures/dumped.c";
 
 /// Builds `dir/dumped` and has minidump-writer dump it, as a crash or on request.
 pub fn dump_by_minidump_writer(dir: &Path, as_crash: bool) -> PathBuf {

@@ -12,9 +12,14 @@ fn a_rebuilt_nif_runs_and_crashes_as_itself_a_hundred_times_over() {
     let dir = harness::tempdir().unwrap();
     for (name, flags) in [("1.so", "--cfg=original"), ("2.so", "--cfg=rebuilt")] {
         let flags = [flags, "--crate-type=cdylib", "-g"];
-        build::link_rust("tests/fixtures/reloaded.rs", "lastgasp", &dir.path().join(name), &flags);
+        build::link_rust(
+            "tests/support/fixtures/reloaded.rs",
+            "lastgasp",
+            &dir.path().join(name),
+            &flags,
+        );
     }
-    let source = include_str!("../fixtures/reloaded.rs");
+    let source = include_str!("../support/fixtures/reloaded.rs");
     let line = 1 + source.lines().position(|line| line.contains("The rebuilt line")).unwrap();
     // `file:copy` writes in place, unless the file is deleted first, as Rustler does.
     for (beam, remove) in

@@ -13,7 +13,7 @@ static LINKED: LazyLock<PathBuf> = LazyLock::new(|| {
     let dir = build::target_dir().join(if hosts::is_musl() { "linked-musl" } else { "linked" });
     fs::create_dir_all(&dir).unwrap();
     let library = dir.join("libconstructors.so");
-    build::compile("tests/fixtures/constructors.c", &library, &["-shared", "-fPIC"]);
+    build::compile("tests/support/fixtures/constructors.c", &library, &["-shared", "-fPIC"]);
     let needs = ["-Wl,--no-as-needed", library.to_str().unwrap()];
     harness::victim::compile_host(&dir.join("host"), &needs);
     dir
@@ -47,11 +47,11 @@ fn nor_of_the_libraries_that_our_own_module_needs() {
     let needs =
         format!("-Clink-args=-Wl,--no-as-needed {}", LINKED.join("libconstructors.so").display());
     let [program, library] = ["victim", "libvictim.so"].map(|name| dir.path().join(name));
-    build::link_rust("tests/victim/src/main.rs", "victim", &program, &[&needs]);
+    build::link_rust("tests/support/victim/src/main.rs", "victim", &program, &[&needs]);
     assert_constructed_once(&Run::new(program).args(["init", "snapshot", "abort"]).finish(), 2);
 
     build::link_rust(
-        "tests/fixtures/victim_library.rs",
+        "tests/support/fixtures/victim_library.rs",
         "victim",
         &library,
         &[&needs, "--crate-type=cdylib"],

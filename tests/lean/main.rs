@@ -33,7 +33,7 @@ fn with_plugin(run: Run) -> Run {
     run.arg(format!("--plugin={}", build::fixture(PLUGIN).display()))
 }
 
-/// Declares `ffi : Nat → Nat` as one of the functions of tests/fixtures/lean/ffi.c, ahead of `source`
+/// Declares `ffi : Nat → Nat` as one of the functions of tests/support/fixtures/lean/ffi.c, ahead of `source`
 /// and on its first line. That library links lastgasp, which alone starts nothing.
 fn bare_lean_with_ffi(function: &str, source: &str) -> Option<Run> {
     let declaration = format!("@[extern \"{function}\", export {function}] opaque ffi : Nat → Nat");
@@ -45,7 +45,7 @@ fn bare_lean_with_ffi(function: &str, source: &str) -> Option<Run> {
     let library = run.scratch().join("libffi_test.so");
     let (headers, plugin) = (build::root().join("plugin/include"), build::fixture(PLUGIN));
     let flags = ["-shared", "-fPIC", "-I", headers.to_str()?, plugin.to_str()?];
-    build::compile("tests/fixtures/lean/ffi.c", &library, &flags);
+    build::compile("tests/support/fixtures/lean/ffi.c", &library, &flags);
     Some(run.arg(format!("--load-dynlib={}", library.display())))
 }
 

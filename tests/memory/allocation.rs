@@ -54,7 +54,7 @@ fn so_is_a_stripped_program_that_has_its_own_rust_runtime() {
     let program = scratch.path().join("refused");
     let mut rustc = Command::new("rustc");
     rustc.args(["-O", "-Cstrip=symbols", "-o"]).arg(&program);
-    build::succeed(rustc.arg(build::root().join("tests/fixtures/refused.rs")));
+    build::succeed(rustc.arg(build::root().join("tests/support/fixtures/refused.rs")));
     let run = |way| {
         limited("-v", &program, way).env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so"))
     };
@@ -78,7 +78,7 @@ fn only_an_uncaught_bad_alloc_is_out_of_memory() {
         limited("-v", &program, way).env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so"))
     };
     for flags in [&["-s", "-static-libstdc++"][..], &[]] {
-        build::compile("tests/fixtures/bad_alloc.cpp", &program, flags);
+        build::compile("tests/support/fixtures/bad_alloc.cpp", &program, flags);
         let report = out_of_memory(run("uncaught"));
         assert!(report.message().contains("bad_alloc"), "{}", report.message());
         if flags.is_empty() {

@@ -15,7 +15,7 @@ const KILLED: Ending = Ending::Signal(9);
 const ABORTED: Ending = Ending::Signal(6);
 const MIB: u64 = 1 << 20;
 
-/// The program in tests/glutton, with its steps.
+/// The program in tests/support/glutton, with its steps.
 fn glutton(steps: &str) -> Run {
     let mut run = Run::new(build::fixture("glutton")).args(steps.split(' '));
     run.command.stdin(Stdio::piped());

@@ -33,7 +33,8 @@ fn json(run: Run) -> Value {
 
 #[track_caller]
 fn assert_has_the_line(report: &Value) {
-    let source = fs::read_to_string(build::root().join("tests/victim/src/deaths.rs")).unwrap();
+    let source =
+        fs::read_to_string(build::root().join("tests/support/victim/src/deaths.rs")).unwrap();
     let line = source.lines().position(|line| line.ends_with("The faulting line.")).unwrap() + 1;
     let top = &report["threads"][0]["frames"][0];
     assert_eq!(

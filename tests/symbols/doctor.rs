@@ -53,7 +53,7 @@ fn each_fault_of_a_c_library_comes_with_its_fix() {
 fn the_standard_librarys_tables_do_not_vouch_for_a_rust_library() {
     let shop = Workshop::empty();
     shop.sh(
-        r#"rustc --edition 2024 -O --crate-type cdylib "$ROOT"/tests/fixtures/symbols.rs -o lib.so \
+        r#"rustc --edition 2024 -O --crate-type cdylib "$ROOT"/tests/support/fixtures/symbols.rs -o lib.so \
         -C panic=abort -C force-unwind-tables=no"#,
     );
     let outcome = examine(&shop, &["lib.so"]);

@@ -37,7 +37,7 @@ fn sections_compressed_with_zlib_and_zstd() {
 #[test]
 fn an_executable_at_a_fixed_address_and_another_architecture() {
     let mut shop = Workshop::empty();
-    shop.sh(r#"cc -O2 -g -no-pie "$ROOT"/tests/fixtures/symbols_main.c "$ROOT"/tests/fixtures/symbols.c"#);
+    shop.sh(r#"cc -O2 -g -no-pie "$ROOT"/tests/support/fixtures/symbols_main.c "$ROOT"/tests/support/fixtures/symbols.c"#);
     shop.aim_at("a.out");
     assert_complete(&shop.symbolize("a.out", &[]));
 
@@ -66,7 +66,7 @@ fn split_dwarf_loose_moved_packed_and_lost() {
         assert_complete(&shop.symbolize("lib.so", &["--symbols", "moved"]));
 
         shop.sh(&format!(
-            "{compiler} -g -gsplit-dwarf -c \"$ROOT\"/tests/fixtures/symbols_main.c -o lib.o"
+            "{compiler} -g -gsplit-dwarf -c \"$ROOT\"/tests/support/fixtures/symbols_main.c -o lib.o"
         ));
         assert_eq!(shop.symbolize("lib.so", &[]).stdout, lost.stdout, "another build's .dwo");
         if let Some(packer) = packer {
@@ -110,7 +110,9 @@ fn a_stripped_function_never_takes_the_name_of_its_neighbour() {
 fn code_that_the_linker_dropped_claims_no_address() {
     let mut shop = Workshop::empty();
     let flags = "-O2 -g -ffunction-sections -Wl,--gc-sections";
-    shop.sh(&format!("cc {flags} \"$ROOT\"/tests/fixtures/symbols_main.c \"$ROOT/{SOURCE}\""));
+    shop.sh(&format!(
+        "cc {flags} \"$ROOT\"/tests/support/fixtures/symbols_main.c \"$ROOT/{SOURCE}\""
+    ));
     shop.addresses = vec!["0".into(), "1".into(), "2".into()];
     assert_only(&shop.symbolize("a.out", &[]), "?? ??:0", "");
 }
@@ -118,7 +120,7 @@ fn code_that_the_linker_dropped_claims_no_address() {
 #[test]
 fn cpp_names_are_demangled() {
     let mut shop = Workshop::empty();
-    shop.sh(r#"c++ -O2 -g -shared -fPIC "$ROOT"/tests/fixtures/symbols.cpp -o lib.so"#);
+    shop.sh(r#"c++ -O2 -g -shared -fPIC "$ROOT"/tests/support/fixtures/symbols.cpp -o lib.so"#);
     shop.aim_at("lib.so");
     let text = shop.symbolize("lib.so", &["-fCips"]).stdout;
     let expected = "store::Cell<long>::put(long) at symbols.cpp:7\n \
@@ -130,7 +132,7 @@ fn cpp_names_are_demangled() {
 fn rust_names_have_their_path_and_no_hash_at_every_level_of_debug_info() {
     let mut shop = Workshop::empty();
     let rustc = r#"rustc --edition 2024 -O --crate-type cdylib --crate-name my_nif \
-        "$ROOT"/tests/fixtures/symbols.rs -o lib.so"#;
+        "$ROOT"/tests/support/fixtures/symbols.rs -o lib.so"#;
     for flags in [
         "-C debuginfo=line-tables-only",
         "-C debuginfo=line-tables-only -C incremental=cache",

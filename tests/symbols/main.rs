@@ -16,7 +16,7 @@ use std::process::Command;
 use harness::{Ending, Outcome, Run, TempDir, build};
 
 const LASTGASP: &str = env!("CARGO_BIN_EXE_lastgasp");
-const SOURCE: &str = "tests/fixtures/symbols.c";
+const SOURCE: &str = "tests/support/fixtures/symbols.c";
 
 /// `lastgasp`, with no debuginfod server or proxy from the environment.
 fn lastgasp(subcommand: &str) -> Run {

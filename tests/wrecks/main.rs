@@ -1,7 +1,7 @@
 //! A report from any wreck, with the ending that the process has without us.
 //!
-//! The table in `docs/dependability.md` is this test's output. `UPDATE_DOCS=1` rewrites it, and
-//! `ONLY_ROW` picks rows by their text. `ROUNDS` shortens the soak.
+//! Each row is a test. The table in `docs/dependability.md` is their output: the ignored test
+//! `write_the_table` renews it. `ROUNDS` shortens the soak, and `ONLY_ROW` picks its rows by their text.
 
 mod others;
 mod row;
@@ -14,6 +14,7 @@ use std::time::Instant;
 use std::{env, fs, thread};
 
 use harness::build;
+use row::Row;
 use rows::ROWS;
 
 /// Checks each row `times` times, and returns the table's lines.
@@ -48,26 +49,30 @@ fn check_all(times: usize) -> Vec<String> {
     rows.iter().map(|(row, ending)| row.describe(*ending.get().unwrap())).collect()
 }
 
-#[test]
-fn every_row_holds_and_is_in_the_docs() {
-    const HEADER: &str = "| State of the process | What is left | `missing` says | Ending, as without lastgasp |\n|---|---|---|---|\n";
-    let lines = check_all(1);
-    let path = build::root().join("docs/dependability.md");
-    let mut page = fs::read_to_string(&path).unwrap();
-    if env::var_os("UPDATE_DOCS").is_some() {
-        let (before, table) = page.split_once(HEADER).unwrap();
-        let after: String =
-            table.split_inclusive('\n').skip_while(|line| line.starts_with('|')).collect();
-        page = [before, HEADER, &lines.concat(), &after].concat();
-        fs::write(path, &page).unwrap();
+const PAGE: &str = "docs/dependability.md";
+
+fn holds_and_is_in_the_docs(row: &Row) {
+    if !row.can_run() {
+        return println!("skipped: it needs root, glibc or strace");
     }
+    let ending = row.ending_without_us();
+    row.check(ending);
     // The table records the endings on x86_64.
-    for line in lines.iter().filter(|_| cfg!(target_arch = "x86_64")) {
-        assert!(
-            page.contains(line),
-            "docs/dependability.md lacks this; run with UPDATE_DOCS=1:\n{line}"
-        );
-    }
+    let (line, page) = (row.describe(ending), include_str!("../../docs/dependability.md"));
+    assert!(page.contains(&line) || !cfg!(target_arch = "x86_64"), "{PAGE} lacks this:\n{line}");
+}
+
+#[test]
+#[ignore = "it changes the docs"]
+fn write_the_table() {
+    const HEADER: &str = "| State of the process | What is left | `missing` says | Ending, as without lastgasp |\n|---|---|---|---|\n";
+    let (lines, path) = (check_all(1), build::root().join(PAGE));
+    assert_eq!(lines.len(), ROWS.len(), "some rows cannot run here");
+    let page = fs::read_to_string(&path).unwrap();
+    let (before, table) = page.split_once(HEADER).unwrap();
+    let after: String =
+        table.split_inclusive('\n').skip_while(|line| line.starts_with('|')).collect();
+    fs::write(path, [before, HEADER, &lines.concat(), &after].concat()).unwrap();
 }
 
 #[test]

@@ -30,7 +30,7 @@ impl Library {
         let link = |(arch, flag)| {
             let dir = harness::tempdir().unwrap();
             let path = dir.path().join("lib.dylib");
-            build::mach_o(arch, "tests/fixtures/crash_info.c", &path, &[flag])?;
+            build::mach_o(arch, "tests/support/fixtures/crash_info.c", &path, &[flag])?;
             Some(Self { bytes: std::fs::read(&path).unwrap(), path, _dir: dir })
         };
         let kinds = [("x86_64", "-Wl,-no_fixup_chains"), ("aarch64", "-Wl,-fixup_chains")];

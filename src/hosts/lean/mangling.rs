@@ -152,7 +152,7 @@ mod tests {
     #[test]
     fn agrees_with_lean_on_every_constant_and_compiled_function() {
         let Some(lean) = hosts::installed("lean", "lean") else { return };
-        let script = build::root().join("tests/fixtures/lean/Mangle.lean");
+        let script = build::root().join("tests/support/fixtures/lean/Mangle.lean");
         let listing = build::succeed(Command::new(lean).arg("--run").arg(script));
         assert!(listing.lines().count() > 150_000);
         for line in listing.lines() {

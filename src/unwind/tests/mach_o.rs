@@ -35,7 +35,7 @@ static STEPPED: LazyLock<Vec<Stepped>> = LazyLock::new(|| {
 fn step(arch: Arch, flag: &str) -> Option<Stepped> {
     let tools = Toolchain::find(arch)?;
     let file = tools.dir.path().join("cases.dylib");
-    build::mach_o(arch.name(), "tests/fixtures/unwind/mach_o.c", &file, &[flag])?;
+    build::mach_o(arch.name(), "tests/support/fixtures/unwind/mach_o.c", &file, &[flag])?;
     let symbols = build::succeed(Command::new(hosts::tool("llvm-nm")?).arg("-n").arg(&file));
     let bytes = fs::read(&file).unwrap();
 

@@ -1,5 +1,5 @@
 //! Real programs of both architectures are sampled, then unwound here. The truth comes from libgcc
-//! or from a record of calls and returns: see tests/fixtures/unwind.
+//! or from a record of calls and returns: see tests/support/fixtures/unwind.
 
 mod fuzz;
 mod mach_o;

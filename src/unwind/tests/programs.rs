@@ -25,7 +25,7 @@ fn programs() -> Option<[(PathBuf, Vec<String>); 4]> {
     let python = ask(hosts::tool("python3")?, &["-c", "import sys; print(sys.executable)"]);
     let compiler = ask(hosts::tool("cc")?, &["-print-prog-name=cc1"]);
     let triple = format!("{}-linux-gnu", std::env::consts::ARCH);
-    let stepper = source("tests/fixtures/unwind/stepper.c");
+    let stepper = source("tests/support/fixtures/unwind/stepper.c");
     let rustfmt = ask(hosts::tool("rustc")?, &["--print", "sysroot"]).join("bin/rustfmt");
     Some([
         (hosts::tool("perl")?, words(&["-e", PERL])),

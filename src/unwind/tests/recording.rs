@@ -35,11 +35,11 @@ impl Toolchain {
         Some(Self { arch, compiler, emulator, dir: harness::tempdir().unwrap() })
     }
 
-    /// `arguments` name files in tests/fixtures/unwind.
+    /// `arguments` name files in tests/support/fixtures/unwind.
     pub fn compile(&self, name: &str, arguments: &[&str]) -> PathBuf {
         let output = self.dir.path().join(name);
         let mut command = Command::new(&self.compiler);
-        command.current_dir(build::root().join("tests/fixtures/unwind"));
+        command.current_dir(build::root().join("tests/support/fixtures/unwind"));
         build::succeed(command.args(["-O2", "-g", "-o"]).arg(&output).args(arguments));
         output
     }

@@ -116,14 +116,18 @@ pub fn nif_path(library: &Path) -> String {
     library.with_extension("").display().to_string()
 }
 
-/// The path, for `load_nif`, of `tests/fixtures/beam/foreign.c`.
+/// The path, for `load_nif`, of `tests/support/fixtures/beam/foreign.c`.
 pub fn foreign_nif() -> &'static str {
     static BUILT: OnceLock<String> = OnceLock::new();
     BUILT.get_or_init(|| {
         let headers = Beam::system().expect("the system's OTP").root().join("usr/include");
         let (library, headers) =
             (workshop().join("foreign.so"), format!("-I{}", headers.display()));
-        build::compile("tests/fixtures/beam/foreign.c", &library, &["-shared", "-fPIC", &headers]);
+        build::compile(
+            "tests/support/fixtures/beam/foreign.c",
+            &library,
+            &["-shared", "-fPIC", &headers],
+        );
         nif_path(&library)
     })
 }
@@ -136,7 +140,7 @@ fn modules() -> &'static Path {
         erlc.current_dir(build::root()).arg("-o").arg(workshop()).arg("examples/nif/crashy.erl");
         erlc.args(
             ["scenes", "second", "foreign", "reloaded"]
-                .map(|name| format!("tests/fixtures/beam/{name}.erl")),
+                .map(|name| format!("tests/support/fixtures/beam/{name}.erl")),
         );
         build::succeed(&mut erlc);
         workshop()

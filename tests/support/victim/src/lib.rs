@@ -1,4 +1,4 @@
-//! Steps for the tests to put a process through. `tests/fixtures/host` loads this as a library.
+//! Steps for the tests to put a process through. `tests/support/fixtures/host` loads this as a library.
 
 mod deaths;
 

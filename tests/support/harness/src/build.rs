@@ -7,7 +7,10 @@ use std::sync::OnceLock;
 
 /// The root of the repository.
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("tests/harness has a root")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(3)
+        .expect("tests/support/harness has a root")
 }
 
 /// A file of the release build of the workspace's fixtures, such as `liblastgasp_plugin.so`.

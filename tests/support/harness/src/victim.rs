@@ -57,7 +57,7 @@ fn compile_all() -> PathBuf {
     // Renamed into place, since another test process may be running the earlier build.
     let compile = |source: &str, name: &str, flags: &[&str]| {
         let unfinished = dir.join(format!("{name}.{}", std::process::id()));
-        build::compile(&format!("tests/fixtures/{source}"), &unfinished, flags);
+        build::compile(&format!("tests/support/fixtures/{source}"), &unfinished, flags);
         fs::rename(unfinished, dir.join(name)).expect("a rename");
     };
     let unfinished = dir.join(format!("host.{}", std::process::id()));
@@ -71,10 +71,10 @@ fn compile_all() -> PathBuf {
 /// Compiles the C host, with more `flags`.
 pub fn compile_host(output: &Path, flags: &[&str]) {
     let parts = ["wrecks", "confine", "files", "handlers", "waits", "bystanders"];
-    let parts =
-        parts.map(|part| format!("{}/tests/fixtures/host/{part}.c", build::root().display()));
+    let parts = parts
+        .map(|part| format!("{}/tests/support/fixtures/host/{part}.c", build::root().display()));
     let usual = ["-fno-stack-protector", "-U_FORTIFY_SOURCE", "-ldl"];
     let flags: Vec<_> =
         parts.iter().map(String::as_str).chain(usual).chain(flags.to_vec()).collect();
-    build::compile("tests/fixtures/host/main.c", output, &flags);
+    build::compile("tests/support/fixtures/host/main.c", output, &flags);
 }
