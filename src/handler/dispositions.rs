@@ -31,6 +31,7 @@ struct Entry {
     disposition: AtomicU64,
     /// As the kernel would give them back.
     flags: AtomicI32,
+    mask: AtomicU64,
 }
 
 /// A handler's address, with the flags that decide how to call it in the top bits.
@@ -76,7 +77,7 @@ impl Disposition {
 
 impl Entry {
     const fn new() -> Self {
-        Self { disposition: AtomicU64::new(0), flags: AtomicI32::new(0) }
+        Self { disposition: AtomicU64::new(0), flags: AtomicI32::new(0), mask: AtomicU64::new(0) }
     }
 
     fn of(signal: i32) -> Option<&'static Self> {
@@ -94,6 +95,10 @@ impl Entry {
                 true => host.sa_flags & !SA_RESETHAND | SA_SIGINFO | on_stack,
                 false => host.sa_flags & !OUR_FLAGS | SA_SIGINFO | SA_ONSTACK | SA_RESTART,
             };
+            // Without us the process would be dead before another pending signal was delivered.
+            if disposition.handler() == SIG_DFL {
+                ours.sa_mask = os::set_of(u64::MAX);
+            }
         }
         let before = self.disposition.swap(disposition.0, SeqCst);
         install(signal, &ours).or_else(|| {
@@ -103,6 +108,8 @@ impl Entry {
         // The C library adds a flag, and the kernel drops those that it does not know.
         let stored = in_kernel(signal).map_or(host.sa_flags, |action| action.sa_flags);
         self.flags.store(stored & !OUR_FLAGS | host.sa_flags & OUR_FLAGS, SeqCst);
+        let unblockable = os::bit(libc::SIGKILL) | os::bit(libc::SIGSTOP);
+        self.mask.store(os::bits_of(&host.sa_mask) & !unblockable, SeqCst);
         Some(())
     }
 
@@ -142,6 +149,7 @@ pub(crate) fn as_host_sees(signal: i32) -> Option<sigaction> {
     let mut action = in_kernel(signal)?;
     if let Some(entry) = Entry::of(signal).filter(|_| action.sa_sigaction == our_handler()) {
         (action.sa_sigaction, action.sa_flags) = (of(signal).handler(), entry.flags.load(SeqCst));
+        action.sa_mask = os::set_of(entry.mask.load(SeqCst));
         // An action that was never set has no way back from a handler (`SA_RESTORER`).
         #[cfg(backend = "linux")]
         action.sa_restorer.take_if(|_| action.sa_flags & 0x0400_0000 == 0);

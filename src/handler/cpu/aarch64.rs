@@ -145,7 +145,12 @@ pub(crate) unsafe extern "C-unwind" fn call_handler(
 pub(crate) unsafe extern "C" fn after_preamble<P: Preamble>() {
     naked_asm!(
         open_frame!(),
-        "stp x0, x1, [sp, #-64]!",
+        "sub sp, sp, #{gap} + 96",
+        "ldr x16, [x29]",
+        "add x17, x29, #16",
+        "stp x16, x30, [sp, #64]",
+        "str x17, [sp, #80]",
+        "stp x0, x1, [sp]",
         "stp x2, x3, [sp, #16]",
         "stp x4, x5, [sp, #32]",
         "stp x6, x7, [sp, #48]",
@@ -155,10 +160,12 @@ pub(crate) unsafe extern "C" fn after_preamble<P: Preamble>() {
         "ldp x6, x7, [sp, #48]",
         "ldp x4, x5, [sp, #32]",
         "ldp x2, x3, [sp, #16]",
-        "ldp x0, x1, [sp], #64",
+        "ldp x0, x1, [sp]",
+        "mov sp, x29",
         close_frame!(),
         "br x16",
         ".cfi_endproc",
+        gap = const P::GAP,
         run = sym P::run,
     )
 }

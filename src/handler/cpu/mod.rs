@@ -20,6 +20,9 @@ pub(crate) const CALL_HANDLER_SIZE: u64 = 32;
 
 /// What [`after_preamble`] runs.
 pub(crate) trait Preamble {
+    /// Bytes below the caller's frame that are left as they are. A multiple of 16.
+    const GAP: usize;
+
     /// Returns the function to go on to. It may change the arguments.
     extern "C" fn run(call: &mut Call) -> usize;
 }
@@ -31,12 +34,13 @@ pub(crate) struct Call {
     other_registers: [usize; 2],
     fp: Address,
     return_address: Address,
+    sp: Address,
 }
 
 impl Call {
     /// Enough of the caller's registers to unwind from, as if it were stopped in its call instruction.
     pub fn caller(&self) -> Registers {
-        let (pc, sp) = (self.return_address - 1, Address::of(self) + size_of::<Self>() as u64);
+        let (pc, sp) = (self.return_address - 1, self.sp);
         let mut registers = Registers::at(ARCH, if ARCH == Arch::X86_64 { pc } else { pc - 3 }, sp);
         registers.values.get_mut(usize::from(FP_NUMBER)).into_iter().for_each(|fp| *fp = self.fp.0);
         registers

@@ -104,10 +104,12 @@ pub(crate) unsafe extern "C-unwind" fn call_handler(
 pub(crate) unsafe extern "C" fn after_preamble<P: Preamble>() {
     naked_asm!(
         open_frame!(),
+        "sub rsp, {gap} + 8; lea r11, [rbp + 16]; push r11; push [rbp + 8]; push [rbp]",
         "push rax; push rax; push r9; push r8; push rcx; push rdx; push rsi; push rdi",
         "mov rdi, rsp; call {run}; mov r11, rax",
         "pop rdi; pop rsi; pop rdx; pop rcx; pop r8; pop r9; pop rax",
         "leave; .cfi_def_cfa rsp, 8; jmp r11; .cfi_endproc",
+        gap = const P::GAP,
         run = sym P::run,
     )
 }

@@ -147,8 +147,6 @@ mod linux {
     }
 
     /// A blocked or ignored SIGABRT never reaches our handler: `abort` restores the default action first.
-    ///
-    /// The usual way uses little stack, since what lies below the stack pointer may tell the cause.
     pub(crate) fn before_abort_raises(call: &Call) {
         if is_blocked(SIGABRT) {
             report_ahead(SIGABRT, call);

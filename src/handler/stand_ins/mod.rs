@@ -30,10 +30,12 @@ pub(crate) struct StandIn {
 
 /// A stand-in that runs `$before` on the [`Call`], and then goes on to the real function.
 macro_rules! preamble {
-    ($name:literal, $before:expr) => {{
+    ($name:literal, $before:expr $(, gap = $gap:expr)?) => {{
         static REAL: AtomicUsize = AtomicUsize::new(0);
         struct Before;
         impl Preamble for Before {
+            const GAP: usize = 0 $(+ $gap)?;
+
             extern "C" fn run(call: &mut Call) -> usize {
                 ($before)(call);
                 REAL.load(SeqCst)
@@ -104,9 +106,11 @@ mod linux {
     ];
 
     /// For the call of `raise` inside `abort`, which the C library's own checks come to as well.
-    pub(crate) static RAISE_IN_ABORT: StandIn = preamble!(c"raise", endings::before_abort_raises);
+    /// What lies just below the stack pointer may tell the cause of the abort, so it is kept.
+    pub(crate) static RAISE_IN_ABORT: StandIn =
+        preamble!(c"raise", endings::before_abort_raises, gap = 256);
     /// Where that call cannot be changed.
-    pub(crate) static ABORT: StandIn = preamble!(c"abort", endings::before_abort);
+    pub(crate) static ABORT: StandIn = preamble!(c"abort", endings::before_abort, gap = 384);
     /// Where the C library keeps no message of an abort.
     pub(crate) static ASSERT_FAIL: StandIn =
         replacement!(c"__assert_fail", assertions::host_assert_fail, &assertions::REAL_ASSERT_FAIL);
