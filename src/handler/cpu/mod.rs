@@ -21,7 +21,7 @@ pub(crate) const CALL_HANDLER_SIZE: u64 = 32;
 /// What [`after_preamble`] runs.
 pub(crate) trait Preamble {
     /// Bytes below the caller's frame that are left as they are. A multiple of 16.
-    const GAP: usize;
+    const GAP: usize = 0;
 
     /// Returns the function to go on to. It may change the arguments.
     extern "C" fn run(call: &mut Call) -> usize;

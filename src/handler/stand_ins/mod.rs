@@ -34,7 +34,7 @@ macro_rules! preamble {
         static REAL: AtomicUsize = AtomicUsize::new(0);
         struct Before;
         impl Preamble for Before {
-            const GAP: usize = 0 $(+ $gap)?;
+            $(const GAP: usize = $gap;)?
 
             extern "C" fn run(call: &mut Call) -> usize {
                 ($before)(call);
