@@ -13,7 +13,7 @@ use libc::{
 };
 
 use super::os::{self, FATAL_SIGNALS};
-use super::{machine, owner, turn};
+use super::{machine, owner, signal_stacks, turn};
 
 /// The C library's own `sigaction`, once ours stands in for it.
 pub(crate) static REAL_SIGACTION: AtomicUsize = AtomicUsize::new(0);
@@ -163,6 +163,11 @@ pub(super) fn set_for_host(signal: i32, new: &sigaction) -> Option<()> {
     let is_ours = new.sa_sigaction == our_handler();
     match Entry::of(signal) {
         Some(entry) if !is_ours && owner::is_this_process() => entry.set(signal, new),
+        // A child of `vfork` may not write to our table, so the kernel calls its handler directly.
+        Some(_) if !is_ours && new.sa_flags & SA_ONSTACK != 0 => {
+            signal_stacks::leave_this_thread();
+            install(signal, new)
+        }
         _ => install(signal, new),
     }
 }

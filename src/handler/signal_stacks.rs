@@ -9,7 +9,7 @@ use core::sync::atomic::{AtomicU32, AtomicUsize};
 
 use libc::{SS_DISABLE, SS_ONSTACK, stack_t};
 
-use super::os;
+use super::{os, owner};
 
 /// For our handler and the host's. The rest of a stack is for this CPU's signal frames.
 const HANDLER_ROOM: usize = 128 << 10;
@@ -40,6 +40,13 @@ pub(super) fn serve_this_thread() {
     {
         // SAFETY: the stack is this thread's until it ends.
         unsafe { os::sigaltstack(&stack, null_mut()) }.ok();
+    }
+}
+
+pub(super) fn leave_this_thread() {
+    if is_ours(&os::signal_stack()) {
+        // SAFETY: it leaves no stack in place.
+        unsafe { os::sigaltstack(&os::NO_SIGNAL_STACK, null_mut()) }.ok();
     }
 }
 
@@ -131,7 +138,8 @@ pub(crate) unsafe extern "C" fn host_sigaltstack(new: *const stack_t, old: *mut 
         if let Some(old) = old.as_mut().filter(|old| is_ours(old)) {
             *old = stack_t { ss_sp: null_mut(), ss_flags: SS_DISABLE, ss_size: 0 };
         }
-        let key = Some(KEY.load(SeqCst)).filter(|&key| key != u32::MAX && !new.is_null());
+        let key = Some(KEY.load(SeqCst))
+            .filter(|&key| key != u32::MAX && !new.is_null() && owner::is_this_process());
         let mapping = key.map_or(0, |key| libc::pthread_getspecific(key as _) as usize);
         if mapping != 0 && os::signal_stack().ss_flags & (SS_DISABLE | SS_ONSTACK) == SS_DISABLE {
             os::sigaltstack(&stack_in(mapping), null_mut()).ok();

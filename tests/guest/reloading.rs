@@ -11,7 +11,7 @@ fn a_rebuilt_nif_runs_and_crashes_as_itself_a_hundred_times_over() {
     }
     let dir = harness::tempdir().unwrap();
     for (name, flags) in [("1.so", "--cfg=original"), ("2.so", "--cfg=rebuilt")] {
-        let flags = [flags, "--crate-type=cdylib", "-g"];
+        let flags = [flags, "--crate-type=cdylib", "-g", "-Cdebug-assertions=off"];
         build::link_rust(
             "tests/support/fixtures/reloaded.rs",
             "lastgasp",
@@ -45,7 +45,8 @@ fn a_rebuilt_nif_runs_and_crashes_as_itself_a_hundred_times_over() {
         for report in [snapshot, crash] {
             assert_eq!(report.json["written_by"], "exec", "{}", report.summary);
             assert_eq!(report.json["annotations"], serde_json::json!({ "build": "second" }));
-            report.assert_calls(&["reloaded::crash", "reloaded:crash/0"]);
+            report.assert_calls(&["reloaded::crash", "init:do_boot/3"]);
+            assert!(report.summary.contains("nif: reloaded:crash/0"), "{}", report.summary);
         }
         assert_eq!(crash.frame("reloaded::crash")["line"], line, "{}", crash.summary);
     }

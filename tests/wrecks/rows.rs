@@ -110,7 +110,7 @@ wrecks! {
     paths_with_newline_and_not_utf_8: row("Paths with a newline, and not UTF-8", "move_to=odd load init null_write").under("moved", ""),
     long_library_path: row("The library's path is 3,000 bytes long", "move_to=deep load init null_write"),
     executable_deleted: row("The executable deleted", "load init delete=host null_write").dies("segfault", &["store_cell", "main"]),
-    started_by_naming_loader: row("Started by naming the loader", "restart_by_loader load init null_write").leaves(Left::Fork, "exec was denied"),
+    started_by_naming_loader: row("Started by naming the loader", "restart_by_loader load init null_write"),
     working_directory_deleted: row("The working directory deleted", "load init change_directory null_write"),
     environment_cleared: row("The environment cleared", "load init clear_environment null_write"),
     control_characters_in_thread_name: row("Control characters in the thread's name", "load init odd_thread_name null_write"),
