@@ -22,31 +22,31 @@
 #![cfg_attr(not(backend = "linux"), allow(dead_code, unused_imports))]
 
 mod analysis;
-#[cfg(backend)]
-mod capture;
+mod base;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-mod config;
-mod error;
 #[cfg_attr(not(backend), path = "handler/no_backend.rs")]
 mod handler;
-mod hooks;
 mod hosts;
+#[cfg(backend)]
+mod loader;
 mod process;
 mod report;
-mod symbols;
 #[cfg(backend)]
-mod sys;
+mod reporter;
+mod setup;
+mod symbols;
 mod unwind;
+mod watch;
 
 use std::path::PathBuf;
 
-pub use config::Config;
-pub use error::Error;
+use base::time::Utc;
 use handler::notes::NOTES;
-use handler::time::Utc;
-pub use hooks::allocator::Allocator;
+pub use setup::config::Config;
+pub use setup::error::Error;
+pub use watch::allocator::Allocator;
 
 /// Installs the crash reporter with the default settings and those of the environment.
 ///
@@ -115,5 +115,5 @@ pub fn breadcrumb(message: impl AsRef<str>) {
 /// # Ok::<(), lastgasp::Error>(())
 /// ```
 pub fn snapshot(reason: impl AsRef<str>) -> Result<PathBuf, Error> {
-    hooks::snapshot(reason.as_ref())
+    setup::snapshot(reason.as_ref())
 }

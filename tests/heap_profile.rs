@@ -27,7 +27,7 @@ fn assert_known_mix(report: &Report) {
     assert_eq!(report.held_by("let_go"), 0);
     let top = report.json["memory"]["heap"][0]["frames"].to_string();
     assert!(top.contains("hold_small") && top.contains("hold.rs"), "{top}");
-    assert!(!top.contains("hooks/allocator") && !top.contains("__rust_alloc"), "{top}");
+    assert!(!top.contains("watch/allocator") && !top.contains("__rust_alloc"), "{top}");
     assert!(report.summary.contains("hold_small"), "{}", report.summary);
 }
 

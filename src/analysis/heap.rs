@@ -64,7 +64,7 @@ pub(crate) fn is_allocator(frame: &Frame) -> bool {
     ENTRY_POINTS.contains(&bare)
         || RUST_SHIMS.iter().any(|shim| function.ends_with(shim))
         || function.starts_with("operator new")
-        || function.starts_with("<lastgasp::hooks::allocator::")
-        || frame.file.as_deref().is_some_and(|file| file.ends_with("src/hooks/allocator/mod.rs"))
+        || function.starts_with("<lastgasp::watch::allocator::")
+        || frame.file.as_deref().is_some_and(|file| file.ends_with("src/watch/allocator/mod.rs"))
         || frame.module.as_deref().is_some_and(|module| module.starts_with("libjemalloc."))
 }

@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Context, Result, input};
-use crate::report::{Bytes, FORMAT, Report, shortened};
+use crate::base::report::FORMAT;
+use crate::report::{Bytes, Report, shortened};
 
 const LARGEST_JSON: u64 = 128 << 20;
 /// A frame takes 200 bytes in memory, and may take three in a file.

@@ -155,7 +155,7 @@ fn state(report: &Report) -> State {
 
 #[cfg(backend)]
 fn is_running(process: &ProcessFacts) -> Option<bool> {
-    let now = crate::sys::process_instance(process.id);
+    let now = crate::reporter::process_instance(process.id);
     // A raw record has no instance, so another process may have its id by now.
     now.map_or(Some(false), |now| Some(now == *process.instance.as_ref()?))
 }

@@ -4,14 +4,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::{Context, Failure, Result, dump, input, json};
-use crate::config;
 use crate::report::store;
+use crate::setup::{parse, places};
 
 /// The directory in `LASTGASP_DIR`, or else every place where the library puts reports by default.
 pub(super) fn default_dirs() -> Vec<PathBuf> {
     let lookup = |name: &str| std::env::var_os(name);
-    let chosen = lookup("LASTGASP_DIR").and_then(config::parse::path);
-    let places = config::places::places(chosen.as_deref(), &lookup).into_iter();
+    let chosen = lookup("LASTGASP_DIR").and_then(parse::path);
+    let places = places::places(chosen.as_deref(), &lookup).into_iter();
     let dirs = places.take(if chosen.is_some() { 1 } else { usize::MAX });
     let mut dirs: Vec<_> = dirs
         .filter_map(|place| if place.per_user { private_dir(place.path) } else { Some(place.path) })

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Context, Result};
-use crate::report::store::{DUMP, JSON, SUMMARY};
+use crate::base::report::{DUMP, JSON, SUMMARY};
 
 /// The file to write, or `None` for standard output. `inputs` are as `locate::report` gives them.
 pub(super) fn file<'a>(

@@ -1,9 +1,9 @@
 //! What a signal means, in plain words.
 
-use std::fmt;
+use core::fmt;
 
-use crate::process::{Address, Arch, Memory, Registers};
-use crate::report::Kind;
+use crate::base::report::Kind;
+use crate::base::{Address, Arch, Memory, Registers};
 
 /// A signal as the kernel described it. Numbers and codes are Linux's.
 #[derive(Clone, Copy, Debug, Default)]

@@ -9,7 +9,7 @@ use super::machine::Context;
 use super::turn::{self, Turn};
 use super::walk::Trace;
 use super::{dispositions, last_words, os};
-use crate::process::{Memory, Registers};
+use crate::base::{Memory, Registers};
 
 /// Deals with a signal that arrives while this thread is reporting. A fault or an abort is ours, and
 /// abandons the step. One sent from outside can add nothing to a death that is under way.

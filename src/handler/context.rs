@@ -2,8 +2,8 @@
 //!
 //! Vector registers are left out: string functions leave the text they last touched in them.
 
-use super::text::{Text, copy};
-use crate::process::{Arch, Registers};
+use crate::base::text::{Text, copy};
+use crate::base::{Arch, Registers};
 
 /// The `processor_architecture` that goes with [`encode`].
 pub(crate) fn architecture(arch: Arch) -> u16 {

@@ -1,14 +1,14 @@
 //! Puts a report's files on disk, private and whole. Both stages use this.
 
-use std::ffi::CStr;
+use core::ffi::CStr;
 
 use libc::{AT_FDCWD, O_DIRECTORY, O_NOFOLLOW, O_RDONLY};
 
 use super::incident::{PathText, Plan};
 use super::names;
 use super::os::{self, File, Outcome};
-use super::text::Text;
-use crate::report::store::{DUMP, JSON, SUMMARY, is_id};
+use crate::base::report::{DUMP, JSON, SUMMARY, is_id};
+use crate::base::text::Text;
 
 type Id = Text<48>;
 type Name = Text<64>;

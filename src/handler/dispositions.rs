@@ -197,8 +197,10 @@ pub(crate) fn take_over() -> Result<(), i32> {
 /// Without us the process would be dead by now. So a timer, a supervisor or a broken pipe must not
 /// end it through another thread, with a different status and half a report.
 pub(super) fn outlast_other_signals() {
-    use libc::{SIGALRM, SIGHUP, SIGINT, SIGPIPE, SIGPROF, SIGQUIT, SIGTERM};
-    use libc::{SIGUSR1, SIGUSR2, SIGVTALRM, SIGXCPU, SIGXFSZ};
+    use libc::{
+        SIGALRM, SIGHUP, SIGINT, SIGPIPE, SIGPROF, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM,
+        SIGXCPU, SIGXFSZ,
+    };
     /// Not `SIG_IGN`, which a child that another thread starts meanwhile would inherit for good.
     extern "C" fn on_signal(signal: i32) {
         if !turn::is_process_dying() {

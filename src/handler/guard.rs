@@ -1,11 +1,11 @@
 //! Steps that may fault. One that does is abandoned, and the next goes on.
 
-use std::ffi::c_void;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use core::ffi::c_void;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::{cpu, machine, os};
-use crate::process::{Address, Memory};
+use crate::base::{Address, Memory};
 
 /// The thread inside [`attempt`]. Only the thread whose turn it is to report gets there.
 static THREAD: AtomicU64 = AtomicU64::new(0);
@@ -71,7 +71,7 @@ impl Memory for OwnMemory {
             let copy = || unsafe {
                 libc::memmove(
                     rest.as_mut_ptr().cast(),
-                    std::hint::black_box(from) as *const c_void,
+                    core::hint::black_box(from) as *const c_void,
                     count,
                 );
             };

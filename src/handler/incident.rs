@@ -1,16 +1,15 @@
 //! What the reporter is told. It is the same build of lastgasp, so it copies these out as bytes.
 
-use std::sync::atomic::AtomicBool;
+use core::sync::atomic::AtomicBool;
 
 use super::cause::Fault;
-use super::once::Once;
 use super::pressure::Pressure;
-use super::text::Text;
-use super::time::Utc;
 use super::{Launcher, os};
-use crate::config::Settings;
-use crate::process::{Address, Registers};
-use crate::report::Kind;
+use crate::base::once::Once;
+use crate::base::report::Kind;
+use crate::base::text::Text;
+use crate::base::time::Utc;
+use crate::base::{Address, Registers, Settings};
 
 /// The longest path of a report directory, in bytes.
 pub(crate) const LONGEST_PATH: usize = 1000;

@@ -4,8 +4,8 @@ use super::guard::OwnMemory;
 use super::incident::{Incident, Landmarks, Plan};
 use super::notes::{NotesAt, Panic};
 use super::privacy::read_string;
-use crate::process::Memory;
-use crate::report::Kind;
+use crate::base::Memory;
+use crate::base::report::Kind;
 
 // The panics that Rust's runtime adds on its way to the abort (1.95, core/src/panicking.rs).
 const CANNOT_UNWIND: &[u8] = b"panic in a function that cannot unwind";
@@ -19,7 +19,7 @@ pub(super) fn explain_abort(incident: &mut Incident, plan: &Plan) {
         let function = notes.is_panicking_function()?.0 as usize;
         // SAFETY: each copy stores a function of this type, and a fault here is recovered from.
         let is_panicking =
-            unsafe { std::mem::transmute::<usize, extern "C" fn() -> bool>(function) };
+            unsafe { core::mem::transmute::<usize, extern "C" fn() -> bool>(function) };
         is_panicking().then_some((notes, last))
     });
     match panicking {

@@ -1,6 +1,6 @@
 //! This process's memory, while it is healthy.
 
-use crate::process::{Address, Memory};
+use crate::base::{Address, Memory};
 
 /// Memory that the caller knows to be mapped: the headers of loaded modules, what they point at, and
 /// its own stack.

@@ -3,8 +3,8 @@
 //! The structures are those of minidump-common 0.26, src/format.rs.
 
 use super::context;
-use super::text::{Text, characters, copy};
-use crate::process::{Address, Arch, Registers};
+use crate::base::text::{Text, characters, copy};
+use crate::base::{Address, Arch, Registers};
 
 /// The types of stream.
 pub(crate) mod stream {

@@ -36,7 +36,6 @@ pub(crate) mod mapped;
 pub(crate) mod minidump;
 pub(crate) mod notes;
 mod offers;
-mod once;
 pub(crate) mod owner;
 mod posix;
 pub(crate) mod pressure;
@@ -46,13 +45,11 @@ mod raw_record;
 mod secrets;
 pub(crate) mod signal_stacks;
 mod small_dump;
-pub(crate) mod stage0;
 pub(crate) mod stand_ins;
-pub(crate) mod text;
-pub(crate) mod time;
 pub(crate) mod turn;
 pub(crate) mod vm_stderr;
 pub(crate) mod walk;
+pub(crate) mod workspace;
 
 pub(crate) use failure::Failure;
 #[cfg(backend = "linux")]

@@ -4,5 +4,3 @@ pub(crate) mod cause;
 mod context;
 pub(crate) mod minidump;
 pub(crate) mod notes;
-pub(crate) mod text;
-pub(crate) mod time;

@@ -3,13 +3,13 @@
 //! Every copy of lastgasp in a process has one [`Notes`], and the first copy reads them all, whatever
 //! their version. So this layout is frozen: add fields at the end of [`Header`]'s spare room only.
 
-use std::cell::UnsafeCell;
-use std::mem::offset_of;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use core::cell::UnsafeCell;
+use core::mem::offset_of;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::text::copy;
-use crate::process::{Address, Memory};
+use crate::base::text::copy;
+use crate::base::{Address, Memory};
 
 const SLOTS: usize = 64;
 const PANIC_SLOTS: usize = 16;
@@ -21,7 +21,7 @@ const MOST_COPIES: usize = 256;
 
 /// This copy's notes. All zeros, so they take no memory until they are written.
 // SAFETY: every field is an integer or an array of them.
-pub(crate) static NOTES: Notes = unsafe { std::mem::zeroed() };
+pub(crate) static NOTES: Notes = unsafe { core::mem::zeroed() };
 
 #[repr(C)]
 pub(crate) struct Notes {
@@ -184,7 +184,7 @@ impl<'a> NotesAt<'a> {
     pub fn all(memory: &'a dyn Memory, first: Address) -> impl Iterator<Item = Self> {
         let next =
             move |copy: &Self| Some(Self { memory, address: copy.word(offset_of!(Header, next))? });
-        std::iter::successors(Some(Self { memory, address: first }), next).take(MOST_COPIES)
+        core::iter::successors(Some(Self { memory, address: first }), next).take(MOST_COPIES)
     }
 
     pub fn annotations(self) -> impl Iterator<Item = Annotation> {
@@ -230,10 +230,10 @@ impl<'a> NotesAt<'a> {
 /// # Safety
 /// The bytes at `address` must be a valid `T` that owns nothing.
 pub(crate) unsafe fn read_value<T>(memory: &dyn Memory, address: Address) -> Option<T> {
-    let mut value = std::mem::MaybeUninit::<T>::zeroed();
+    let mut value = core::mem::MaybeUninit::<T>::zeroed();
     // SAFETY: the slice covers exactly `value`, whose bytes are initialised.
     let bytes =
-        unsafe { std::slice::from_raw_parts_mut(value.as_mut_ptr().cast(), size_of::<T>()) };
+        unsafe { core::slice::from_raw_parts_mut(value.as_mut_ptr().cast(), size_of::<T>()) };
     memory.read(address, bytes)?;
     // SAFETY: the caller vouches for the bytes.
     Some(unsafe { value.assume_init() })

@@ -13,7 +13,7 @@ use super::machine::Context;
 use super::turn::Turn;
 use super::walk::{self, Reach};
 use super::{cpu, guard};
-use crate::process::{Address, Registers};
+use crate::base::{Address, Registers};
 
 /// How many offers have not returned. While there are none, no `exit` is a death by signal.
 static OPEN: AtomicUsize = AtomicUsize::new(0);

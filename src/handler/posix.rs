@@ -1,7 +1,7 @@
 //! The part of `os` that every system shares.
 
-use std::ffi::CStr;
-use std::time::Duration;
+use core::ffi::CStr;
+use core::time::Duration;
 
 use super::os::{mask_signals, pending_signals};
 
@@ -57,7 +57,7 @@ pub(crate) fn admit_faults(Held(_, pending): &Held, is_dying: bool) {
 
 /// macOS checks the size even of this.
 pub(crate) const NO_SIGNAL_STACK: libc::stack_t = libc::stack_t {
-    ss_sp: std::ptr::null_mut(),
+    ss_sp: core::ptr::null_mut(),
     ss_flags: libc::SS_DISABLE,
     ss_size: libc::MINSIGSTKSZ,
 };

@@ -4,8 +4,8 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 
 use super::os;
-use super::text::Text;
-use crate::process::{Address, Registers};
+use crate::base::text::Text;
+use crate::base::{Address, Registers};
 
 /// The most threads that are held at once.
 pub(crate) const MOST_HELD: usize = 16;

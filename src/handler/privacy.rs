@@ -2,10 +2,9 @@
 
 use super::incident::Landmarks;
 use super::secrets::{self, Suspicion};
-use super::text::Text;
-use crate::config::Settings;
-use crate::process::{Address, Memory};
-use crate::report::Kind;
+use crate::base::report::Kind;
+use crate::base::text::Text;
+use crate::base::{Address, Memory, Settings};
 
 /// The variables whose values a report keeps, beside `LASTGASP_*`.
 const ALLOWED: [&[u8]; 10] = [

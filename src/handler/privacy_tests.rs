@@ -10,7 +10,7 @@ struct Startup(Vec<u8>);
 impl Memory for Startup {
     fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
         let rest = self.0.get(address.0.wrapping_sub(BASE) as usize..).unwrap_or_default();
-        crate::handler::text::copy(buffer, rest)
+        crate::base::text::copy(buffer, rest)
     }
 }
 

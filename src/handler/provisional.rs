@@ -5,8 +5,8 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::incident::PLAN;
 use super::notes::NOTES;
-use super::time::Utc;
 use super::{directory, os, owner, turn};
+use crate::base::time::Utc;
 
 /// Written ahead of the OOM killer.
 pub(crate) static PRESSURE: Provisional = Provisional::new();

@@ -8,12 +8,12 @@ use super::incident::{Incident, PathText, Plan};
 use super::notes::{KEY_BYTES, NotesAt, TEXT_BYTES};
 use super::pressure::Pressure;
 use super::privacy::{Content, Secrets, WITHHELD};
-use super::text::{Plain, Quoted, Text};
-use super::time::Utc;
 use super::walk::Trace;
 use super::{modules, os};
-use crate::process::Address;
-use crate::report::FORMAT;
+use crate::base::Address;
+use crate::base::report::FORMAT;
+use crate::base::text::{Plain, Quoted, Text};
+use crate::base::time::Utc;
 
 /// The most annotations, and the most breadcrumbs, of all copies of lastgasp together. It keeps the JSON inside its buffer.
 const MOST_NOTES: usize = 128;

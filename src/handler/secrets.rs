@@ -1,7 +1,7 @@
 //! Which parts of the arguments and the environment are secret, and how sure that is.
 
 use super::privacy::{is_allowed, split_variable};
-use crate::config::Settings;
+use crate::base::Settings;
 
 /// A variable or option with one of these in its name holds a secret.
 const SECRET_NAMES: [&[u8]; 6] = [b"KEY", b"TOKEN", b"SECRET", b"PASS", b"COOKIE", b"CREDENTIAL"];

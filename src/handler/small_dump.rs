@@ -4,10 +4,10 @@ use super::guard::{self, OwnMemory};
 use super::incident::{Incident, Plan};
 use super::minidump::{Module, Region, Writer, stream};
 use super::privacy::{self, Content, Secrets};
-use super::text::Text;
 use super::{modules, os};
-use crate::process::{Address, Memory};
-use crate::report::Kind;
+use crate::base::report::Kind;
+use crate::base::text::Text;
+use crate::base::{Address, Memory};
 
 const CAPACITY: usize = 1 << 20;
 /// How much is copied of each end of the stack.

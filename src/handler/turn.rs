@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
 
 use super::incident::{ARMED, PLAN, Plan};
-use super::stage0::{Stack, Workspace};
+use super::workspace::{Stack, Workspace};
 use super::{guard, os, owner};
 
 /// The process and thread that are reporting, or 0.

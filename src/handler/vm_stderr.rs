@@ -1,14 +1,14 @@
 //! The last line that the Erlang VM printed on standard error. When it gives up, it keeps no copy.
 
-use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
+use core::cell::UnsafeCell;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicBool, AtomicU64};
+use core::time::Duration;
 
 use super::incident::{Incident, Plan};
 use super::os;
-use super::text::Text;
 use super::walk::Trace;
+use crate::base::text::Text;
 
 pub(crate) type Line = Text<600>;
 

@@ -7,7 +7,7 @@ use super::guard::{self, OwnMemory};
 use super::mapped::Mapped;
 use super::tables::Tables;
 use super::{cpu, os};
-use crate::process::{Address, Arch, Memory, Registers};
+use crate::base::{Address, Arch, Memory, Registers};
 
 /// No frame is believed to be larger.
 const LARGEST_FRAME: u64 = 64 << 20;

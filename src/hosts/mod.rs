@@ -7,7 +7,6 @@ mod lean;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::lean::INTERNAL_PANIC as LEAN_INTERNAL_PANIC;
 use crate::process::{Address, Isolation, Process, Thread, mapping_at};
 use crate::report::{Kind, Missing, Report};
 use crate::symbols::Symbolizer;

@@ -1,27 +1,20 @@
 //! A process as analysis sees it, whether it is stopped in front of us or was read from a dump.
+#![forbid(unsafe_code)]
 
-mod address;
-pub(crate) mod compact;
-pub(crate) mod darwin;
 mod isolation;
 mod maps;
-mod memory;
 mod memory_ext;
-#[cfg(test)]
-mod regions;
-mod registers;
 mod serialize;
 
 use std::ops::Range;
 use std::path::PathBuf;
 
-pub(crate) use address::Address;
 pub(crate) use isolation::Isolation;
-pub(crate) use memory::Memory;
 pub(crate) use memory_ext::MemoryExt;
+
 #[cfg(test)]
-pub(crate) use regions::Regions;
-pub(crate) use registers::{Arch, Registers};
+pub(crate) use crate::base::Regions;
+pub(crate) use crate::base::{Address, Arch, Memory, Registers};
 
 /// Whether this build reads other machines' dumps and files. A library alone reads only its own process,
 /// and is smaller for it.

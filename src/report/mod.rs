@@ -1,4 +1,5 @@
 //! The report: its model, its text and JSON, and the directory on disk.
+#![forbid(unsafe_code)]
 
 mod abort;
 mod display;
@@ -18,6 +19,8 @@ pub(crate) use display::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
 pub(crate) use roles::is_standard;
+
+pub(crate) use crate::base::report::Kind;
 
 /// Sets `signature`, `Frame::machinery`, `Frame::own_code` and `Frame::source`, once every frame
 /// has its name.

@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Missing;
+use super::{Kind, Missing};
 use crate::process::Address;
-
-/// The value of [`Report::format`] that this version writes, and the highest it reads.
-pub(crate) const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 // The derived code becomes plain functions, which missing.rs wraps to handle `missing_details`.
@@ -60,44 +57,6 @@ impl Report {
 
     pub fn crashed_frames(&self) -> &[Frame] {
         self.crashed_thread().map_or(&[], |thread| &thread.frames)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
-    Segfault,
-    BusError,
-    IllegalInstruction,
-    Arithmetic,
-    Trap,
-    BadSyscall,
-    Abort,
-    Panic,
-    StackOverflow,
-    OutOfMemory,
-    MemoryPressure,
-    #[default]
-    Snapshot,
-}
-
-impl Kind {
-    /// As `report.json` spells it.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Segfault => "segfault",
-            Self::BusError => "bus_error",
-            Self::IllegalInstruction => "illegal_instruction",
-            Self::Arithmetic => "arithmetic",
-            Self::Trap => "trap",
-            Self::BadSyscall => "bad_syscall",
-            Self::Abort => "abort",
-            Self::Panic => "panic",
-            Self::StackOverflow => "stack_overflow",
-            Self::OutOfMemory => "out_of_memory",
-            Self::MemoryPressure => "memory_pressure",
-            Self::Snapshot => "snapshot",
-        }
     }
 }
 

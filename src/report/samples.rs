@@ -1,6 +1,7 @@
 //! Small reports for unit tests.
 
-use super::{FORMAT, Frame, Kind, Language, ProcessFacts, Report, Rung, Thread};
+use super::{Frame, Kind, Language, ProcessFacts, Report, Rung, Thread};
+use crate::base::report::FORMAT;
 use crate::process::Address;
 
 pub fn native(function: &str, module: &str) -> Frame {

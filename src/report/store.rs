@@ -5,13 +5,10 @@
 
 use std::fs::{self, DirEntry, File};
 use std::io::Read;
-use std::iter::repeat;
 use std::path::Path;
 use std::time::Duration;
 
-pub(crate) const DUMP: &str = "crash.dmp";
-pub(crate) const SUMMARY: &str = "summary.txt";
-pub(crate) const JSON: &str = "report.json";
+pub(crate) use crate::base::report::{DUMP, JSON, SUMMARY, is_id};
 
 /// Twice the longest deadline, so nobody is still writing.
 const STALE_AFTER: Duration = Duration::from_secs(2 * 3600);
@@ -74,13 +71,6 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
         count -= 1;
         total = total.saturating_sub(*size);
     }
-}
-
-/// Whether `name` has the form `20261225T051446.123456Z-4711`.
-pub(crate) fn is_id(name: &str) -> bool {
-    const SHAPE: &str = "00000000T000000.000000Z-0";
-    let fits = |(byte, shape): (u8, u8)| shape == byte || (shape == b'0' && byte.is_ascii_digit());
-    name.len() >= SHAPE.len() && name.bytes().zip(SHAPE.bytes().chain(repeat(b'0'))).all(fits)
 }
 
 /// The regular files that we wrote in a report's directory.

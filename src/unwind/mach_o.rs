@@ -11,8 +11,9 @@ use object::read::macho::{MachHeader, Section as _, Segment};
 use super::binary::{Binary, Bytes, Section};
 use super::framehop::Framehop;
 use super::row::{Layout, Row};
-use crate::process::compact::{self, Entry};
-use crate::process::{Arch, Memory, MemoryExt, Module, darwin};
+use crate::base::compact::{self, Entry};
+use crate::base::darwin;
+use crate::process::{Arch, Memory, MemoryExt, Module};
 
 /// The load commands follow the header, and a large program's take a tenth of this.
 const HEADERS_SIZE: usize = 64 << 10;

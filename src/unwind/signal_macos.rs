@@ -5,7 +5,7 @@
 
 use super::RawFrame;
 use super::window::Window;
-use crate::process::darwin::{self, INFO_SIZE, MACHINE_AT, THREAD_STATE_AT, TRAMPOLINE_SP_AT};
+use crate::base::darwin::{self, INFO_SIZE, MACHINE_AT, THREAD_STATE_AT, TRAMPOLINE_SP_AT};
 use crate::process::{self, Address, Arch, Module, Registers};
 
 /// On x86_64 the machine state comes first, and AVX-512's is under this.

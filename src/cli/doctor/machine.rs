@@ -7,11 +7,13 @@ use std::sync::mpsc;
 use std::{env, fs, process, thread};
 
 use super::Finding;
+use crate::base::Settings;
 use crate::cli::{Failure, load};
-use crate::config::{self, Settings, places::places};
 use crate::report::{Bytes, MemoryLimit, Missing, Report, Rung};
-use crate::sys::memory::facts::Subject;
-use crate::{Config, hooks};
+use crate::reporter::memory::Subject;
+use crate::setup::config::Config;
+use crate::setup::places::places;
+use crate::setup::{self, config};
 
 /// Free memory below which a report of a real host may not fit.
 const ROOM: u64 = 32 << 20;
@@ -31,7 +33,7 @@ pub(super) fn examine() -> Vec<Finding> {
 
     // Made by root, a directory would be refused to the user who runs the program later.
     let to_remove = absent_directories(&config);
-    let dir = hooks::report_dir(&config, &variable);
+    let dir = setup::report_dir(&config, &variable);
     findings.push(match &dir {
         Ok(dir) => directory(dir, &config.settings),
         Err(error) => Finding::bad(
@@ -96,8 +98,8 @@ fn trial(dir: &Path) -> Result<Report, String> {
     let failed = |error: &dyn std::fmt::Display| format!("a trial report failed: {error}");
     let (_keep_waiting, wait) = mpsc::channel::<()>();
     thread::Builder::new().spawn(move || wait.recv()).map_err(|error| failed(&error))?;
-    hooks::install(Config::new().dir(dir).watch_memory(false), &variable)
-        .and_then(|()| hooks::snapshot("a trial by lastgasp doctor"))
+    setup::install(Config::new().dir(dir).watch_memory(false), &variable)
+        .and_then(|()| setup::snapshot("a trial by lastgasp doctor"))
         .map_err(|error| failed(&error))
         .and_then(|written| match load::as_stored(&written) {
             Ok(report) => Ok(report),

@@ -10,10 +10,11 @@ use minidump::{
 use super::exception::{self, Event};
 use super::file::Dump;
 use crate::analysis::list_threads;
+use crate::base::report::FORMAT;
+use crate::base::time::Utc;
 use crate::handler::cause::{Cause, SEGV_ACCERR, SIGSEGV};
-use crate::handler::time::Utc;
 use crate::process::{self, Address, Memory, Os, Registers};
-use crate::report::{FORMAT, Kind, ProcessFacts, Report, Signal};
+use crate::report::{Kind, ProcessFacts, Report, Signal};
 
 /// The command line and environment stay in the dump: nobody has taken the secrets out of them.
 pub(super) fn facts(dump: &Dump<'_>) -> Report {

@@ -10,10 +10,10 @@ pub(crate) use aarch64::*;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86_64::*;
 
-use crate::process::{Address, Arch, Registers};
+use crate::base::{Address, Arch, Registers};
 
 /// What [`call_recoverably`] runs.
-pub(crate) type Task = unsafe extern "C" fn(*mut std::ffi::c_void);
+pub(crate) type Task = unsafe extern "C" fn(*mut core::ffi::c_void);
 
 /// [`call_handler`] is no longer than this.
 pub(crate) const CALL_HANDLER_SIZE: u64 = 32;

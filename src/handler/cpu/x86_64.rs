@@ -1,10 +1,10 @@
 //! Stack switching and register access on x86_64.
 
-use std::arch::{asm, naked_asm};
-use std::ffi::c_void;
+use core::arch::{asm, naked_asm};
+use core::ffi::c_void;
 
 use super::{Preamble, Task};
-use crate::process::{Arch, Registers};
+use crate::base::{Arch, Registers};
 
 pub(crate) const ARCH: Arch = Arch::X86_64;
 

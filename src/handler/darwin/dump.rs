@@ -1,9 +1,9 @@
 //! Where a minidump from macOS differs. Values are those of minidump-common 0.26, src/errors/macos.rs.
 
+use crate::base::text::Text;
 use crate::handler::cause::{
     BUS_ADRALN, FPE_INTDIV, Fault, SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP,
 };
-use crate::handler::text::Text;
 
 /// The Mach exception and its code. A report without a signal is a simulated one.
 pub(crate) fn exception_code(fault: &Fault) -> (u32, u32) {

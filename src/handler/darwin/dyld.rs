@@ -1,11 +1,11 @@
 //! The loaded images, from the list that dyld keeps for debuggers, and their last words.
 
 use super::image::Image;
+use crate::base::text::Text;
+use crate::base::{Address, Memory};
 use crate::handler::incident::PathText;
 use crate::handler::notes::read_value;
 use crate::handler::privacy::read_string;
-use crate::handler::text::Text;
-use crate::process::{Address, Memory};
 
 // In `dyld_all_image_infos` (dyld 1378, include/mach-o/dyld_images.h).
 const COUNT_AT: u64 = 4;

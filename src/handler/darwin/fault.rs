@@ -4,11 +4,11 @@
 //! page (11417, bsd/dev/{arm,i386}/unix_signal.c and bsd/uxkern/ux_exception.c). So the processor's
 //! exception state and the page's protection decide.
 
+use crate::base::{Address, Arch};
 use crate::handler::cause::{
     Access, BUS_ADRALN, BUS_ADRERR, Delivered, FPE_INTDIV, FPE_INTOVF, Fault, SEGV_ACCERR,
     SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP,
 };
-use crate::process::{Address, Arch};
 
 /// Each fatal signal's name, number on macOS and number on Linux.
 const SIGNALS: [(&str, i32, i32); 7] = [

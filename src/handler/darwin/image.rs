@@ -1,8 +1,8 @@
 //! A Mach-O file in memory. The layouts are those of XNU 11417, EXTERNAL_HEADERS/mach-o/loader.h.
 
+use crate::base::text::Text;
+use crate::base::{Address, Memory};
 use crate::handler::notes::read_value;
-use crate::handler::text::Text;
-use crate::process::{Address, Memory};
 
 const MH_MAGIC_64: u32 = 0xfeed_facf;
 const MH_DYLIB_IN_CACHE: u32 = 0x8000_0000;
@@ -88,7 +88,7 @@ impl Image {
             let size = memory.read_u32(command + 4).filter(|&size| size >= 8)?;
             Some(command + u64::from(size))
         };
-        std::iter::successors(Some(self.base + HEADER_SIZE), next)
+        core::iter::successors(Some(self.base + HEADER_SIZE), next)
             .take(self.command_count.min(MOST_ENTRIES) as usize)
             .filter(move |&command| memory.read_u32(command) == Some(kind))
     }

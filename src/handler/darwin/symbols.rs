@@ -3,8 +3,8 @@
 //! The layouts are those of XNU 11417, EXTERNAL_HEADERS/mach-o/{loader,nlist}.h.
 
 use super::image::Image;
+use crate::base::{Address, Memory};
 use crate::handler::notes::read_value;
-use crate::process::{Address, Memory};
 
 const LC_SYMTAB: u32 = 2;
 const LC_DYSYMTAB: u32 = 0xb;

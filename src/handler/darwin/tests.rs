@@ -11,9 +11,9 @@ use super::fault::{Info, fault};
 use super::image::Image;
 use super::symbols::Symbols;
 use super::{dump, dyld};
+use crate::base::report::Kind;
+use crate::base::{Address, Arch, Regions, Registers, darwin};
 use crate::handler::cause::Cause;
-use crate::process::{Address, Arch, MemoryExt, Regions, Registers, darwin};
-use crate::report::Kind;
 
 const BASE: Address = Address(0x1_0400_0000);
 const LIST: Address = Address(0x2000_0000);
@@ -50,7 +50,8 @@ impl Library {
 }
 
 fn text(memory: &Regions, address: Address) -> String {
-    String::from_utf8(memory.read_c_string(address, 256).unwrap()).unwrap()
+    let bytes = memory.bytes_from(address).unwrap();
+    std::ffi::CStr::from_bytes_until_nul(bytes).unwrap().to_str().unwrap().to_owned()
 }
 
 fn bytes_of(words: &[u64]) -> Vec<u8> {
@@ -64,7 +65,7 @@ fn the_uuid_imports_and_functions_are_those_that_llvm_finds() {
         let image = library.load(BASE, &mut memory);
         assert!(!image.is_in_cache);
         let Some(uuid) = library.ask("llvm-dwarfdump", &["--uuid"]) else { return };
-        let ours = crate::process::hex(image.build_id.as_bytes());
+        let ours: String = image.build_id.as_bytes().iter().map(|it| format!("{it:02x}")).collect();
         assert!(ours.len() == 32 && uuid.replace('-', "").to_lowercase().contains(&ours), "{uuid}");
 
         let symbols = Symbols::of(&memory, &image).unwrap();

@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use super::blocked::{BlockedCall, Resume};
 use super::machine::{Context, SYSCALL_INSTRUCTION};
 use super::os::{self, syscall};
-use crate::handler::once::Once;
+use crate::base::once::Once;
 use crate::handler::signal_stacks::{KEY, replacement_for};
 
 /// One for each thread that `init` found. A thread reads its own whenever it next runs.

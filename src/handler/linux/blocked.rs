@@ -2,7 +2,7 @@
 
 use super::kernel_files::{FixedPath, words};
 use super::os;
-use crate::process::Address;
+use crate::base::Address;
 
 /// A system call that a thread was seen to be blocked in. The number is -1 in a page fault.
 #[derive(Clone, Copy, Default)]

@@ -10,13 +10,13 @@ use core::time::Duration;
 
 use super::blocked::{Activity, BlockedCall};
 use super::kernel_files::FixedPath;
-use super::machine::SYSCALL_INSTRUCTION;
+use super::machine::{self, SYSCALL_INSTRUCTION};
 use super::tracing::{self, Stop};
-use super::{child, machine, os};
+use super::{child, os};
+use crate::base::{Address, Registers};
 use crate::handler::cpu;
 use crate::handler::pressure::{HeldThread, MOST_HELD};
-use crate::handler::stage0::Stack;
-use crate::process::{Address, Registers};
+use crate::handler::workspace::Stack;
 
 /// Set once a seccomp filter has killed a child for tracing.
 static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);

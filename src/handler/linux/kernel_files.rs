@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 
 use super::os::File;
-use crate::handler::text::Text;
+use crate::base::text::Text;
 
 /// Holds `memory.stat`, `meminfo` and `status`.
 pub(crate) type Buffer = [u8; 4096];

@@ -18,7 +18,7 @@ use super::own_file::OwnFile;
 use super::room::Room;
 use super::{own_threads, program, valgrind};
 use crate::handler::incident::{Incident, PathText, Plan, Trigger};
-use crate::handler::stage0::Stack;
+use crate::handler::workspace::Stack;
 use crate::handler::{Failure, directory};
 
 /// The descriptors that the reporter starts with. Any of them may be closed.

@@ -1,14 +1,14 @@
 //! Linux's system call and signal frame conventions on aarch64.
 
-use std::arch::{asm, naked_asm};
-use std::ffi::c_void;
+use core::arch::{asm, naked_asm};
+use core::ffi::c_void;
 
 use super::blocked::BlockedCall;
 use super::launch::{EXIT_UNABLE, MODULE_FD};
 use super::{program, signals};
+use crate::base::{Address, Registers};
 use crate::handler::cause::Access;
 use crate::handler::cpu::ARCH;
-use crate::process::{Address, Registers};
 
 /// The kernel's `struct ucontext` (Linux 6.1, arch/arm64/include/uapi/asm/ucontext.h and sigcontext.h).
 #[repr(C)]

@@ -4,12 +4,12 @@ use libc::{Elf64_Ehdr, Elf64_Phdr};
 
 use self::tags::*;
 use super::{machine, os};
+use crate::base::text::Text;
+use crate::base::{Address, Memory};
 use crate::handler::incident::{Landmarks, PLAN, PathText};
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::read_value;
 use crate::handler::privacy::read_string;
-use crate::handler::text::Text;
-use crate::process::{Address, Memory};
 
 /// Bounds every list here, since a wreck may have made one circular.
 const MOST_ENTRIES: usize = 4096;
@@ -108,7 +108,7 @@ impl Image {
             let align = move |address: Address| Address((address + slack).0 & !slack);
             let start = bias + segment.p_vaddr;
             let mut next = start;
-            std::iter::from_fn(move || {
+            core::iter::from_fn(move || {
                 let note = Some(next)
                     .filter(|&note| (note + 16) - start <= segment.p_memsz.min(1 << 16))?;
                 // SAFETY: any bytes are four integers.
@@ -313,7 +313,7 @@ pub(crate) fn abort_text(memory: &dyn Memory, landmarks: &Landmarks) -> Option<A
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::process::Regions;
+    use crate::base::Regions;
 
     #[test]
     fn a_damaged_image_gives_less_and_never_a_panic() {

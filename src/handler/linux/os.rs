@@ -6,10 +6,10 @@ use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
 use super::{machine, seccomp};
+use crate::base::Address;
+use crate::base::text::Text;
 use crate::handler::incident::{Incident, Landmarks};
 pub(crate) use crate::handler::posix::*;
-use crate::handler::text::Text;
-use crate::process::Address;
 
 pub(crate) const MINIDUMP_PLATFORM: u32 = 0x8201;
 /// A signed return address has its signature above these.

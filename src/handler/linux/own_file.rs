@@ -83,7 +83,7 @@ fn identity(file: &File) -> Option<[u64; 5]> {
 
 /// The first page has the build id.
 fn starts_as_loaded(file: &File) -> bool {
-    use crate::process::Memory;
+    use crate::base::Memory;
     let (mut in_file, mut loaded) = ([0; 1024], [0; 1024]);
     modules::own().is_some_and(|image| Mapped.read(image.base, &mut loaded).is_some())
         && file.read_at(&mut in_file, 0) == Ok(in_file.len())

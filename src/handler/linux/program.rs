@@ -11,15 +11,16 @@ use core::sync::atomic::AtomicU64;
 use libc::{Elf64_Ehdr, Elf64_Sym, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
 
 use super::launch::{EXIT_UNABLE, Launcher, MODULE_FD, move_to};
-use super::modules::{self, Image, tags::*};
+use super::modules::tags::*;
+use super::modules::{self, Image};
 use super::os::{self, File, syscall};
 use super::{machine, own_file};
+use crate::base::text::Text;
+use crate::base::{Address, Memory};
 use crate::handler::incident::Incident;
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::read_value;
 use crate::handler::privacy::read_string;
-use crate::handler::text::Text;
-use crate::process::{Address, Memory};
 
 /// The reporter's variable, which holds the address of the [`Incident`].
 pub(crate) const MARKER: &CStr = c"LASTGASP_REPORTER";

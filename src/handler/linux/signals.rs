@@ -9,12 +9,12 @@ use libc::{SIG_DFL, SIG_IGN, SIGSYS, siginfo_t};
 use super::machine::{self, Context};
 use super::os::{self, syscall};
 use super::{adopt, masks, stuck};
+use crate::base::Address;
 use crate::handler::cause::Fault;
 use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::dispositions::{self, Disposition};
 use crate::handler::small_dump::RED_ZONE;
 use crate::handler::{guard, offers, signal_stacks, turn};
-use crate::process::Address;
 
 /// Set under qemu-user and valgrind, which take a queued fault for one of their own.
 pub(crate) static IS_EMULATED: AtomicBool = AtomicBool::new(false);

@@ -9,13 +9,13 @@ use super::hold::{self, Hold};
 use super::kernel_files::{FixedPath, status_field};
 use super::machine::{self, Context, INFO_FROM_CONTEXT};
 use super::{masks, os, signals};
+use crate::base::Address;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::notes::read_value;
 use crate::handler::provisional::STUCK_HANDLER;
 use crate::handler::turn::{self, Turn};
 use crate::handler::{chain, dispositions, offers};
-use crate::process::Address;
 
 /// A handler's frames lie within this distance below its signal's.
 const DEEPEST_HANDLER: u64 = 1 << 20;

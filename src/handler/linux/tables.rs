@@ -1,14 +1,16 @@
 //! The `.eh_frame` of loaded modules, read in place.
 
-use gimli::{BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Register, RegisterRule};
-use gimli::{UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow};
+use gimli::{
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Register, RegisterRule,
+    UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow,
+};
 
 use super::modules::{self, Image};
+use crate::base::{Address, Memory};
 use crate::handler::cpu::{FP_NUMBER, RETURN_NUMBER, SP_NUMBER};
 use crate::handler::guard::OwnMemory;
 use crate::handler::mapped::Mapped;
 use crate::handler::walk::{Reach, Rule};
-use crate::process::{Address, Memory};
 
 /// Room for every register that a compiler saves, and two remembered states. It is 3 KiB of stack.
 struct OnStack;

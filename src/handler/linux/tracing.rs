@@ -12,7 +12,7 @@ use core::time::Duration;
 use super::blocked::{self, BlockedCall};
 use super::kernel_files::FixedPath;
 use super::os::{self, Outcome, syscall};
-use crate::process::{Address, Registers};
+use crate::base::{Address, Registers};
 
 /// A thread that has stopped for us.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! A stopped aarch64 thread.
 
 use super::{BlockedCall, FixedPath, transfer};
-use crate::process::{Address, Arch, Registers};
+use crate::base::{Address, Arch, Registers};
 
 /// Linux 6.1, include/uapi/linux/elf.h.
 const NT_ARM_TLS: i32 = 0x401;

@@ -3,8 +3,8 @@
 use libc::{S_IFCHR, S_IFIFO, S_IFSOCK, user_regs_struct};
 
 use super::{BlockedCall, FixedPath, blocked, transfer};
+use crate::base::{Address, Arch, Registers};
 use crate::handler::os::syscall;
-use crate::process::{Address, Arch, Registers};
 
 /// How many buffers of a `writev` or `sendmsg` are carried on.
 const MOST_BUFFERS: usize = 128;

@@ -1,11 +1,11 @@
 //! Alternate stacks for the threads that were there first. Only a thread can set its own, so it is
 //! sent a signal. A signal carries no value here, so the threads that were asked are listed.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::SeqCst;
 
 use super::os;
-use crate::handler::once::Once;
+use crate::base::once::Once;
 use crate::handler::signal_stacks::{KEY, replacement_for};
 
 pub(crate) const CARRIER: i32 = libc::SIGSYS;

@@ -4,16 +4,16 @@
 //! this thread suspends the others, notes their registers, and forks: the copy has all their stacks.
 //! The `fork` is the bare system call, because libSystem's would wait for the locks that they hold.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicPtr};
-use std::time::Duration;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicI32, AtomicPtr};
+use core::time::Duration;
 
 use super::mach::{self, Port};
 use super::os::{self, File, call};
+use crate::base::text::Text;
+use crate::base::{Address, Registers};
 use crate::handler::incident::{Incident, Plan, Trigger};
-use crate::handler::text::Text;
 use crate::handler::{Failure, directory};
-use crate::process::{Address, Registers};
 
 /// The reporter's exit statuses.
 pub(crate) const EXIT_DONE: i32 = 80;
@@ -25,7 +25,7 @@ const MOST_THREADS: usize = 8192;
 const MOST_ROUNDS: usize = 8;
 
 /// Set in the reporter only.
-pub(crate) static SUSPENDED: AtomicPtr<Stacks> = AtomicPtr::new(std::ptr::null_mut());
+pub(crate) static SUSPENDED: AtomicPtr<Stacks> = AtomicPtr::new(core::ptr::null_mut());
 
 /// What `init` prepared for starting the reporter.
 #[derive(Clone, Copy)]

@@ -1,15 +1,15 @@
 //! Threads and memory regions of this task, through Mach. None of these calls allocates.
 
-use std::ops::Range;
+use core::ops::Range;
 
 use mach2::kern_return::KERN_SUCCESS;
 use mach2::thread_act::{thread_get_state, thread_resume, thread_suspend};
 use mach2::vm_region::vm_region_submap_short_info_64;
 
+use crate::base::darwin::{self, ThreadState};
+use crate::base::text::Text;
+use crate::base::{Address, Arch, Registers};
 use crate::handler::cpu::ARCH;
-use crate::handler::text::Text;
-use crate::process::darwin::{self, ThreadState};
-use crate::process::{Address, Arch, Registers};
 
 pub(crate) fn task() -> u32 {
     // SAFETY: it reads a global that libSystem set.
@@ -27,11 +27,11 @@ pub(crate) struct Port(pub u32);
 
 /// Offers a right to each thread. `visit` keeps it, or calls [`Port::release`].
 pub(crate) fn each_thread(mut visit: impl FnMut(Port)) {
-    let (mut ports, mut count) = (std::ptr::null_mut(), 0);
+    let (mut ports, mut count) = (core::ptr::null_mut(), 0);
     // SAFETY: on success the kernel has mapped `count` names at `ports`, which are ours to unmap.
     unsafe {
         if mach2::task::task_threads(task(), &mut ports, &mut count) == KERN_SUCCESS {
-            let names = std::slice::from_raw_parts(ports, count as usize);
+            let names = core::slice::from_raw_parts(ports, count as usize);
             names.iter().for_each(|&name| visit(Port(name)));
             mach2::vm::mach_vm_deallocate(task(), ports as u64, size_of_val(names) as u64);
         }
@@ -86,7 +86,7 @@ impl Port {
     unsafe fn info<T>(&self, flavor: i32) -> Option<T> {
         // SAFETY: the kernel writes no more than the count that it is given.
         unsafe {
-            let mut info: T = std::mem::zeroed();
+            let mut info: T = core::mem::zeroed();
             let result =
                 libc::thread_info(self.0, flavor as u32, (&raw mut info).cast(), &mut words::<T>());
             (result == KERN_SUCCESS).then_some(info)

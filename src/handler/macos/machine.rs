@@ -1,12 +1,12 @@
 //! A signal's context on macOS.
 
-use std::mem::offset_of;
+use core::mem::offset_of;
 
 pub(crate) use super::signals::on_signal as entry;
+use crate::base::darwin::{self, ThreadState};
+use crate::base::{Address, Arch, Registers};
 use crate::handler::cpu::ARCH;
 use crate::handler::darwin::fault::{ExceptionState, Info};
-use crate::process::darwin::{self, ThreadState};
-use crate::process::{Address, Arch, Registers};
 
 #[repr(transparent)]
 pub(crate) struct Context(pub libc::ucontext_t);

@@ -1,11 +1,11 @@
 //! Loaded modules, read from memory without dyld's lock.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::SeqCst;
 
+use crate::base::{Address, Memory};
 use crate::handler::darwin::dyld::{self, Loaded};
 use crate::handler::incident::Landmarks;
-use crate::process::{Address, Memory};
 
 /// The address of `dyld_all_image_infos`, from `init`.
 pub(crate) static IMAGE_LIST: AtomicU64 = AtomicU64::new(0);

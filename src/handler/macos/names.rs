@@ -1,6 +1,6 @@
 //! System calls on the names in a directory.
 
-use std::ffi::CStr;
+use core::ffi::CStr;
 
 use super::os::{File, Outcome, call};
 
@@ -34,8 +34,8 @@ pub(crate) fn each_entry(dir: &File, mut visit: impl FnMut(&[u8])) {
     unsafe extern "C" {
         fn __getdirentries64(fd: i32, buffer: *mut u8, size: usize, position: *mut i64) -> isize;
     }
-    const LENGTH_AT: usize = std::mem::offset_of!(libc::dirent, d_reclen);
-    const NAME_AT: usize = std::mem::offset_of!(libc::dirent, d_name);
+    const LENGTH_AT: usize = core::mem::offset_of!(libc::dirent, d_reclen);
+    const NAME_AT: usize = core::mem::offset_of!(libc::dirent, d_name);
     let mut buffer = [0u8; 4096];
     // SAFETY: the buffer is as long as stated.
     while let len @ 1.. = unsafe { __getdirentries64(dir.0, buffer.as_mut_ptr(), 4096, &mut 0) } {

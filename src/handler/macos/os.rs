@@ -2,17 +2,17 @@
 //!
 //! Where we stand in for a function, its private twin is called, whose import is left alone.
 
-use std::ffi::CStr;
-use std::ptr::null_mut;
-use std::time::Duration;
+use core::ffi::CStr;
+use core::ptr::null_mut;
+use core::time::Duration;
 
+use crate::base::Address;
+use crate::base::text::Text;
 use crate::handler::darwin::dump;
 pub(crate) use crate::handler::darwin::dump::code_view;
 use crate::handler::dispositions;
 use crate::handler::incident::{Incident, Landmarks};
 pub(crate) use crate::handler::posix::*;
-use crate::handler::text::Text;
-use crate::process::Address;
 
 pub(crate) const MINIDUMP_PLATFORM: u32 = 0x8101;
 /// A signed return address has its signature above these.
@@ -140,7 +140,7 @@ impl Drop for File {
 /// Of `path` in `dir`, or of `dir` itself when `path` is empty. A final symlink is not followed.
 pub(crate) fn status(dir: i32, path: &CStr) -> Outcome<libc::stat> {
     // SAFETY: the struct is integers only.
-    let mut status: libc::stat = unsafe { std::mem::zeroed() };
+    let mut status: libc::stat = unsafe { core::mem::zeroed() };
     let outcome = match path.is_empty() {
         true => call!(fstat(dir, &mut status)),
         false => call!(fstatat(dir, path.as_ptr(), &mut status, libc::AT_SYMLINK_NOFOLLOW)),
@@ -217,7 +217,7 @@ pub(crate) unsafe fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stac
 pub(crate) fn signal_stack() -> libc::stack_t {
     let mut current = NO_SIGNAL_STACK;
     // SAFETY: `current` outlives the call.
-    unsafe { sigaltstack(std::ptr::null(), &mut current) }.ok();
+    unsafe { sigaltstack(core::ptr::null(), &mut current) }.ok();
     current
 }
 

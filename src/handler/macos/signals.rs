@@ -8,12 +8,12 @@ use libc::{SIG_DFL, SIG_IGN, siginfo_t};
 use super::machine::Context;
 use super::os::{self, call};
 use super::{adopt, mach};
+use crate::base::Address;
 use crate::handler::cause::Fault;
 use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::cpu::ARCH;
 use crate::handler::darwin::fault::{self, ExceptionState, Info};
 use crate::handler::{dispositions, offers};
-use crate::process::Address;
 
 /// A host's handler may leave by `longjmp` or an exception, so this frame holds nothing to drop.
 ///

@@ -1,7 +1,7 @@
 //! On a Mac the handler follows frame pointers, and leaves unwind tables to the reporter.
 
+use crate::base::Address;
 use crate::handler::walk::{Reach, Rule};
-use crate::process::Address;
 
 pub(in crate::handler) struct Tables;
 

@@ -1,14 +1,14 @@
 //! The text of a failed `assert`, for a C library that keeps none, as musl does not.
 
-use std::ffi::{CStr, c_char};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use core::ffi::{CStr, c_char};
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use crate::handler::text::Text;
+use crate::base::text::Text;
 
 pub(super) static REAL_ASSERT_FAIL: AtomicUsize = AtomicUsize::new(0);
 /// In place of glibc's `__abort_msg`: it points four bytes before the text.
-pub(crate) static ABORT_MESSAGE: AtomicPtr<u8> = AtomicPtr::new(std::ptr::null_mut());
+pub(crate) static ABORT_MESSAGE: AtomicPtr<u8> = AtomicPtr::new(core::ptr::null_mut());
 
 /// Stands in for `__assert_fail`, which never returns, so the text can stay in this frame.
 pub(super) unsafe extern "C" fn host_assert_fail(
@@ -28,9 +28,9 @@ pub(super) unsafe extern "C" fn host_assert_fail(
             .into_iter()
             .for_each(|part| text.push(part));
         ABORT_MESSAGE.store(text.as_bytes_mut().as_mut_ptr(), SeqCst);
-        std::mem::transmute::<usize, Function>(REAL_ASSERT_FAIL.load(SeqCst))(
+        core::mem::transmute::<usize, Function>(REAL_ASSERT_FAIL.load(SeqCst))(
             test, file, line, function,
         );
     }
-    ABORT_MESSAGE.store(std::ptr::null_mut(), SeqCst);
+    ABORT_MESSAGE.store(core::ptr::null_mut(), SeqCst);
 }

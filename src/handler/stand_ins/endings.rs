@@ -4,12 +4,12 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::SeqCst;
 
+use crate::base::report::Kind;
+use crate::base::{Address, Registers};
 use crate::handler::cpu::{self, Call};
 use crate::handler::incident::{Incident, Trigger};
 use crate::handler::turn::{self, Turn};
 use crate::handler::{offers, owner, provisional};
-use crate::process::{Address, Registers};
-use crate::report::Kind;
 
 const FATAL_ERROR: &[u8] = b"the host exited after a fatal error";
 

@@ -11,6 +11,7 @@ pub(crate) mod endings;
 #[cfg(backend = "linux")]
 mod sandbox;
 pub(crate) mod threads;
+pub(crate) mod vm_stdio;
 
 use core::ffi::CStr;
 use core::sync::atomic::AtomicUsize;

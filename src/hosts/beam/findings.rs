@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::callback::Callback;
-use super::death;
+use crate::base::hosts::{announced_death, failed_allocation};
 use crate::process::Address;
 use crate::report::{Fact, Frame, HostFacts, Report, Thread};
 
@@ -70,10 +70,10 @@ impl Findings {
     pub fn explain(&self, report: &mut Report) {
         report.hosts.push(HostFacts { name: "beam".to_owned(), facts: self.facts.clone() });
         report.missing.extend(self.missing.iter().map(Into::into));
-        if let Some(size) = death::failed_allocation(&report.message) {
+        if let Some(size) = failed_allocation(&report.message) {
             report.memory.failed_allocation = Some(size);
         }
-        let was_announced = death::announced_death(report.message.as_bytes()).is_some();
+        let was_announced = announced_death(report.message.as_bytes()).is_some();
         for thread in &mut report.threads {
             if thread.crashed && was_announced {
                 drop_printing(&mut thread.frames);

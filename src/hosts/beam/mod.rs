@@ -6,7 +6,6 @@
 mod arguments;
 mod callback;
 mod code;
-mod death;
 mod emulator;
 mod findings;
 mod globals;
@@ -21,8 +20,6 @@ mod thread;
 mod words;
 
 use code::Code;
-#[cfg(backend)]
-pub(crate) use death::announced_death;
 use emulator::Emulator;
 pub(super) use findings::Findings;
 use findings::ThreadFindings;

@@ -2,13 +2,12 @@
 
 use harness::fuzz;
 
-use super::arguments;
 use super::code::Code;
 use super::globals::{Globals, IdTable};
 use super::process::ErlangProcess;
 use super::scheduler::Scheduler;
-use super::stack;
 use super::terms::{NIL, Terms};
+use super::{arguments, stack};
 use crate::process::{Address, Regions};
 
 const BASE: u64 = 1 << 32;

@@ -1,13 +1,12 @@
 //! What Erlang was doing on one thread.
 
-use super::Inspector;
 use super::callback::Callback;
 use super::code::Code;
 use super::findings::{InsertAt, ThreadFindings};
 use super::process::ErlangProcess;
 use super::scheduler::{Scheduler, SchedulerKind};
 use super::terms::Terms;
-use super::{arguments, jit, stack};
+use super::{Inspector, arguments, jit, stack};
 use crate::process::{Address, Arch};
 use crate::report::{Fact, Frame};
 use crate::unwind::{FoundBy, RawFrame, Stack};

@@ -30,9 +30,6 @@ use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
 use crate::symbols::Symbolizer;
 
-/// The function that prints `INTERNAL PANIC` and calls `exit(1)`.
-pub(crate) const INTERNAL_PANIC: &std::ffi::CStr = c"lean_internal_panic";
-
 pub(super) struct Inspector {
     runtime: Runtime,
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::objects::Object;
+use crate::base::hosts::LEAN_INTERNAL_PANIC;
 use crate::process::{Address, Memory, Module};
 use crate::symbols::Symbolizer;
 
@@ -60,7 +61,7 @@ impl Runtime {
     }
 
     fn in_module(module: &Module, memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
-        let (panic, size) = symbols.find(module, super::INTERNAL_PANIC.to_str().ok()?)?;
+        let (panic, size) = symbols.find(module, LEAN_INTERNAL_PANIC.to_str().ok()?)?;
         let find = |name| symbols.find(module, name).map(|(address, _)| address);
         let version = find("l_Lean_versionString").and_then(|variable| memory.read_u64(variable));
         let interpreter = find("lean_eval_const").zip(find("_ZN4lean5curryEPvjPP11lean_object"));

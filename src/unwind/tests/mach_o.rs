@@ -10,7 +10,8 @@ use harness::{build, fuzz, hosts};
 use super::recording::{
     ARCHES, Recording, Sample, Toolchain, addresses, has_guess, process, walk_one,
 };
-use crate::process::{Address, Arch, Module, Os, Regions, compact};
+use crate::base::compact;
+use crate::process::{Address, Arch, Module, Os, Regions};
 use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, Stack, Unwinder};
 
@@ -172,7 +173,7 @@ const STACK: Address = Address(0x1000_0000);
 impl Stepped {
     /// Just after the system call, and a return address in a function that keeps a frame record.
     fn wrapper_and_caller(&self) -> (Address, Address) {
-        let call = crate::process::darwin::system_call(self.tools.arch).len() as u64;
+        let call = crate::base::darwin::system_call(self.tools.arch).len() as u64;
         let samples = self.recording.samples.iter().filter(|sample| sample.label == "realigned");
         let deepest = samples.max_by_key(|sample| sample.truth.len()).unwrap();
         (self.module.base + offset_of(&self.symbols, "wrapper") + call, deepest.truth[1])

@@ -1,0 +1,22 @@
+//! Plain values that every layer shares, the signal handler included: no `std`, no heap, no system call.
+
+mod address;
+pub(crate) mod compact;
+pub(crate) mod darwin;
+pub(crate) mod hosts;
+mod memory;
+pub(crate) mod once;
+#[cfg(test)]
+mod regions;
+mod registers;
+pub(crate) mod report;
+mod settings;
+pub(crate) mod text;
+pub(crate) mod time;
+
+pub(crate) use address::Address;
+pub(crate) use memory::Memory;
+#[cfg(test)]
+pub(crate) use regions::Regions;
+pub(crate) use registers::{Arch, Registers};
+pub(crate) use settings::Settings;

@@ -1,0 +1,39 @@
+//! The settings, once the code and the environment have both had their say.
+
+use core::time::Duration;
+
+/// They travel to the reporter as plain bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Settings {
+    pub deadline: Duration,
+    pub max_dump_size: u64,
+    pub max_reports: usize,
+    pub max_total_size: u64,
+    pub keep_environment: bool,
+    pub keep_command_line: bool,
+    pub scrub_stacks: bool,
+    pub keep_nif_arguments: bool,
+    pub any_lean_version: bool,
+    pub watch_memory: bool,
+    pub memory_limit: Option<u64>,
+    pub snapshot_signal: Option<i32>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            deadline: Duration::from_secs(10),
+            max_dump_size: 16 << 20,
+            max_reports: 50,
+            max_total_size: 256 << 20,
+            keep_environment: false,
+            keep_command_line: false,
+            scrub_stacks: false,
+            keep_nif_arguments: false,
+            any_lean_version: false,
+            watch_memory: true,
+            memory_limit: None,
+            snapshot_signal: None,
+        }
+    }
+}

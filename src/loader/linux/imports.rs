@@ -1,0 +1,239 @@
+//! Reads and rewrites the tables through which modules find each other's functions.
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use libc::{Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE};
+use once_cell::sync::OnceCell;
+
+use super::loaded;
+use crate::base::Address;
+use crate::handler::mapped::Mapped;
+use crate::handler::modules::Image;
+use crate::handler::modules::tags::*;
+use crate::handler::{machine, os};
+
+/// `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`.
+const IMPORT_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
+
+fn table<T>(image: &Image, tag: u64) -> Option<*const T> {
+    image.table(tag).map(|address| address.0 as *const T)
+}
+
+struct Symbols {
+    entries: *const Elf64_Sym,
+    names: *const libc::c_char,
+}
+
+impl Symbols {
+    fn of(image: &Image) -> Option<Self> {
+        Some(Self { entries: table(image, DT_SYMTAB)?, names: table(image, DT_STRTAB)? })
+    }
+
+    /// # Safety
+    /// `index` comes from one of the same module's tables.
+    unsafe fn get(&self, index: usize) -> (*const Elf64_Sym, &'static CStr) {
+        // SAFETY: the loader trusts the same tables.
+        unsafe {
+            (
+                self.entries.add(index),
+                CStr::from_ptr(self.names.add((*self.entries.add(index)).st_name as usize)),
+            )
+        }
+    }
+}
+
+/// Every version of `name` that the module defines, by its GNU hash table. The default one is first.
+fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
+    let (Some(symbols), Some(header)) = (Symbols::of(image), table::<u32>(image, DT_GNU_HASH))
+    else {
+        return Vec::new();
+    };
+    let hash = name
+        .to_bytes()
+        .iter()
+        .fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+    let (mut found, versions) = (Vec::new(), table::<u16>(image, DT_VERSYM));
+    // SAFETY: this is the walk that the loader makes of the same table.
+    unsafe {
+        let [bucket_count, first_symbol, filter_words, _] =
+            header.cast::<[u32; 4]>().read().map(|word| word as usize);
+        let buckets = header.add(4 + 2 * filter_words);
+        let mut index = (hash as usize)
+            .checked_rem(bucket_count)
+            .map_or(0, |bucket| *buckets.add(bucket) as usize);
+        while index >= first_symbol.max(1) {
+            let link = *buckets.add(bucket_count + index - first_symbol);
+            let (symbol, symbol_name) = symbols.get(index);
+            if link | 1 == hash | 1 && (*symbol).st_shndx != 0 && symbol_name == name {
+                let is_old = versions.is_some_and(|versions| *versions.add(index) >> 15 == 1);
+                found.insert(if is_old { found.len() } else { 0 }, symbol);
+            }
+            index = if link & 1 == 1 { 0 } else { index + 1 };
+        }
+    }
+    found
+}
+
+/// The address and size of `name`, if this module defines it.
+pub(super) fn defined_in(image: &Image, name: &CStr) -> Option<(Address, u64)> {
+    // SAFETY: it points into the module's symbol table.
+    let symbol = unsafe { definitions(image, name).first()?.read() };
+    Some((Address(image.bias) + symbol.st_value, symbol.st_size))
+}
+
+/// The modules that make up the C library, in load order.
+pub(crate) fn c_library() -> &'static [Image] {
+    static IMAGES: OnceCell<Vec<Image>> = OnceCell::new();
+    IMAGES.get_or_init(find_c_library)
+}
+
+fn find_c_library() -> Vec<Image> {
+    let mut images = Vec::new();
+    loaded::each(|path, image| {
+        let name = std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
+        if ["libc.so", "libc.musl", "ld-musl", "libpthread.so"]
+            .iter()
+            .any(|start| name.starts_with(start.as_bytes()))
+        {
+            images.push(*image);
+        }
+    });
+    images
+}
+
+pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
+    c_library().iter().find_map(|image| defined_in(image, name))
+}
+
+/// Makes every later lookup of each name in this module give its replacement, in place of the address.
+pub(super) fn redefine(image: &Image, swaps: &[(&CStr, Address, usize)]) {
+    let mut changes = Vec::new();
+    for &(name, real, replacement) in swaps {
+        // SAFETY: it points into the module's symbol table.
+        let is_real = |symbol: &*const Elf64_Sym| unsafe { (**symbol).st_value } == real.0.wrapping_sub(image.bias);
+        changes.extend(
+            definitions(image, name).into_iter().filter(is_real).map(|it| (it, replacement)),
+        );
+    }
+    changes.sort_unstable();
+    let mut patcher = Patcher::of(image);
+    for (symbol, replacement) in changes {
+        let field = Address::of(symbol) + std::mem::offset_of!(Elf64_Sym, st_value) as u64;
+        patcher.store(field, (replacement as u64).wrapping_sub(image.bias));
+    }
+}
+
+/// `None` if the system refuses.
+///
+/// # Safety
+/// `address` is in a module's code, which may run meanwhile, and `code` is right there.
+pub(super) unsafe fn write_code<T>(address: Address, code: T) -> Option<()> {
+    let (first, end) = (page_of(address), (address + size_of::<T>() as u64).0);
+    // SAFETY: the pages keep every right that they have, and the caller vouches for the code.
+    unsafe {
+        let protect =
+            |more| libc::mprotect(first as _, (end - first) as _, PROT_READ | PROT_EXEC | more);
+        (protect(PROT_WRITE) == 0).then(|| (address.0 as *mut T).write_unaligned(code))?;
+        machine::publish_code(address);
+        protect(0);
+    }
+    Some(())
+}
+
+/// Offers each import's address and name to `replace`, and stores what it returns. It allocates nothing.
+pub(super) fn rebind(
+    image: &Image,
+    replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>,
+) {
+    let Some(symbols) = Symbols::of(image) else { return };
+    let mut patcher = Patcher::of(image);
+    for &[offset, info, _] in image.symbolic_relocations() {
+        if !IMPORT_KINDS.contains(&(info as u32)) {
+            continue;
+        }
+        let slot = Address(image.bias) + offset;
+        // SAFETY: the slot and the symbol are the relocation's own.
+        let (bound, name) = unsafe {
+            ((slot.0 as *const usize).read_volatile(), || symbols.get((info >> 32) as usize).1)
+        };
+        if let Some(replacement) = replace(bound, &name) {
+            patcher.store(slot, replacement as u64);
+        }
+    }
+}
+
+/// Replaces a pointer that a module keeps among its sealed data, as opposed to importing it.
+pub(super) fn repoint(image: &Image, old: usize, new: usize) {
+    let mut patcher = Patcher::of(image);
+    for sealed in image.segments(&Mapped, libc::PT_GNU_RELRO) {
+        let start = image.start_of(&sealed).0;
+        for word in (start.next_multiple_of(8)..start + sealed.p_memsz).step_by(8) {
+            // SAFETY: it is an aligned word of a loaded segment.
+            if unsafe { (word as *const usize).read_volatile() } == old {
+                patcher.store(Address(word), new as u64);
+            }
+        }
+    }
+}
+
+/// Stores words in a module, and leaves each page's protection as it was.
+struct Patcher<'a> {
+    image: &'a Image,
+    /// The page that is writable for the moment, and its usual protection. Imports lie close together.
+    opened: Option<(u64, i32)>,
+}
+
+impl<'a> Patcher<'a> {
+    fn of(image: &'a Image) -> Self {
+        Self { image, opened: None }
+    }
+
+    /// If the system refuses, the word stays as it is.
+    fn store(&mut self, address: Address, word: u64) {
+        let Some(usual) = self.protection(address) else { return };
+        let page = page_of(address);
+        if usual & PROT_WRITE == 0 && self.opened != Some((page, usual)) {
+            self.close();
+            if !protect(page, usual | PROT_WRITE) {
+                return;
+            }
+            self.opened = Some((page, usual));
+        }
+        // SAFETY: the word is this module's, aligned, and on a page that can be written.
+        unsafe { AtomicU64::from_ptr(address.0 as *mut u64).store(word, Ordering::SeqCst) };
+    }
+
+    fn protection(&self, address: Address) -> Option<i32> {
+        let image = self.image;
+        let mut loads = image.segments(&Mapped, libc::PT_LOAD);
+        let load = loads.find(|load| address - image.start_of(load) < load.p_memsz)?;
+        let is_sealed = image.segments(&Mapped, libc::PT_GNU_RELRO).any(|relro| {
+            let start = image.start_of(&relro);
+            (page_of(start)..page_of(start + relro.p_memsz)).contains(&address.0)
+        });
+        let write = if load.p_flags & libc::PF_W != 0 && !is_sealed { PROT_WRITE } else { 0 };
+        Some(PROT_READ | write | if load.p_flags & libc::PF_X != 0 { PROT_EXEC } else { 0 })
+    }
+
+    fn close(&mut self) {
+        if let Some((page, usual)) = self.opened.take() {
+            protect(page, usual);
+        }
+    }
+}
+
+impl Drop for Patcher<'_> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn page_of(address: Address) -> u64 {
+    os::page_of(address.0)
+}
+
+fn protect(page: u64, protection: i32) -> bool {
+    // SAFETY: the page is a module's, and keeps every right that it usually has.
+    unsafe { libc::mprotect(page as *mut _, os::page_size() as usize, protection) == 0 }
+}

@@ -1,0 +1,148 @@
+//! The modules of this process, while it is healthy.
+
+use std::ffi::{CStr, OsStr};
+
+use findshlibs::{SharedLibrary, TargetSharedLibrary};
+
+use super::imports;
+use crate::base::{Address, Memory};
+use crate::handler::incident::Landmarks;
+use crate::handler::mapped::Mapped;
+use crate::handler::modules::{self, Image};
+use crate::handler::notes::{NOTES, Notes};
+use crate::handler::os::auxiliary;
+use crate::handler::stand_ins::{ASK_FOR_NOTES, assertions};
+
+/// Visits each module in load order. No library is unloaded meanwhile.
+pub(crate) fn each(mut visit: impl FnMut(&OsStr, &Image)) {
+    TargetSharedLibrary::each(|library| {
+        if let Some(image) = Image::at(&Mapped, Address(library.actual_load_addr().0 as u64)) {
+            visit(library.name(), &image);
+        }
+    });
+}
+
+/// The path that the loader knows our library by; `None` when we are part of the executable.
+pub(crate) fn own_library() -> Option<&'static CStr> {
+    let image = modules::own().filter(|image| image.base != executable())?;
+    // SAFETY: `dladdr` fills in `info`, whose name lives as long as our library does.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found =
+            libc::dladdr(image.base.0 as *const _, &mut info) != 0 && !info.dli_fname.is_null();
+        found.then(|| CStr::from_ptr(info.dli_fname))
+    }
+}
+
+fn executable() -> Address {
+    let mut first = None;
+    each(|_, image| first = first.or(Some(image.base)));
+    first.unwrap_or_default()
+}
+
+/// Keeps our code in memory for good: handlers, hooks and threads point into it.
+pub(crate) fn keep_in_memory() {
+    #[cfg(target_env = "gnu")]
+    if let Some(name) = own_library().filter(|_| !super::unload::prepare(executable())) {
+        // SAFETY: this only marks a library that is already loaded.
+        unsafe {
+            libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE)
+        };
+    }
+}
+
+/// Whether our module's constructors run ahead of all others, and so may be running now.
+pub(super) fn is_before_constructors() -> bool {
+    const DT_FLAGS_1: u64 = 0x6fff_fffb;
+    const DF_1_INITFIRST: u64 = 0x20;
+    unsafe extern "C" {
+        /// The C library's constructor sets it.
+        static program_invocation_name: *const libc::c_char;
+    }
+    let flags = modules::own().and_then(|image| image.value(DT_FLAGS_1)).unwrap_or(0);
+    // SAFETY: it is null or a C string.
+    flags & DF_1_INITFIRST != 0
+        && unsafe { program_invocation_name.as_ref() }.is_none_or(|&it| it == 0)
+}
+
+pub(crate) fn landmarks() -> Landmarks {
+    unsafe extern "C" {
+        static environ: *const *const u8;
+    }
+    let range = |(start, size): (Address, u64)| (start, start + size);
+    // A static executable has no symbol to give the size of `abort`, which is under this in glibc and musl.
+    let static_abort = (Address::of(libc::abort as *const ()), 512);
+    Landmarks {
+        notes: Address::of(&NOTES),
+        own_module: modules::own().map(|image| image.base).unwrap_or_default(),
+        executable: executable(),
+        environment: Address::of(&raw const environ),
+        startup_strings: startup_strings(),
+        abort_message: imports::in_c_library(c"__abort_msg")
+            .map_or(Address::of(&assertions::ABORT_MESSAGE), |(start, _)| start),
+        abort: range(imports::in_c_library(c"abort").unwrap_or(static_abort)),
+        allocation_error: Address::of(std::alloc::handle_alloc_error as *const ()),
+    }
+}
+
+/// The kernel puts the random bytes just below the strings, and the executable's name last.
+fn startup_strings() -> (Address, Address) {
+    let (start, name) = (auxiliary(libc::AT_RANDOM), auxiliary(libc::AT_EXECFN));
+    (start, name.max(start))
+}
+
+/// The type of the ELF note, named `LGP`, that holds the distance from itself to [`NOTES`].
+const NOTE_TYPE: u32 = 1;
+
+/// The notes of the copy whose stand-ins are in place, even if its library has been unloaded.
+pub(crate) fn notes_behind_stand_ins() -> Option<&'static Notes> {
+    type Function = unsafe extern "C" fn(i32, *const libc::sigaction, *mut libc::sigaction) -> i32;
+    let (function, _) = imports::in_c_library(c"sigaction")?;
+    // SAFETY: the real function refuses the number, and a stand-in answers with notes that stay in memory.
+    unsafe {
+        let function = std::mem::transmute::<usize, Function>(function.0 as usize);
+        let mut answer: libc::sigaction = std::mem::zeroed();
+        function(ASK_FOR_NOTES, std::ptr::null(), &mut answer);
+        (answer.sa_sigaction as *const Notes).as_ref()
+    }
+}
+
+/// Runs `elect` on the notes of every copy of lastgasp that is loaded, in load order.
+pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Option<T> {
+    // SAFETY: it emits data and no instruction. It is here so that the linker keeps it with this code.
+    unsafe {
+        std::arch::asm!(
+            ".pushsection .note.lastgasp, \"a\", %note",
+            ".balign 4",
+            ".long 4, 4, {kind}",
+            ".asciz \"LGP\"",
+            ".long {anchor} - .",
+            ".popsection",
+            kind = const NOTE_TYPE,
+            anchor = sym NOTES,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    let (mut elect, mut elected) = (Some(elect), None);
+    // glibc holds the loader's lock, which is recursive, through the outer visit.
+    each(|_, _| {
+        let Some(elect) = elect.take() else { return };
+        let mut copies = Vec::new();
+        each(|_, image| {
+            let notes = image.notes(&Mapped, b"LGP\0", NOTE_TYPE);
+            let addresses =
+                notes.filter_map(|(at, _)| Some(at + Mapped.read_u32(at)? as i32 as u64));
+            // SAFETY: the note leads to a copy's `Notes`, whose layout is the same in every version.
+            copies.extend(addresses.map(|address| unsafe { &*(address.0 as *const Notes) }));
+        });
+        elected = Some(elect(&copies));
+    });
+    elected
+}
+
+/// The address and size of a function that the host exports.
+pub(crate) fn exported(name: &CStr) -> Option<(Address, u64)> {
+    let mut found = None;
+    each(|_, image| found = found.or_else(|| imports::defined_in(image, name)));
+    found
+}

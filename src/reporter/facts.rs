@@ -1,0 +1,102 @@
+//! Everything in a report but its frames.
+
+use std::collections::BTreeMap;
+
+use super::Target;
+use crate::base::report::FORMAT;
+use crate::base::time::Utc;
+use crate::handler::incident::{Incident, Plan};
+use crate::handler::notes::NotesAt;
+use crate::handler::privacy;
+use crate::process::{self, Memory};
+use crate::report::{self, Breadcrumb, ProcessFacts, Report, Rung, Signal};
+
+const LONGEST_VARIABLE: usize = 32 << 10;
+
+/// The annotations and breadcrumbs of every copy of lastgasp.
+pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
+    let mut breadcrumbs = BTreeMap::new();
+    for copy in NotesAt::all(memory, plan.landmarks.notes) {
+        for note in copy.annotations() {
+            // Two libraries may well both set "version".
+            let mut keys = (1..).map(|count| {
+                if count == 1 {
+                    text(note.key())
+                } else {
+                    format!("{} ({count})", text(note.key()))
+                }
+            });
+            let value = text(note.text());
+            let key =
+                keys.find(|key| report.annotations.get(key).is_none_or(|other| *other == value));
+            report.annotations.insert(key.unwrap_or_default(), value);
+        }
+        breadcrumbs.extend(
+            copy.breadcrumbs()
+                .map(|note| ((note.stamp, note.serial, copy.address), text(note.text()))),
+        );
+        if copy.dropped_annotations() {
+            report.missing.push("some annotations: only the first 64 keys are kept".into());
+        }
+    }
+    let in_order = breadcrumbs
+        .into_iter()
+        .map(|((stamp, ..), message)| Breadcrumb { time: Utc(stamp).to_string(), message });
+    report.breadcrumbs = in_order.collect();
+}
+
+/// Adds the facts that can be read while the process runs.
+pub(super) fn add(
+    report: &mut Report,
+    target: &Target,
+    incident: &Incident,
+    plan: &Plan,
+    rung: Rung,
+) {
+    let fault = incident.fault;
+    report.format = FORMAT;
+    report.kind = incident.kind;
+    report.message = incident.message.to_string();
+    report.time = Some(incident.time.to_string());
+    report.written_by = rung;
+    report.signal = (fault.signal != 0).then(|| Signal {
+        name: fault.signal_name().into(),
+        number: fault.as_delivered().number,
+        code: fault.as_delivered().code,
+        address: fault.known_address(),
+    });
+    report.process = process_facts(target, incident, plan);
+    report.modules = target.modules.iter().map(report::Module::from).collect();
+    let build = [
+        ("lastgasp", env!("CARGO_PKG_VERSION")),
+        ("rustc", env!("LASTGASP_RUSTC")),
+        ("target", env!("LASTGASP_TARGET")),
+    ];
+    report.versions.extend(build.map(|(name, version)| (name.to_owned(), version.to_owned())));
+    report.versions.extend(target.os_version().map(|version| ("os".to_owned(), version)));
+}
+
+fn process_facts(target: &Target, incident: &Incident, plan: &Plan) -> ProcessFacts {
+    let memory = target.memory();
+    let mut buffer = vec![0; LONGEST_VARIABLE];
+    let environment = privacy::variables(memory, &plan.landmarks).filter_map(|string| {
+        let len = privacy::read_string(memory, string, &mut buffer);
+        let (name, value) = privacy::split_variable(&buffer[..len])?;
+        (plan.settings.keep_environment || privacy::is_allowed(name))
+            .then(|| (text(name), text(value)))
+    });
+    // No list of secret options could be complete, so no argument is kept.
+    let kept = if plan.settings.keep_command_line { usize::MAX } else { 0 };
+    let executable = process::module_at(&target.modules, plan.landmarks.executable);
+    ProcessFacts {
+        id: incident.pid,
+        executable: executable.map(|module| module.path.display().to_string()),
+        environment: environment.collect(),
+        command_line: target.command_line().into_iter().take(kept).collect(),
+        instance: target.instance(),
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}

@@ -1,0 +1,215 @@
+//! The reporter: takes threads and memory out of the stopped process, and writes the report's files.
+
+mod cause;
+mod dump;
+mod facts;
+mod heap;
+#[cfg(backend = "linux")]
+mod linux;
+#[cfg(backend = "macos")]
+mod macos;
+mod private_heap;
+mod redact;
+mod stacks;
+mod steps;
+mod system_streams;
+mod terminal;
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use self::dump::Dump;
+#[cfg(backend = "linux")]
+pub(crate) use self::linux::*;
+#[cfg(backend = "macos")]
+pub(crate) use self::macos::*;
+use self::steps::isolate;
+use crate::analysis::{Analyzer, Evidence, RUST_FAILURE, Request};
+use crate::base::Settings;
+use crate::base::report::{DUMP, JSON, SUMMARY};
+use crate::base::text::Text;
+use crate::handler::directory;
+use crate::handler::incident::{Incident, Plan, Trigger};
+use crate::handler::notes::NotesAt;
+use crate::hosts::HostOptions;
+use crate::process::{Isolation, Process};
+use crate::report::{self, Kind, Missing, Report, Rung, store};
+use crate::symbols::{Detail, Symbolizer};
+
+/// Writes the whole report. A process that is dying stays stopped until it is done.
+fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
+    let (started, time) = (Instant::now(), plan.settings.deadline);
+    let is_dying = incident.trigger != Trigger::Live;
+    // A process that is short of memory must not take more while we need some.
+    let stop_at_once = is_dying || incident.pressure.is_some();
+    let stopped = stop_at_once.then(|| target.stop(incident));
+    // Lines get half of the time, which leaves the rest for writing them.
+    let symbols = Symbolizer::until(started + time / 2);
+    #[cfg(backend = "macos")]
+    let symbols = symbols.or_else(Target::name_in_memory);
+    let guard = |budget, step: &mut dyn FnMut()| isolate(budget, step).unwrap_or_default();
+    let isolation = Isolation { guard, deadline: started + time * 3 / 4 };
+    let reporter = Reporter { target, plan, symbols: &symbols, started, isolation };
+    let mut incident = *incident;
+    let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
+    let mut held = stop_at_once.then_some(stopped);
+
+    let secrets = redact::collect_secrets(target, plan);
+    dump.redact(&secrets, target, &plan.settings);
+    facts::add(&mut evidence.facts, target, &incident, plan, rung);
+    #[cfg(backend = "linux")]
+    pressure::add_facts(&mut evidence.facts.memory, target, &incident);
+    if cfg!(backend = "macos")
+        && matches!(incident.kind, report::Kind::OutOfMemory | report::Kind::Snapshot)
+    {
+        evidence
+            .facts
+            .missing
+            .push("the process's size and limits: they are not read on macOS".into());
+    }
+    redact::evidence(&mut evidence, &secrets);
+    let mut written = None;
+    // Names first: they are quick at any size, and they stand if the lines never come.
+    for detail in [Detail::Names, Detail::Lines] {
+        // Lookups stop by themselves at half time, so this only ends one that is stuck.
+        let isolation = Isolation { deadline: started + time * 5 / 4, ..isolation };
+        evidence.look_up(&target.modules, &symbols, detail, isolation);
+        let name = |it: &Evidence| isolation.run(|| it.report(&target.modules, &symbols, detail));
+        let named = name(&evidence).or_else(|| {
+            let mut native = written.is_none().then(|| evidence.clone())?;
+            native.findings = Default::default();
+            native.facts.missing.push("Erlang or Lean frames: adding them failed".into());
+            name(&native)
+        });
+        let mut report = match (named, written.take()) {
+            (Some(report), _) => report,
+            (None, Some((report, _))) => report,
+            (None, None) => continue,
+        };
+        redact::paths(&mut report, &secrets);
+        if detail == Detail::Names {
+            report.missing.push(Missing::Lines);
+        }
+        let dir = publish(&mut report, &mut evidence, &dump, &incident, plan);
+        written = Some((report, dir));
+        held.take_if(|_| !is_dying);
+    }
+    let Some((report, dir)) = written else { panic!("no frame could be named") };
+    if incident.announce {
+        announce(&report::brief(&report, dir.as_deref()));
+    }
+    if let Some(root) = dir.as_deref().and_then(Path::parent) {
+        store::prune(
+            root,
+            &incident.id().to_string(),
+            plan.settings.max_reports,
+            plan.settings.max_total_size,
+        );
+    }
+}
+
+struct Reporter<'a> {
+    target: &'a Target,
+    plan: &'a Plan,
+    symbols: &'a Symbolizer,
+    started: Instant,
+    isolation: Isolation,
+}
+
+impl Reporter<'_> {
+    /// All that needs the process to hold still. What can be done before stopping it is.
+    fn capture(
+        &self,
+        incident: &mut Incident,
+        stopped: Option<Stopped>,
+    ) -> (Evidence, Dump, Stopped) {
+        let Self { target, plan, symbols, started, isolation } = *self;
+        let Settings { deadline: time, keep_nif_arguments, any_lean_version, .. } = plan.settings;
+        let memory = target.memory();
+        let process = Process {
+            os: Target::OS,
+            arch: incident.registers.arch,
+            modules: &target.modules,
+            mappings: &target.mappings,
+            memory,
+            has_heap: true,
+            command_line: &target.command_line(),
+        };
+        let analyzer = Analyzer::new(process, symbols, isolation);
+        // This thread may use a quarter of the time, and the others what is left of a third.
+        let walk = |registers: &_| analyzer.walk(&[Some(*registers)], started + time / 4).remove(0);
+        // This thread is waiting for us, and its walk loads the tables that the others need too.
+        let own_stack = cause::find_first_fault(incident, target, plan, walk);
+
+        let mut stopped = stopped.unwrap_or_else(|| target.stop(incident));
+        stopped.threads[0].registers = Some(incident.registers);
+        if !stopped.threads.iter().any(|thread| thread.id == incident.marked_thread) {
+            incident.marked_thread = incident.thread;
+        }
+        let has_aborted = incident.kind == Kind::Abort && incident.fault.raised;
+        let request = Request {
+            crashed_thread: incident.marked_thread,
+            kind: incident.kind,
+            stacks: [(stopped.threads[0].id, own_stack)].into(),
+            deadline: started + time / 3,
+            aborted: has_aborted.then_some(plan.landmarks.allocation_error),
+            options: HostOptions { keep_nif_arguments, any_lean_version },
+        };
+        let mut evidence = analyzer.examine(&stopped.threads, request);
+        let Evidence { facts, stacks, .. } = &mut evidence;
+        if facts.kind != incident.kind {
+            (incident.kind, incident.message) = (facts.kind, Text::of(facts.message.as_bytes()));
+        }
+        let dump = Dump::capture(&process, &stopped.threads, stacks, incident, plan, target);
+        if let Some(own_stack) = stacks.get_mut(&stopped.threads[0].id) {
+            cause::restore_unwound_frames(own_stack, incident, memory);
+        }
+
+        facts
+            .missing
+            .extend(stopped.missing.iter().cloned().map(|text| Missing::OtherThreads { text }));
+        facts.missing.extend(target.missing.iter().map(Missing::from));
+        facts::add_notes(facts, memory, plan);
+        let copies = NotesAt::all(memory, plan.landmarks.notes);
+        heap::read(memory, copies.filter_map(NotesAt::heap_profile), facts);
+        // A program may get over a failed allocation, and die of something else.
+        facts.memory.failed_allocation.take_if(|_| facts.message != RUST_FAILURE);
+        (evidence, dump, stopped)
+    }
+}
+
+/// Returns the report's directory, unless none could be written.
+fn publish(
+    report: &mut Report,
+    evidence: &mut Evidence,
+    dump: &Dump,
+    incident: &Incident,
+    plan: &Plan,
+) -> Option<PathBuf> {
+    loop {
+        let json = report::json(report);
+        let (minidump, left_out) = dump.encode(evidence, &json, plan.settings.max_dump_size);
+        let summary = report::summary(report);
+        let files = [(DUMP, &*minidump), (SUMMARY, summary.as_bytes()), (JSON, json.as_slice())];
+        let (dir, passed_over) = directory::publish(plan, &incident.id(), &files).ok()?;
+        let passed_over = passed_over.map(|errno| {
+            let (root, error) = (plan.roots[0].resolve(), io::Error::from_raw_os_error(errno));
+            format!("the usual directory, {root}: it could not be written ({error})")
+        });
+        // Writing is what shows these, so a report that they are news to is written again.
+        let news: Vec<_> = left_out
+            .into_iter()
+            .chain(passed_over)
+            .map(Missing::from)
+            .filter(|gap| !report.missing.contains(gap))
+            .collect();
+        if news.is_empty() {
+            return Some(OsStr::from_bytes(dir.as_bytes()).into());
+        }
+        evidence.facts.missing.extend(news.iter().cloned());
+        report.missing.extend(news);
+    }
+}

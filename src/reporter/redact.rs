@@ -1,0 +1,84 @@
+//! Takes the secrets out of the texts that the reporter read from the process.
+
+use std::alloc::{self, Layout};
+use std::mem;
+
+use super::Target;
+use crate::analysis::Evidence;
+use crate::handler::incident::Plan;
+use crate::handler::privacy::{Content, Secrets, WITHHELD};
+use crate::report::{Missing, Report};
+
+/// The hosts' facts that name code or a build. Any fact not listed is treated as a message.
+const CODE_FACTS: &str = "context elaborating erlang_process erts file flavor function initial_call \
+    module nif nif_library otp position scheduler started_as";
+
+pub(super) fn collect_secrets(target: &Target, plan: &Plan) -> Box<Secrets> {
+    let layout = Layout::new::<Secrets>();
+    // SAFETY: zeros are a valid set. It is too large to pass through the stack.
+    let mut secrets = unsafe {
+        let zeros = alloc::alloc_zeroed(layout);
+        if zeros.is_null() {
+            alloc::handle_alloc_error(layout);
+        }
+        Box::from_raw(zeros.cast::<Secrets>())
+    };
+    secrets.collect(target.memory(), &plan.landmarks, &plan.settings);
+    secrets
+}
+
+/// Every report is made from the evidence, so what is blanked here is in none of them.
+pub(super) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
+    evidence.findings.each_text(&mut |name, value| {
+        let content = match name {
+            "arguments" => Content::Note,
+            _ if CODE_FACTS.split(' ').any(|fact| fact == name) => Content::Path,
+            _ => Content::Message,
+        };
+        text(value, content, secrets);
+    });
+    let facts = &mut evidence.facts;
+    text(&mut facts.message, Content::of_message(facts.kind), secrets);
+    for name in facts.threads.iter_mut().filter_map(|thread| thread.name.as_mut()) {
+        text(name, Content::Message, secrets);
+    }
+    for breadcrumb in &mut facts.breadcrumbs {
+        text(&mut breadcrumb.message, Content::Note, secrets);
+    }
+    for (mut key, mut value) in mem::take(&mut facts.annotations) {
+        text(&mut key, Content::Path, secrets);
+        text(&mut value, Content::Note, secrets);
+        facts.annotations.insert(key, value);
+    }
+    paths(facts, secrets);
+    if !secrets.is_complete() {
+        facts.missing.push(WITHHELD.into());
+    }
+}
+
+/// Naming the frames brings in more paths, so this also runs on each finished report.
+pub(super) fn paths(report: &mut Report, secrets: &Secrets) {
+    let Report { threads, modules, memory, process, missing, .. } = report;
+    let frames = (threads.iter_mut().flat_map(|thread| &mut thread.frames))
+        .chain(memory.heap.iter_mut().flat_map(|stack| &mut stack.frames));
+    frames
+        .flat_map(|frame| {
+            [&mut frame.function, &mut frame.file, &mut frame.module, &mut frame.source]
+        })
+        .chain(memory.largest_mappings.iter_mut().map(|mapping| &mut mapping.name))
+        .chain([&mut process.executable])
+        .flatten()
+        .chain(modules.iter_mut().flat_map(|module| [&mut module.name, &mut module.path]))
+        .chain(memory.limit.iter_mut().map(|limit| &mut limit.name))
+        .chain(missing.iter_mut().flat_map(Missing::texts_mut))
+        .for_each(|path| text(path, Content::Path, secrets));
+}
+
+pub(super) fn text(text: &mut String, content: Content, secrets: &Secrets) {
+    let mut bytes = mem::take(text).into_bytes();
+    secrets.blank(&mut bytes, content);
+    *text = secrets
+        .replacement(content)
+        .map_or_else(|| String::from_utf8_lossy(&bytes), Into::into)
+        .into();
+}

@@ -1,0 +1,50 @@
+//! The reporter's first steps, and its guard around each later one.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use super::{Target, private_heap};
+use crate::handler::incident::{ARMED, Incident, Plan};
+use crate::handler::launch::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
+use crate::handler::{chain, guard, os};
+use crate::report::Rung;
+
+pub(super) const STACK: usize = 4 << 20;
+
+/// Becomes the reporter, and returns its exit status.
+pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
+    ARMED.store(false, SeqCst);
+    crate::watch::allocator::trace::stop();
+    chain::exit_on_faults();
+    let Ok(stack) = os::map_pages(STACK) else { return EXIT_UNABLE };
+    let mut status = EXIT_CRASHED;
+    // SAFETY: the stack was just mapped for this.
+    unsafe {
+        os::guard_pages(stack, 64 << 10);
+        guard::attempt_on(stack + STACK, || {
+            private_heap::install();
+            status = Target::open(incident, plan, rung).map_or(EXIT_UNABLE, |target| {
+                let marked_thread = match incident.marked_thread {
+                    0 => target.busiest_thread().unwrap_or(incident.thread),
+                    thread => thread,
+                };
+                super::run(&target, &Incident { marked_thread, ..*incident }, plan, rung);
+                EXIT_DONE
+            });
+        });
+    }
+    status
+}
+
+/// Runs one step of the reporter. `None` if it crashed, panicked, or spun for `budget` of CPU time.
+pub(crate) fn isolate<T>(budget: Duration, step: impl FnOnce() -> T) -> Option<T> {
+    let (mut step, mut result) = (Some(step), None);
+    guard::attempt(|| {
+        os::set_cpu_timer(budget);
+        let value = step.take().map(|step| step());
+        os::set_cpu_timer(Duration::ZERO);
+        result = value;
+    });
+    os::set_cpu_timer(Duration::ZERO);
+    result
+}

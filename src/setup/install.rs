@@ -1,0 +1,124 @@
+//! `init`: prepares all that the crash path needs, then puts the handlers in place.
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::SeqCst;
+
+use once_cell::sync::OnceCell;
+
+use super::config::{Config, Lookup};
+use super::error::Error;
+use super::places::{Place, places};
+use super::{beam, copies, system};
+use crate::base::hosts::LEAN_INTERNAL_PANIC;
+use crate::base::text::Text;
+use crate::handler::incident::{ARMED, LONGEST_PATH, PLAN, Plan, Root};
+use crate::handler::stand_ins::endings;
+use crate::handler::workspace::Workspace;
+use crate::handler::{directory, dispositions, os, owner};
+use crate::loader::{interpose, loaded};
+use crate::reporter;
+use crate::watch::panic;
+
+/// After a failure it can be tried again; after a success it only gives a forked child its watcher.
+pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
+    static INSTALLED: OnceCell<()> = OnceCell::new();
+    let install = || {
+        let roots = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
+        let workspace = os::map_pages(size_of::<Workspace>())
+            .map_err(refusal("reserve memory for the crash path"))?;
+        if copies::claim_or_join() {
+            let (launcher, landmarks) = (reporter::launcher(), loaded::landmarks());
+            take_over(Plan { settings: config.settings, roots, launcher, landmarks, workspace })?;
+        } else {
+            // SAFETY: it was mapped just above, and nothing points into it.
+            unsafe { os::unmap_pages(workspace, size_of::<Workspace>()) };
+        }
+        panic::install();
+        Ok(())
+    };
+    INSTALLED.get_or_try_init(install)?;
+    #[cfg(backend = "linux")]
+    crate::watch::threads::start().map_err(|source| Error::System {
+        action: "start the thread that enforces the memory limit",
+        source,
+    })?;
+    Ok(())
+}
+
+/// The directory that `init` would choose, and create.
+#[cfg(feature = "cli")]
+pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::path::PathBuf, Error> {
+    let [root, ..] = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
+    Ok(std::ffi::OsStr::from_bytes(root.resolve().as_bytes()).into())
+}
+
+fn take_over(plan: Plan) -> Result<(), Error> {
+    unsafe extern "C" {
+        fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
+    }
+    PLAN.set(plan);
+    owner::claim();
+    system::after_fork(owner::claim);
+    dispositions::IS_BEAM.store(loaded::exported(c"enif_thread_type").is_some(), SeqCst);
+    dispositions::take_over().map_err(refusal("install signal handlers"))?;
+    ARMED.store(true, SeqCst);
+    let (start, size) = loaded::exported(LEAN_INTERNAL_PANIC).unwrap_or_default();
+    endings::LEAN_PANIC.iter().zip([start.0, size]).for_each(|(word, it)| word.store(it, SeqCst));
+    system::prepare_signal_stacks();
+    interpose::install(plan.landmarks.abort);
+    beam::listen_to_stderr();
+    system::serve_running_threads();
+    // `atexit` would tie the hook to our library, and run it when that is unloaded.
+    // SAFETY: our code stays in memory for good.
+    unsafe { __cxa_atexit(endings::at_exit, 0, 0) };
+    Ok(())
+}
+
+fn refusal(action: &'static str) -> impl Fn(i32) -> Error {
+    move |errno| Error::System { action, source: io::Error::from_raw_os_error(errno) }
+}
+
+/// The places from the first usable one on. One that the user chose must be usable.
+fn usable_roots(places: Vec<Place>, is_chosen: bool) -> Result<[Root; 6], Error> {
+    let root = |place: &Place| Root {
+        path: Text::of(place.path.as_os_str().as_bytes()),
+        per_user: place.per_user,
+    };
+    let mut first_error = None;
+    for (index, place) in places.iter().enumerate().take(if is_chosen { 1 } else { usize::MAX }) {
+        match check(&root(place)) {
+            Ok(()) => {
+                let mut rest =
+                    places[index..].iter().map(root).filter(|root| root.path.len() <= LONGEST_PATH);
+                return Ok(std::array::from_fn(|_| {
+                    rest.next().unwrap_or(Root { path: Text::EMPTY, per_user: false })
+                }));
+            }
+            Err(source) => {
+                first_error =
+                    first_error.or(Some(Error::Directory { path: place.path.clone(), source }))
+            }
+        }
+    }
+    Err(first_error.unwrap_or(Error::Unsupported))
+}
+
+fn check(root: &Root) -> io::Result<()> {
+    let path = root.resolve();
+    if root.path.len() > LONGEST_PATH || path.as_c_str().count_bytes() != path.len() {
+        let problem = format!("its path holds a NUL or is longer than {LONGEST_PATH} bytes");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+    }
+    let is_symlink =
+        || std::path::Path::new(std::ffi::OsStr::from_bytes(path.as_bytes())).is_symlink();
+    let refuse = |reason| io::Error::new(io::ErrorKind::PermissionDenied, reason);
+    match directory::make_root(&path) {
+        Ok(_) => system::check_writable(path.as_c_str()),
+        Err(directory::FOREIGN) => Err(refuse("it belongs to another user")),
+        Err(_) if is_symlink() => {
+            Err(refuse("it is a symlink; name the directory that it leads to"))
+        }
+        Err(errno) => Err(io::Error::from_raw_os_error(errno)),
+    }
+}

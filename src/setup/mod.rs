@@ -1,0 +1,21 @@
+//! `init`: reads the settings, prepares the plan, and installs everything.
+
+#[cfg(backend)]
+mod beam;
+pub(crate) mod config;
+#[cfg(backend)]
+mod copies;
+pub(crate) mod error;
+#[cfg_attr(not(backend), path = "unsupported.rs")]
+mod install;
+pub(crate) mod parse;
+pub(crate) mod places;
+mod signal;
+#[cfg(backend)]
+#[cfg_attr(backend = "linux", path = "linux/mod.rs")]
+#[cfg_attr(backend = "macos", path = "macos/mod.rs")]
+mod system;
+
+#[cfg(backend)]
+pub(crate) use copies::snapshot;
+pub(crate) use install::*;

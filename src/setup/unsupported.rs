@@ -1,0 +1,14 @@
+//! A platform without a back end.
+
+use std::path::PathBuf;
+
+use super::config::{Config, Lookup};
+use super::error::Error;
+
+pub(crate) fn install(_config: Config, _lookup: Lookup<'_>) -> Result<(), Error> {
+    Err(Error::Unsupported)
+}
+
+pub(crate) fn snapshot(_reason: &str) -> Result<PathBuf, Error> {
+    Err(Error::Unsupported)
+}

@@ -1,0 +1,140 @@
+//! One report of a limit that is near, or of our own ceiling that was passed.
+
+use std::array;
+use std::time::{Duration, Instant};
+
+use super::census::Census;
+use super::gauge::Gauge;
+use super::history::History;
+use super::{grower, own};
+use crate::base::text::Text;
+use crate::base::time::Utc;
+use crate::handler::hold::{self, Hold};
+use crate::handler::incident::{Incident, Plan};
+use crate::handler::pressure::Pressure;
+use crate::handler::provisional::PRESSURE;
+use crate::handler::turn::{self, Turn};
+use crate::handler::{cpu, os, own_threads};
+use crate::report::Kind;
+
+/// A report this young is not replaced: the growth that it shows is the growth still going on.
+const FRESH: Duration = Duration::from_secs(1);
+/// With less headroom, a full report is not risked for another of the same thread: in Lean the
+/// reporter can take tens of MiB, and if it runs short only a raw record is left.
+const ROOM_TO_REPLACE: u64 = 64 << 20;
+
+#[derive(Clone, Copy)]
+pub(super) enum Limit {
+    /// One at which the kernel kills, by its scope.
+    Kernel(usize),
+    /// `LASTGASP_MEMORY_LIMIT`, in bytes.
+    Ceiling(u64),
+}
+
+/// The report that has not been withdrawn.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    written: Instant,
+    thread: u32,
+}
+
+pub(super) struct Alert<'a> {
+    pub limit: Limit,
+    pub gauge: &'a mut Gauge,
+    pub census: &'a mut Census,
+    pub history: &'a mut History,
+    pub standing: &'a mut Option<Standing>,
+    pub started: Instant,
+    pub plan: &'a Plan,
+}
+
+impl Alert<'_> {
+    /// At the ceiling, this ends the process.
+    pub fn raise(mut self) {
+        let is_fatal = matches!(self.limit, Limit::Ceiling(_));
+        if !is_fatal && self.standing.is_some_and(|standing| standing.written.elapsed() < FRESH) {
+            return;
+        }
+        // The turn comes first, or we might hold still the thread that has it.
+        let Some(turn) = Turn::take() else { return own_threads::sleep(FRESH) };
+        let choose = |alert: &mut Self, hold: &mut Hold| {
+            grower::catch(alert.census, alert.gauge, alert.history.rate(), hold)
+        };
+        hold::while_holding(
+            turn::longest_report(self.plan),
+            &mut self,
+            choose,
+            |alert, thread, hold| {
+                alert.report(&turn, thread.unwrap_or_else(os::process_id), hold);
+            },
+        );
+        turn.give_back();
+    }
+
+    fn report(&mut self, turn: &Turn, thread: u32, hold: &Hold) {
+        self.gauge.survey();
+        self.history.record(self.started.elapsed(), self.gauge.own);
+        if let Limit::Ceiling(_) = self.limit {
+            turn.keep_until_death();
+            PRESSURE.withdraw();
+            self.write(turn, thread, hold);
+            os::set_default_action(libc::SIGABRT);
+            std::process::abort();
+        }
+        let is_same = self.standing.is_some_and(|standing| standing.thread == thread);
+        if !(is_same && PRESSURE.is_full() && self.gauge.headroom() < ROOM_TO_REPLACE) {
+            PRESSURE.replace(|| self.write(turn, thread, hold));
+            *self.standing = Some(Standing { written: Instant::now(), thread });
+        }
+    }
+
+    #[inline(never)]
+    fn write(&self, turn: &Turn, thread: u32, hold: &Hold) -> Option<Utc> {
+        let describe = |incident: &mut Incident, _: &_| self.describe(incident, thread, hold);
+        turn.report_provisionally(&cpu::current_registers(), describe)
+    }
+
+    fn describe(&self, incident: &mut Incident, thread: u32, hold: &Hold) {
+        let mut name = Text::<300>::EMPTY;
+        let (limit, used) = match self.limit {
+            Limit::Kernel(scope) => {
+                name.print(format_args!("{}", self.gauge.limits.name(scope)));
+                let reading = self.gauge.readings[scope].unwrap_or_default();
+                (reading.limit, reading.limit.saturating_sub(reading.headroom))
+            }
+            Limit::Ceiling(limit) => {
+                name.push(b"LASTGASP_MEMORY_LIMIT");
+                (limit, self.gauge.own)
+            }
+        };
+        let (kind, outlook) = match self.limit {
+            Limit::Kernel(_) => (Kind::MemoryPressure, "the kernel may soon kill the process"),
+            Limit::Ceiling(_) => (Kind::OutOfMemory, "the process was aborted"),
+        };
+        incident.kind = kind;
+        incident.marked_thread = thread.into();
+        let (used_mib, limit_mib) = (used >> 20, limit >> 20);
+        incident.message.print(format_args!(
+            "{used_mib} of the {limit_mib} MiB that {name} allows are in use, so {outlook}"
+        ));
+
+        let mut resident =
+            own::own_resident().map(|(kind, bytes)| (Text::of(kind.as_bytes()), bytes));
+        let growth = self.history.before(self.started.elapsed());
+        let mut growth = growth.map(|(age, bytes)| (age.as_millis() as u64, bytes));
+        let mut buffer = [0; 32];
+        let thread_name =
+            hold.directory(thread).with("/comm").read(&mut buffer).unwrap_or_default();
+        incident.pressure = Some(Pressure {
+            limit_name: name,
+            limit,
+            used,
+            resident: array::from_fn(|_| resident.next()),
+            growth: array::from_fn(|_| growth.next()),
+            held: hold.threads,
+            registers: hold.registers(thread),
+            thread_name: Text::of(thread_name.trim_ascii_end()),
+            instance: own::own_instance().unwrap_or(Text::EMPTY),
+        });
+    }
+}

@@ -1,0 +1,11 @@
+//! What runs while the process is healthy: the allocator, the panic hook, the memory watcher, snapshots.
+
+pub(crate) mod allocator;
+#[cfg(backend)]
+pub(crate) mod live;
+#[cfg(backend = "linux")]
+pub(crate) mod memory;
+#[cfg(backend)]
+pub(crate) mod panic;
+#[cfg(backend = "linux")]
+pub(crate) mod threads;

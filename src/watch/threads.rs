@@ -1,0 +1,168 @@
+//! Starts [our two threads](own_threads), and is the main function of each. Neither allocates.
+
+use std::ffi::c_void;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+use std::{io, mem, ptr};
+
+use super::live::{self, Request};
+use super::memory::Watcher;
+use crate::base::text::Text;
+use crate::handler::incident::{PLAN, Plan};
+use crate::handler::kernel_files::{FixedPath, number};
+use crate::handler::os::{self, File, syscall};
+use crate::handler::own_threads::{self, PARTNER, SNAPSHOT_WANTED, WATCHER};
+use crate::handler::turn::Turn;
+use crate::handler::{dispositions, limits, names, pressure, valgrind};
+use crate::loader::loaded;
+use crate::report::Kind;
+
+/// Address space only: a thread touches a few pages of it until it writes a report.
+const STACK: usize = 512 << 10;
+
+/// How far the watcher has got.
+static WATCHER_STATE: AtomicU32 = AtomicU32::new(STARTING);
+const STARTING: u32 = 0;
+const WATCHING: u32 = 1;
+const ENDED: u32 = 2;
+
+/// Does nothing unless this copy of lastgasp writes the reports. Fails only if a memory limit is set.
+pub(crate) fn start() -> io::Result<()> {
+    let Some(plan) = PLAN.get().filter(|_| own_threads::claim()) else { return Ok(()) };
+    if limits::is_overcommit_strict() {
+        pressure::reserve_commit();
+    }
+    let signal = plan.settings.snapshot_signal.or_else(default_signal).filter(|&it| it != 0);
+    let has_ceiling = plan.settings.memory_limit.is_some();
+    if !(plan.settings.watch_memory || has_ceiling || signal.is_some()) {
+        return Ok(());
+    }
+    let started = start_both(plan, signal.is_some());
+    if let Some(signal) = signal.filter(|_| started.is_ok()) {
+        let handler = own_threads::on_snapshot_signal as *const () as usize;
+        let flags = libc::SA_RESTART | libc::SA_ONSTACK;
+        dispositions::install(signal, &dispositions::action(handler, flags, 0));
+    }
+    match started {
+        // Crash reports are worth having without them, but a ceiling that was asked for must hold.
+        Err(source) if has_ceiling => {
+            own_threads::unclaim();
+            Err(source)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `lean` has no use for SIGUSR1, which would only kill it. The BEAM and most programs may have one.
+fn default_signal() -> Option<i32> {
+    loaded::exported(c"lean_main")?;
+    (dispositions::as_host_sees(libc::SIGUSR1)?.sa_sigaction == libc::SIG_DFL)
+        .then_some(libc::SIGUSR1)
+}
+
+/// Returns once the watcher has opened its files, since the host may forbid that next.
+fn start_both(plan: &Plan, takes_snapshots: bool) -> io::Result<()> {
+    // Valgrind's own descriptors would be lost to a thread with a table of its own.
+    if valgrind::is_running() {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    WATCHER_STATE.store(STARTING, SeqCst);
+    let deadline = os::uptime() + plan.settings.deadline;
+    let started = spawn(if takes_snapshots { partner::<true> } else { partner::<false> })
+        .and_then(|()| spawn(watcher));
+    if started.is_ok() && os::wait_while(&WATCHER_STATE, STARTING, deadline) {
+        os::wait_while(&PARTNER, 0, deadline);
+    }
+    if started.is_err() || WATCHER_STATE.load(SeqCst) == ENDED {
+        os::store_and_wake(&WATCHER_STATE, ENDED);
+        own_threads::stop();
+        return started.and(Err(io::Error::other("it cannot have descriptors of its own")));
+    }
+    Ok(())
+}
+
+/// Starts a detached thread that gets none of the host's signals. `std::thread` would allocate on it.
+fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> io::Result<()> {
+    // A fatal signal sent to the process must stop a thread of the host's, which could else exit first.
+    // The C library's own two stay open, and under a filter so does seccomp's, which the host may answer.
+    let seccomp = if os::has_seccomp_filter() { os::bit(libc::SIGSYS) } else { 0 };
+    let before = os::mask_signals(libc::SIG_BLOCK, !(os::bit(32) | os::bit(33) | seccomp));
+    let mut error = libc::EINVAL;
+    // SAFETY: the attributes are initialised before they are used.
+    unsafe {
+        let (mut attributes, mut thread) = (mem::zeroed(), mem::zeroed());
+        libc::pthread_attr_init(&mut attributes);
+        libc::pthread_attr_setdetachstate(&mut attributes, libc::PTHREAD_CREATE_DETACHED);
+        // The host's thread-local storage comes out of the stack, and may be larger than it.
+        for stack in [STACK, 16 * STACK] {
+            if error == libc::EINVAL {
+                libc::pthread_attr_setstacksize(&mut attributes, stack);
+                error = libc::pthread_create(&mut thread, &attributes, main, ptr::null_mut());
+            }
+        }
+        libc::pthread_attr_destroy(&mut attributes);
+    }
+    os::mask_signals(libc::SIG_SETMASK, before);
+    if error == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(error)) }
+}
+
+extern "C" fn watcher(_: *mut c_void) -> *mut c_void {
+    os::set_thread_name(c"lastgasp-memory");
+    WATCHER.store(os::thread_id() as u32, SeqCst);
+    if let Some(plan) = PLAN.get().filter(|_| leave_hosts_descriptors().is_some()) {
+        let mut watcher = Watcher::new(plan);
+        os::store_and_wake(&WATCHER_STATE, WATCHING);
+        watcher.run();
+    }
+    // If this were the last thread, the C library would call `exit` here, without the host's descriptors.
+    // So the partner waits for the kernel to have forgotten this one.
+    os::store_and_wake(&WATCHER_STATE, ENDED);
+    own_threads::ask_to_stop();
+    ptr::null_mut()
+}
+
+/// Gives this thread an empty descriptor table.
+fn leave_hosts_descriptors() -> Option<()> {
+    // SAFETY: it closes nothing but this thread's copies.
+    let at_once = || unsafe { syscall!(SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+    // An older systemd's filter kills for that call, which it does not know.
+    if !os::has_seccomp_filter() && at_once().is_ok() {
+        return Some(());
+    }
+    os::unshare_descriptors().then_some(())?;
+    // This one makes room for the next, should the table be full.
+    drop(File(0));
+    let open = FixedPath::new("/proc/thread-self/fd").open(libc::O_DIRECTORY)?;
+    names::each_entry(&open, |name| {
+        drop(number(name).filter(|&fd| fd != open.0 as u64).map(|fd| File(fd as i32)));
+    });
+    Some(())
+}
+
+extern "C" fn partner<const TAKES_SNAPSHOTS: bool>(_: *mut c_void) -> *mut c_void {
+    os::set_thread_name(if TAKES_SNAPSHOTS { c"lastgasp-signal" } else { c"lastgasp-memory" });
+    os::store_and_wake(&PARTNER, os::thread_id() as u32);
+    while WATCHER_STATE.load(SeqCst) != ENDED {
+        // The watcher may have the turn, and need us before it gives it back.
+        let is_wanted = SNAPSHOT_WANTED.load(SeqCst);
+        own_threads::serve_watcher(is_wanted.then_some(Duration::from_millis(10)));
+        if let Some(turn) = SNAPSHOT_WANTED.load(SeqCst).then(Turn::try_take).flatten() {
+            SNAPSHOT_WANTED.store(false, SeqCst);
+            take_snapshot(turn);
+        }
+    }
+    while os::signal_thread(os::process_id(), WATCHER.load(SeqCst).into(), 0).is_ok() {
+        os::sleep(Duration::from_micros(50));
+    }
+    ptr::null_mut()
+}
+
+fn take_snapshot(turn: Turn) {
+    let message = b"a signal asked for this; the marked thread is the busiest";
+    let request = Request { kind: Kind::Snapshot, message, thread: Some(0), announce: true };
+    if let Err(reason) = live::report(turn, &request) {
+        let text = Text::<200>::formatted(format_args!("lastgasp: no snapshot: {reason}\n"));
+        os::announce(libc::STDERR_FILENO, text.as_bytes());
+    }
+}
