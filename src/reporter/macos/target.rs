@@ -21,6 +21,7 @@ use crate::handler::mach::{self, Region};
 use crate::handler::machine::Machine;
 use crate::handler::notes::read_value;
 use crate::handler::{modules, os};
+use crate::loader::sysctl;
 use crate::process::{Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread};
 use crate::report::Rung;
 
@@ -109,7 +110,7 @@ impl Target {
     }
 
     pub fn os_version(&self) -> Option<String> {
-        let text = |name| Some(String::from_utf8(super::sysctl(name)?).ok()?.replace('\0', ""));
+        let text = |name| Some(String::from_utf8(sysctl(name)?).ok()?.replace('\0', ""));
         let (version, build) = (text(c"kern.osproductversion")?, text(c"kern.osversion")?);
         Some(format!("macOS {version} ({build}) {}", ARCH.name()))
     }

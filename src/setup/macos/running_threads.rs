@@ -55,7 +55,7 @@ pub(crate) fn serve_running_threads() {
     let mut threads = Vec::new();
     mach::each_thread(|port| threads.push(port));
     // A debugger would stop at the signal as if it were a crash.
-    let is_alone = super::process_info(os::process_id())
+    let is_alone = crate::reporter::process_info(os::process_id())
         .is_some_and(|info| info.pbi_flags & PROC_FLAG_TRACED == 0);
     if is_alone && dispositions::of(CARRIER).handler() == libc::SIG_DFL {
         let asked: &[_] = Vec::leak(threads.iter().map(|_| AtomicU64::new(0)).collect());
