@@ -2,6 +2,7 @@
 //!
 //! The layout is that of LLVM 14, libunwind/include/mach-o/compact_unwind_encoding.h. It allocates
 //! nothing and cannot panic, so the signal handler uses it too.
+#![allow(clippy::arithmetic_side_effects, reason = "each number is bounded by a read before it")]
 
 use core::ops::Range;
 

@@ -1,4 +1,16 @@
 //! Plain values that every layer shares, the signal handler included: no `std`, no heap, no system call.
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::string_slice,
+        clippy::unreachable,
+        clippy::unwrap_used
+    )
+)]
 
 mod address;
 pub(crate) mod compact;

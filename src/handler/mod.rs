@@ -1,8 +1,7 @@
 //! Everything that runs inside a signal handler: no heap, no lock, no panic.
 //!
-//! The lints below refuse the ways to panic, and `tests/no_harm.rs` watches a real crash for
-//! allocations and system calls. Healthy code may call in here; nothing in here calls out, except
-//! for the plain data types and names of `process`, `config`, `unwind` and `report`.
+//! The lints below refuse the ways to panic, `tests/support/no_std.rs` builds this folder with no
+//! `std` and no heap to call, and `tests/no_harm.rs` watches a real crash for system calls.
 #![cfg_attr(
     not(test),
     deny(

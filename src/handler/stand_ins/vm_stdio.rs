@@ -28,8 +28,9 @@ const LONGEST_LAST_PIECE: usize = 4;
 /// # Safety
 /// `F` is the type of the function at `index` of [`STAND_INS`].
 unsafe fn real<F>(index: usize) -> F {
+    let address = REAL.get(index).map_or(0, |real| real.load(SeqCst));
     // SAFETY: a stand-in is only bound once the real function's address is stored.
-    unsafe { core::mem::transmute_copy(&REAL[index].load(SeqCst)) }
+    unsafe { core::mem::transmute_copy(&address) }
 }
 
 /// The VM's signal handlers call this too, for other descriptors. A cancelled thread unwinds through it.
@@ -69,8 +70,9 @@ macro_rules! define_fprintf {
             // pass are read from registers or from its own frame, and are never used.
             unsafe {
                 let result = real::<unsafe extern "C" fn(_, _, ...) -> _>(N)(stream, first, $($word,)* $($float,)*);
-                let words = [first, $($word),*];
-                heard_assertion(words[FLAGS] as _, core::array::from_fn(|nth| words[FLAGS + 1 + nth]));
+                if let Some(&[format, file, line, function, test, ..]) = [first, $($word),*].get(FLAGS..) {
+                    heard_assertion(format as _, [file, line, function, test]);
+                }
                 result
             }
         }
