@@ -35,8 +35,7 @@ pub(crate) fn name_return_address(
     symbols: &Symbolizer,
     detail: Detail,
 ) -> Vec<Frame> {
-    let (sp, fp, found_by) = (Address(0), Address(0), FoundBy::UnwindTable);
-    let raw = RawFrame { pc: address, sp, fp, found_by, repeat: 1, skipped: 0 };
+    let raw = RawFrame::new(address, Address(0), Address(0), FoundBy::UnwindTable);
     let mut frames = name_frame(&raw, false, modules, symbols, detail);
     frames.iter_mut().for_each(|frame| frame.stack_pointer = None);
     frames
@@ -58,13 +57,19 @@ pub(crate) fn is_allocator(frame: &Frame) -> bool {
     ];
     // Debug info puts these in the crate that declares the global allocator.
     const RUST_SHIMS: [&str; 3] = ["__rust_alloc", "__rust_alloc_zeroed", "__rust_realloc"];
-    let function = frame.function.as_deref().unwrap_or_default();
+    // Where our own allocator is, and where it is in libraries built with older versions.
+    const OUR_FOLDERS: [&str; 2] = ["watch", "hooks"];
+    let [function, file] =
+        [&frame.function, &frame.file].map(|it| it.as_deref().unwrap_or_default());
+    let is_ours = |folder: &&str| {
+        function.starts_with(&format!("<lastgasp::{folder}::allocator::"))
+            || file.ends_with(&format!("src/{folder}/allocator/mod.rs"))
+    };
     let bare =
         ["_rjem_", "je_"].iter().fold(function, |name, prefix| name.trim_start_matches(prefix));
     ENTRY_POINTS.contains(&bare)
         || RUST_SHIMS.iter().any(|shim| function.ends_with(shim))
         || function.starts_with("operator new")
-        || function.starts_with("<lastgasp::watch::allocator::")
-        || frame.file.as_deref().is_some_and(|file| file.ends_with("src/watch/allocator/mod.rs"))
+        || OUR_FOLDERS.iter().any(is_ours)
         || frame.module.as_deref().is_some_and(|module| module.starts_with("libjemalloc."))
 }

@@ -30,5 +30,5 @@ pub(crate) use address::Address;
 pub(crate) use memory::Memory;
 #[cfg(test)]
 pub(crate) use regions::Regions;
-pub(crate) use registers::{Arch, Registers};
+pub(crate) use registers::{Arch, Layout, Numbers, Registers};
 pub(crate) use settings::Settings;

@@ -79,3 +79,37 @@ impl Registers {
         })
     }
 }
+
+/// The DWARF numbers of the registers that have a role in unwinding.
+#[derive(Clone, Copy)]
+pub(crate) struct Numbers {
+    pub fp: u16,
+    pub sp: u16,
+    pub pc: u16,
+    pub return_address: u16,
+}
+
+impl Numbers {
+    pub const fn of(arch: Arch) -> Self {
+        match arch {
+            Arch::X86_64 => Self { fp: 6, sp: 7, pc: 16, return_address: 16 },
+            Arch::Aarch64 => Self { fp: 29, sp: 31, pc: 32, return_address: 30 },
+        }
+    }
+}
+
+/// A frame of fixed shape: the caller's sp is `size` above sp or fp, and the other offsets are from there.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Layout {
+    pub from_fp: bool,
+    pub size: i64,
+    /// `None` while the return address is in the link register.
+    pub pc_at: Option<i64>,
+    pub fp_at: Option<i64>,
+}
+
+impl Layout {
+    /// The caller's fp, then its pc, at fp.
+    pub const FRAME_RECORD: Self =
+        Self { from_fp: true, size: 16, pc_at: Some(-8), fp_at: Some(-16) };
+}

@@ -47,7 +47,7 @@ fn finished(mut report: Report) -> Loaded {
     let was_raw = report.written_by == Rung::Handler;
     if was_raw {
         report.written_by = Rung::Dump;
-        report.missing.push(format!("a full report: {RAW_RECORD}").into());
+        report.lacks(format!("a full report: {RAW_RECORD}"));
     }
     Loaded { report, was_raw }
 }

@@ -51,19 +51,6 @@ enum Command {
     Completions(completions::Args),
 }
 
-impl Command {
-    fn run(self, out: &mut dyn Write) -> Result {
-        match self {
-            Self::List(args) => list::run(args, out),
-            Self::Show(args) => show::run(args, out),
-            Self::Symbolize(args) => symbolize::run(args, out),
-            Self::Heap(args) => heap::run(args, out),
-            Self::Doctor(args) => doctor::run(args, out),
-            Self::Completions(args) => completions::run(args, out),
-        }
-    }
-}
-
 /// Runs the command named by the process's arguments.
 pub fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
@@ -73,7 +60,14 @@ pub fn main() -> ExitCode {
     }
     let command = Cli::parse_from(arguments).command;
     let mut out = BufWriter::new(io::stdout().lock());
-    let result = command.run(&mut out);
+    let result = match command {
+        Command::List(args) => list::run(args, &mut out),
+        Command::Show(args) => show::run(args, &mut out),
+        Command::Symbolize(args) => symbolize::run(args, &mut out),
+        Command::Heap(args) => heap::run(args, &mut out),
+        Command::Doctor(args) => doctor::run(args, &mut out),
+        Command::Completions(args) => completions::run(args, &mut out),
+    };
     let flushed = out.flush().map_err(Failure::from);
     result.and(flushed).map_or_else(Failure::announce, |()| ExitCode::SUCCESS)
 }

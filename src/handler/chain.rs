@@ -28,12 +28,7 @@ pub(super) fn was_raised_again(signal: i32) -> bool {
 /// When its signal does not kill, `abort` restores the default action behind our back and tries again.
 #[inline(never)]
 pub(super) fn is_inside_abort(signal: i32, context: &Context) -> bool {
-    let is_possible = signal == SIGABRT && dispositions::catches_faults();
-    let Some(turn) = is_possible.then(Turn::take).flatten() else { return false };
-    let mut inside = false;
-    turn.run(|_| inside = returns_to_abort(&context.registers(), turn.plan));
-    turn.give_back();
-    inside
+    signal == SIGABRT && Turn::ask(|plan| returns_to_abort(&context.registers(), plan))
 }
 
 fn returns_to_abort(registers: &Registers, plan: &Plan) -> bool {
@@ -55,7 +50,7 @@ pub(crate) fn exit_on_faults() {
             return;
         }
         if !guard::recover(context) {
-            os::exit(super::launch::EXIT_CRASHED);
+            os::exit(super::failure::EXIT_CRASHED);
         }
     }
     let action = dispositions::action(on_fault as *const () as usize, libc::SA_SIGINFO, 0);

@@ -1,4 +1,9 @@
-//! The ways in which stage 1 can fail.
+//! The ways in which the reporter can end.
+
+// Exit statuses. Success is not 0, which a process that went astray might give.
+pub(crate) const EXIT_DONE: i32 = 80;
+pub(crate) const EXIT_CRASHED: i32 = 81;
+pub(crate) const EXIT_UNABLE: i32 = 82;
 
 /// Why the reporter left no finished report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

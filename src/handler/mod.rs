@@ -23,16 +23,18 @@ pub(crate) mod cpu;
 pub(crate) mod darwin;
 pub(crate) mod directory;
 pub(crate) mod dispositions;
-mod failure;
+pub(crate) mod failure;
 pub(crate) mod guard;
 pub(crate) mod incident;
 pub(crate) mod last_words;
 #[cfg(backend = "linux")]
 mod linux;
+pub(crate) mod mach_codes;
 #[cfg(backend = "macos")]
 mod macos;
 pub(crate) mod mapped;
 pub(crate) mod minidump;
+pub(crate) mod names;
 pub(crate) mod notes;
 mod offers;
 pub(crate) mod owner;

@@ -2,5 +2,6 @@
 
 pub(crate) mod cause;
 mod context;
+pub(crate) mod mach_codes;
 pub(crate) mod minidump;
 pub(crate) mod notes;

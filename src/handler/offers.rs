@@ -40,12 +40,7 @@ pub(super) fn any_open() -> bool {
 
 /// Whether the calling thread, which has these registers, is inside a handler of the host's.
 pub(super) fn is_inside(registers: &Registers) -> bool {
-    let is_possible = any_open() && dispositions::catches_faults();
-    let Some(turn) = is_possible.then(Turn::take).flatten() else { return false };
-    let mut found = None;
-    turn.run(|_| found = innermost(registers));
-    turn.give_back();
-    found.is_some()
+    any_open() && Turn::ask(|_| innermost(registers).is_some())
 }
 
 /// The stack pointer of the innermost offer on a stack. Must run inside [`Turn::run`].

@@ -1,9 +1,9 @@
 //! The part of `os` that every system shares.
 
-use core::ffi::CStr;
+use core::ffi::{CStr, c_void};
 use core::time::Duration;
 
-use super::os::{mask_signals, pending_signals};
+use super::os::{self, either, errno_location, mask_signals, pending_signals};
 
 /// The signals that a report is made for.
 pub(crate) const FATAL_SIGNALS: [i32; 7] = [
@@ -62,17 +62,82 @@ pub(crate) const NO_SIGNAL_STACK: libc::stack_t = libc::stack_t {
     ss_size: libc::MINSIGSTKSZ,
 };
 
-/// Visits the names among directory entries, given where each has its length and its name.
-pub(crate) fn each_name(
-    mut entries: &[u8],
-    (length_at, name_at): (usize, usize),
-    visit: &mut impl FnMut(&[u8]),
-) {
-    while let (Some(&[low, high, ..]), Some(name)) =
-        (entries.get(length_at..), entries.get(name_at..))
-    {
-        visit(CStr::from_bytes_until_nul(name).unwrap_or_default().to_bytes());
-        let length = usize::from(u16::from_le_bytes([low, high]));
-        entries = entries.get(length.max(name_at)..).unwrap_or_default();
+pub(crate) fn process_id() -> u32 {
+    // SAFETY: it takes no argument.
+    unsafe { either!(SYS_getpid, getpid) }.unwrap_or(0) as u32
+}
+
+pub(crate) fn user_id() -> u32 {
+    // SAFETY: it takes no argument.
+    unsafe { either!(SYS_geteuid, geteuid) }.unwrap_or(0) as u32
+}
+
+pub(crate) fn errno() -> i32 {
+    // SAFETY: the C library returns this thread's `errno`.
+    unsafe { *errno_location() }
+}
+
+pub(crate) fn set_errno(value: i32) {
+    // SAFETY: as above.
+    unsafe { *errno_location() = value }
+}
+
+pub(crate) fn signal_stack() -> libc::stack_t {
+    let mut current = NO_SIGNAL_STACK;
+    // SAFETY: `current` outlives the call.
+    unsafe { os::sigaltstack(core::ptr::null(), &mut current) }.ok();
+    current
+}
+
+/// # Safety
+/// Nothing uses these pages any more.
+pub(crate) unsafe fn unmap_pages(start: usize, size: usize) {
+    // SAFETY: the caller vouches for them.
+    unsafe { either!(SYS_munmap, munmap, start as *mut c_void, size) }.ok();
+}
+
+/// Raises `SIGVTALRM` after this much CPU time, or never if it is zero.
+pub(crate) fn set_cpu_timer(time: Duration) {
+    os::set_timer(libc::ITIMER_VIRTUAL, time);
+}
+
+/// An open descriptor.
+pub(crate) struct File(pub i32);
+
+impl File {
+    pub fn open(dir: i32, path: &CStr, flags: i32) -> Outcome<Self> {
+        // SAFETY: the path is a C string.
+        unsafe { either!(SYS_openat, openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600) }
+            .map(|fd| Self(fd as i32))
+    }
+
+    pub fn read(&self, room: &mut [u8]) -> Outcome {
+        // SAFETY: `room` is as long as stated.
+        unsafe { either!(SYS_read, read, self.0, room.as_mut_ptr().cast::<c_void>(), room.len()) }
+    }
+
+    pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
+        // On macOS the signal for passing the limit would go to any thread, so it cannot be held back.
+        #[cfg(backend = "macos")]
+        if bytes.len() as u64 > os::limit(libc::RLIMIT_FSIZE).rlim_cur {
+            return Err(libc::EFBIG);
+        }
+        while !bytes.is_empty() {
+            // SAFETY: the kernel only reads the slice.
+            match unsafe {
+                either!(SYS_write, write, self.0, bytes.as_ptr().cast::<c_void>(), bytes.len())
+            }? {
+                0 => return Err(libc::ENOSPC),
+                count => bytes = bytes.get(count..).unwrap_or_default(),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is this value's own.
+        unsafe { either!(SYS_close, close, self.0) }.ok();
     }
 }

@@ -4,21 +4,12 @@ use super::*;
 
 const BASE: u64 = 0x1000;
 
-/// The top of a main thread's stack.
-struct Startup(Vec<u8>);
-
-impl Memory for Startup {
-    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
-        let rest = self.0.get(address.0.wrapping_sub(BASE) as usize..).unwrap_or_default();
-        crate::base::text::copy(buffer, rest)
-    }
-}
-
 fn secrets_of<S: AsRef<str>>(strings: impl IntoIterator<Item = S>) -> Box<Secrets> {
     let strings: String = strings.into_iter().map(|it| format!("{}\0", it.as_ref())).collect();
     let startup_strings = (Address(BASE), Address(BASE + strings.len() as u64));
     let landmarks = Landmarks { startup_strings, ..Landmarks::default() };
-    let memory = Startup(format!("{strings}/usr/bin/python3\0").into_bytes());
+    let mut memory = crate::base::Regions::default();
+    memory.insert(Address(BASE), format!("{strings}/usr/bin/python3\0").into_bytes());
     // SAFETY: zeros are a valid set, and the memory has its layout.
     let mut secrets: Box<Secrets> = unsafe {
         Box::from_raw(std::alloc::alloc_zeroed(std::alloc::Layout::new::<Secrets>()).cast())

@@ -158,11 +158,10 @@ impl RawRecord<'_> {
     fn frames(&self) -> impl Iterator<Item = Frame> {
         self.trace.frames().map(|(address, guess)| {
             let mut modules = modules::loaded(&OwnMemory, &self.plan.landmarks);
-            let module = modules.find(|module| address - module.image.base < module.image.size);
-            let place = module.map(|module| {
-                let name =
-                    module.path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-                (self.secrets.redacted(name, Content::Path), Address(address - module.image.base))
+            let module = modules.find(|(image, _)| address - image.base < image.size);
+            let place = module.map(|(image, path)| {
+                let name = path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+                (self.secrets.redacted(name, Content::Path), Address(address - image.base))
             });
             (address, guess, place)
         })

@@ -60,13 +60,13 @@ fn add_modules(
     // Half of the cap is left for the stack and the facts.
     let limit = plan.settings.max_dump_size.min(CAPACITY as u64) / 2;
     let mut count = 0;
-    for mut module in modules::loaded(&OwnMemory, &plan.landmarks) {
+    for (image, mut path) in modules::loaded(&OwnMemory, &plan.landmarks) {
         let Some((earlier, [entry, ..])) = entries.split_at_mut_checked(count) else { break };
         if dump.size_with(count) > limit {
             break;
         }
-        secrets.blank(module.path.as_bytes_mut(), Content::Path);
-        let (image, path) = (&module.image, module.path.as_bytes());
+        secrets.blank(path.as_bytes_mut(), Content::Path);
+        let path = path.as_bytes();
         // Readers drop a module that overlaps another, and the vDSO can lie in a hole in the loader.
         let size = earlier.iter().map(|it| it.base - image.base).fold(image.size, u64::min);
         let code_view = os::code_view(image.build_id.as_bytes(), path);

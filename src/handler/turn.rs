@@ -36,6 +36,17 @@ impl Turn {
         turn
     }
 
+    /// Takes the turn for one question that may fault. The answer is no if it cannot be asked safely.
+    pub(super) fn ask(question: impl Fn(&Plan) -> bool) -> bool {
+        let Some(turn) = super::dispositions::catches_faults().then(Self::take).flatten() else {
+            return false;
+        };
+        let mut answer = false;
+        turn.run(|_| answer = question(turn.plan));
+        turn.give_back();
+        answer
+    }
+
     pub fn try_take() -> Option<Self> {
         let (plan, ticket, holder) = (PLAN.get()?, ticket(), TURN.load(SeqCst));
         let is_free = holder == 0 || (!same_process(holder, ticket) && has_ended(holder));

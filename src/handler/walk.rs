@@ -7,7 +7,7 @@ use super::guard::{self, OwnMemory};
 use super::mapped::Mapped;
 use super::tables::Tables;
 use super::{cpu, os};
-use crate::base::{Address, Arch, Memory, Registers};
+use crate::base::{Address, Arch, Layout, Memory, Registers};
 
 /// No frame is believed to be larger.
 const LARGEST_FRAME: u64 = 64 << 20;
@@ -22,24 +22,10 @@ pub(crate) enum Reach {
     Guarded,
 }
 
-/// How to leave a function. Offsets are from the caller's stack pointer.
-#[derive(Clone, Copy)]
-pub(super) struct Rule {
-    /// The caller's stack pointer is `size` above the frame pointer, or else above ours.
-    pub from_fp: bool,
-    pub size: i64,
-    /// `None` while the return address is in the link register.
-    pub pc_at: Option<i64>,
-    pub fp_at: Option<i64>,
-}
-
-impl Rule {
-    const FRAME_POINTER: Self = Self { from_fp: true, size: 16, pc_at: Some(-8), fp_at: Some(-16) };
-    const FIRST_INSTRUCTION: Self = match cpu::ARCH {
-        Arch::X86_64 => Self { from_fp: false, size: 8, pc_at: Some(-8), fp_at: None },
-        Arch::Aarch64 => Self { from_fp: false, size: 0, pc_at: None, fp_at: None },
-    };
-}
+const AT_FIRST_INSTRUCTION: Layout = match cpu::ARCH {
+    Arch::X86_64 => Layout { from_fp: false, size: 8, pc_at: Some(-8), fp_at: None },
+    Arch::Aarch64 => Layout { from_fp: false, size: 0, pc_at: None, fp_at: None },
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Frame {
@@ -72,9 +58,9 @@ fn caller(frame: &Frame, tables: &mut Tables, memory: &dyn Memory, reach: Reach)
         || is_innermost && reach == Reach::Guarded && memory.read_u32(frame.pc).is_none();
     let (rule, is_guess) = match tables.rule(frame.pc - u64::from(!is_innermost)) {
         Some(rule) => (rule, false),
-        None if is_bad_call() => (Rule::FIRST_INSTRUCTION, false),
+        None if is_bad_call() => (AT_FIRST_INSTRUCTION, false),
         // Every function on a Mac keeps the frame pointer.
-        None if reach == Reach::Guarded || cfg!(backend = "macos") => (Rule::FRAME_POINTER, true),
+        None if reach == Reach::Guarded || cfg!(backend = "macos") => (Layout::FRAME_RECORD, true),
         None => return None,
     };
     let sp = if rule.from_fp { frame.fp } else { frame.sp } + rule.size as u64;

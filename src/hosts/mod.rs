@@ -50,7 +50,7 @@ impl Inspection<'_> {
 /// The hosts found in a process, ready to read it.
 pub(crate) struct Inspectors {
     beam: Option<beam::Inspector>,
-    lean: Option<lean::Inspector>,
+    lean: Option<lean::Runtime>,
 }
 
 impl Inspectors {
@@ -63,7 +63,7 @@ impl Inspectors {
     ) -> Self {
         let Process { modules, memory, has_heap, .. } = *process;
         let beam = || has_heap.then(|| beam::Inspector::prepare(modules, memory, symbols))?;
-        let lean = || has_heap.then(|| lean::Inspector::prepare(modules, memory, symbols))?;
+        let lean = || has_heap.then(|| lean::Runtime::find(modules, memory, symbols))?;
         Self {
             beam: isolated("Erlang", isolation, missing, beam),
             lean: isolated("Lean", isolation, missing, lean),

@@ -14,7 +14,7 @@ pub(crate) use memory_ext::MemoryExt;
 
 #[cfg(test)]
 pub(crate) use crate::base::Regions;
-pub(crate) use crate::base::{Address, Arch, Memory, Registers};
+pub(crate) use crate::base::{Address, Arch, Layout, Memory, Numbers, Registers};
 
 /// Whether this build reads other machines' dumps and files. A library alone reads only its own process,
 /// and is smaller for it.

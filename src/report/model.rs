@@ -51,6 +51,11 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    /// Notes what the report is without, and why.
+    pub fn lacks(&mut self, text: impl Into<String>) {
+        self.missing.push(Missing::from(text));
+    }
+
     pub fn crashed_thread(&self) -> Option<&Thread> {
         self.threads.iter().find(|thread| thread.crashed)
     }

@@ -74,16 +74,8 @@ pub(super) fn restore_unwound_frames(stack: &mut Stack, incident: &Incident, mem
     let words: Vec<_> =
         panic.key().as_chunks().0.iter().map(|word| Address(u64::from_le_bytes(*word))).collect();
     let pairs = words.as_chunks().0.iter().filter(|[pc, _]| pc.0 != 0);
-    let mut frames: Vec<_> = pairs
-        .map(|&[pc, sp]| RawFrame {
-            pc,
-            sp,
-            fp: Address(0),
-            found_by: FoundBy::UnwindTable,
-            repeat: 1,
-            skipped: 0,
-        })
-        .collect();
+    let mut frames: Vec<_> =
+        pairs.map(|&[pc, sp]| RawFrame::new(pc, sp, Address(0), FoundBy::UnwindTable)).collect();
     // The two stacks meet at the first frame that both have. If they do not, the record was too short.
     let meeting = frames.iter().enumerate().find_map(|(seen, frame)| {
         Some((

@@ -36,7 +36,7 @@ pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
                 .map(|note| ((note.stamp, note.serial, copy.address), text(note.text()))),
         );
         if copy.dropped_annotations() {
-            report.missing.push("some annotations: only the first 64 keys are kept".into());
+            report.lacks("some annotations: only the first 64 keys are kept");
         }
     }
     let in_order = breadcrumbs

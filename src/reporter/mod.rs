@@ -15,9 +15,7 @@ mod steps;
 mod system_streams;
 mod terminal;
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -35,7 +33,7 @@ use crate::handler::directory;
 use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::notes::NotesAt;
 use crate::hosts::HostOptions;
-use crate::process::{Isolation, Process};
+use crate::process::{Isolation, Process, path_from};
 use crate::report::{self, Kind, Missing, Report, Rung, store};
 use crate::symbols::{Detail, Symbolizer};
 
@@ -62,13 +60,8 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
     facts::add(&mut evidence.facts, target, &incident, plan, rung);
     #[cfg(backend = "linux")]
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
-    if cfg!(backend = "macos")
-        && matches!(incident.kind, report::Kind::OutOfMemory | report::Kind::Snapshot)
-    {
-        evidence
-            .facts
-            .missing
-            .push("the process's size and limits: they are not read on macOS".into());
+    if cfg!(backend = "macos") && matches!(incident.kind, Kind::OutOfMemory | Kind::Snapshot) {
+        evidence.facts.lacks("the process's size and limits: they are not read on macOS");
     }
     redact::evidence(&mut evidence, &secrets);
     let mut written = None;
@@ -81,7 +74,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
         let named = name(&evidence).or_else(|| {
             let mut native = written.is_none().then(|| evidence.clone())?;
             native.findings = Default::default();
-            native.facts.missing.push("Erlang or Lean frames: adding them failed".into());
+            native.facts.lacks("Erlang or Lean frames: adding them failed");
             name(&native)
         });
         let mut report = match (named, written.take()) {
@@ -99,15 +92,11 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
     }
     let Some((report, dir)) = written else { panic!("no frame could be named") };
     if incident.announce {
-        announce(&report::brief(&report, dir.as_deref()));
+        terminal::announce(&report::brief(&report, dir.as_deref()));
     }
     if let Some(root) = dir.as_deref().and_then(Path::parent) {
-        store::prune(
-            root,
-            &incident.id().to_string(),
-            plan.settings.max_reports,
-            plan.settings.max_total_size,
-        );
+        let Settings { max_reports, max_total_size, .. } = plan.settings;
+        store::prune(root, &incident.id().to_string(), max_reports, max_total_size);
     }
 }
 
@@ -207,7 +196,7 @@ fn publish(
             .filter(|gap| !report.missing.contains(gap))
             .collect();
         if news.is_empty() {
-            return Some(OsStr::from_bytes(dir.as_bytes()).into());
+            return Some(path_from(dir.as_bytes()));
         }
         evidence.facts.missing.extend(news.iter().cloned());
         report.missing.extend(news);

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::{Target, private_heap};
+use crate::handler::failure::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use crate::handler::incident::{ARMED, Incident, Plan};
-use crate::handler::launch::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use crate::handler::{chain, guard, os};
 use crate::report::Rung;
 

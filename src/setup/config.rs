@@ -141,27 +141,22 @@ impl Config {
 
     /// Lays the environment's settings over these, and checks the result.
     pub(crate) fn resolve(mut self, lookup: Lookup<'_>) -> Result<Self, Error> {
-        let environment = Environment(lookup);
         if let Some(dir) = lookup("LASTGASP_DIR").and_then(parse::path) {
             self.dir = Some(dir);
         }
         let s = &mut self.settings;
-        environment.read("LASTGASP_DEADLINE", &mut s.deadline, parse::duration)?;
-        environment.read("LASTGASP_MAX_DUMP_SIZE", &mut s.max_dump_size, parse::size)?;
-        environment.read("LASTGASP_MAX_REPORTS", &mut s.max_reports, parse::count)?;
-        environment.read("LASTGASP_MAX_TOTAL_SIZE", &mut s.max_total_size, parse::size)?;
-        environment.read("LASTGASP_KEEP_ENVIRONMENT", &mut s.keep_environment, parse::switch)?;
-        environment.read("LASTGASP_KEEP_COMMAND_LINE", &mut s.keep_command_line, parse::switch)?;
-        environment.read("LASTGASP_SCRUB_STACKS", &mut s.scrub_stacks, parse::switch)?;
-        environment.read(
-            "LASTGASP_KEEP_NIF_ARGUMENTS",
-            &mut s.keep_nif_arguments,
-            parse::switch,
-        )?;
-        environment.read("LASTGASP_ANY_LEAN_VERSION", &mut s.any_lean_version, parse::switch)?;
-        environment.read("LASTGASP_WATCH_MEMORY", &mut s.watch_memory, parse::switch)?;
-        environment.read("LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, parse::limit)?;
-        environment.read("LASTGASP_SNAPSHOT_SIGNAL", &mut s.snapshot_signal, |text| {
+        read(lookup, "LASTGASP_DEADLINE", &mut s.deadline, parse::duration)?;
+        read(lookup, "LASTGASP_MAX_DUMP_SIZE", &mut s.max_dump_size, parse::size)?;
+        read(lookup, "LASTGASP_MAX_REPORTS", &mut s.max_reports, parse::count)?;
+        read(lookup, "LASTGASP_MAX_TOTAL_SIZE", &mut s.max_total_size, parse::size)?;
+        read(lookup, "LASTGASP_KEEP_ENVIRONMENT", &mut s.keep_environment, parse::switch)?;
+        read(lookup, "LASTGASP_KEEP_COMMAND_LINE", &mut s.keep_command_line, parse::switch)?;
+        read(lookup, "LASTGASP_SCRUB_STACKS", &mut s.scrub_stacks, parse::switch)?;
+        read(lookup, "LASTGASP_KEEP_NIF_ARGUMENTS", &mut s.keep_nif_arguments, parse::switch)?;
+        read(lookup, "LASTGASP_ANY_LEAN_VERSION", &mut s.any_lean_version, parse::switch)?;
+        read(lookup, "LASTGASP_WATCH_MEMORY", &mut s.watch_memory, parse::switch)?;
+        read(lookup, "LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, parse::limit)?;
+        read(lookup, "LASTGASP_SNAPSHOT_SIGNAL", &mut s.snapshot_signal, |text| {
             signal::parse(text).map(Some)
         })?;
         s.check()?;
@@ -193,31 +188,27 @@ pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 /// Whether `LASTGASP_DISABLE` is on.
 pub(crate) fn is_disabled(lookup: Lookup<'_>) -> Result<bool, Error> {
     let mut disabled = false;
-    Environment(lookup).read("LASTGASP_DISABLE", &mut disabled, parse::switch)?;
+    read(lookup, "LASTGASP_DISABLE", &mut disabled, parse::switch)?;
     Ok(disabled)
 }
 
-struct Environment<'a>(Lookup<'a>);
-
-impl Environment<'_> {
-    /// Leaves `setting` alone when the variable is unset or blank.
-    fn read<T>(
-        &self,
-        name: &'static str,
-        setting: &mut T,
-        parse: fn(&str) -> Result<T, &'static str>,
-    ) -> Result<(), Error> {
-        let value = self.0(name).unwrap_or_default();
-        let value = value.to_string_lossy();
-        let value = value.trim();
-        if !value.is_empty() {
-            *setting = parse(&value.to_ascii_lowercase()).map_err(|expected| Error::Setting {
-                name,
-                problem: format!("{value:?} is not {expected}"),
-            })?;
-        }
-        Ok(())
+/// Leaves `setting` alone when the variable is unset or blank.
+fn read<T>(
+    lookup: Lookup<'_>,
+    name: &'static str,
+    setting: &mut T,
+    parse: fn(&str) -> Result<T, &'static str>,
+) -> Result<(), Error> {
+    let value = lookup(name).unwrap_or_default();
+    let value = value.to_string_lossy();
+    let value = value.trim();
+    if !value.is_empty() {
+        *setting = parse(&value.to_ascii_lowercase()).map_err(|expected| Error::Setting {
+            name,
+            problem: format!("{value:?} is not {expected}"),
+        })?;
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use super::object_file::ObjectFile;
 use super::search::{self, Role, SYSTEM_DEBUG_DIR, Search, with_suffix};
 use crate::process::{Module, hex, path_from};
 
+#[derive(Default)]
 pub(super) struct Files {
     pub module: Module,
     search: Rc<Search>,
@@ -23,15 +24,7 @@ pub(super) struct Files {
 
 impl Files {
     pub fn new(module: Module, search: Rc<Search>) -> Self {
-        Self {
-            module,
-            search,
-            binary: OnceCell::new(),
-            separate: OnceCell::new(),
-            embedded: OnceCell::new(),
-            refused: RefCell::default(),
-            download_error: OnceCell::new(),
-        }
+        Self { module, search, ..Self::default() }
     }
 
     /// The file that was loaded, or a copy of it.

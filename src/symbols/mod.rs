@@ -77,10 +77,10 @@ struct CachedModule {
 }
 
 impl Symbolizer {
-    /// Looks in `search_dirs` as well as at each module's own path and in the system's debug directories.
+    /// Looks in `dirs` as well as at each module's own path and in the system's debug directories.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
-    pub fn new(search_dirs: Vec<PathBuf>) -> Self {
-        Self { search: Rc::new(Search::new(search_dirs)), ..Self::default() }
+    pub fn new(dirs: Vec<PathBuf>) -> Self {
+        Self { search: Rc::new(Search { dirs, ..Search::default() }), ..Self::default() }
     }
 
     /// For the reporter, which a process is waiting on. It takes only names from large compressed

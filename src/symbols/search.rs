@@ -30,18 +30,13 @@ pub(crate) type Download = Box<dyn Fn(&[u8], Role) -> Result<Option<PathBuf>, St
 
 #[derive(Default)]
 pub(super) struct Search {
-    dirs: Vec<PathBuf>,
+    pub dirs: Vec<PathBuf>,
     pub download: OnceCell<Download>,
-    files: OnceCell<Vec<PathBuf>>,
-    build_ids: OnceCell<Vec<(Vec<u8>, PathBuf)>>,
+    pub files: OnceCell<Vec<PathBuf>>,
+    pub build_ids: OnceCell<Vec<(Vec<u8>, PathBuf)>>,
 }
 
 impl Search {
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
-    pub fn new(dirs: Vec<PathBuf>) -> Self {
-        Self { dirs, ..Self::default() }
-    }
-
     /// The places that a build id names in `.build-id` trees.
     pub fn in_trees(&self, build_id: &[u8], role: Role) -> Vec<PathBuf> {
         let Some((first, rest)) = build_id.split_first() else { return Vec::new() };

@@ -2,28 +2,10 @@
 
 use super::window::Window;
 use super::{FoundBy, RawFrame};
-use crate::process::{Address, Arch, Registers};
+use crate::process::{Address, Arch, Numbers, Registers};
 
 /// DWARF numbers of the general registers are below this on both architectures.
 pub(super) const REGISTER_COUNT: usize = 33;
-
-/// The DWARF numbers of the registers that have a role in unwinding.
-#[derive(Clone, Copy)]
-pub(crate) struct Numbers {
-    pub fp: u16,
-    pub sp: u16,
-    pub pc: u16,
-    pub return_address: u16,
-}
-
-impl Numbers {
-    pub fn of(arch: Arch) -> Self {
-        match arch {
-            Arch::X86_64 => Self { fp: 6, sp: 7, pc: 16, return_address: 16 },
-            Arch::Aarch64 => Self { fp: 29, sp: 31, pc: 32, return_address: 30 },
-        }
-    }
-}
 
 /// Takes the bits that are no part of an address off a pointer.
 #[derive(Clone, Copy)]
@@ -107,7 +89,7 @@ pub(super) struct Cursor {
 impl Cursor {
     /// A frame of which only pc, sp and fp are known.
     pub fn bare(Pointers { pc, sp, fp }: Pointers, found_by: FoundBy) -> Self {
-        let frame = RawFrame { pc, sp, fp, found_by, repeat: 1, skipped: 0 };
+        let frame = RawFrame::new(pc, sp, fp, found_by);
         Self { frame, slots: [Slot::Unknown; REGISTER_COUNT] }
     }
 

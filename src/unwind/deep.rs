@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use super::code::Rule;
 use super::cursor::{Cursor, Pointers};
-use super::row::{Layout, Row};
+use super::row::Row;
 use super::step::Stepper;
 use super::{FoundBy, RawFrame};
-use crate::process::Address;
+use crate::process::{Address, Layout};
 
 /// The rows of recent return addresses, one to a bucket. A hash map would cost more than the step.
 pub(super) type RecentRows = Vec<Option<(Address, Rc<Row>)>>;

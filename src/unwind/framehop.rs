@@ -13,9 +13,8 @@ use gimli::{BaseAddresses, CallFrameInstruction, FrameDescriptionEntry, UnwindSe
 
 use super::binary::Bytes;
 use super::cursor::Pointers;
-use super::row::Layout;
 use super::tables::Slice;
-use crate::process::{Address, Arch, Module, READS_AARCH64, READS_X86_64};
+use crate::process::{Address, Arch, Layout, Module, READS_AARCH64, READS_X86_64};
 
 /// framehop's stack of remembered states has four places, two of which may be taken already.
 pub(crate) const MOST_REMEMBERED: i32 = 2;

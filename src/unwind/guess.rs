@@ -4,10 +4,9 @@
 use super::code::Rule;
 use super::cursor::{Cursor, Pointers};
 use super::instructions::Call;
-use super::row::Layout;
 use super::step::{Stepper, Stop};
 use super::{FoundBy, MachineCode, RawFrame};
-use crate::process::{self, Address, Arch, Os};
+use crate::process::{self, Address, Arch, Layout, Os};
 
 /// How far above sp a scan looks.
 const SCAN_BYTES: u64 = 64 << 10;

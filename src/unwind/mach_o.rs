@@ -10,10 +10,10 @@ use object::read::macho::{MachHeader, Section as _, Segment};
 
 use super::binary::{Binary, Bytes, Section};
 use super::framehop::Framehop;
-use super::row::{Layout, Row};
+use super::row::Row;
 use crate::base::compact::{self, Entry};
 use crate::base::darwin;
-use crate::process::{Arch, Memory, MemoryExt, Module};
+use crate::process::{Arch, Layout, Memory, MemoryExt, Module};
 
 /// The load commands follow the header, and a large program's take a tenth of this.
 const HEADERS_SIZE: usize = 64 << 10;

@@ -106,8 +106,7 @@ mod tests {
         memory.insert(Address(0x7018), 0xabc0_u64.to_le_bytes().to_vec());
         let code = MachineCode { arch: Arch::Aarch64, memory: &memory };
         let (pc, sp) = (Address(0x5018), Address(0));
-        let frame =
-            RawFrame { pc, sp, fp: sp, found_by: FoundBy::UnwindTable, repeat: 1, skipped: 0 };
+        let frame = RawFrame::new(pc, sp, sp, FoundBy::UnwindTable);
         assert_eq!(code.callee(&frame), Some(Address(0xabc0)));
         assert_eq!(code.constant_argument(&frame), Some(Address(0x2345)));
     }

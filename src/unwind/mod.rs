@@ -62,6 +62,10 @@ pub(crate) struct RawFrame {
 }
 
 impl RawFrame {
+    pub fn new(pc: Address, sp: Address, fp: Address, found_by: FoundBy) -> Self {
+        Self { pc, sp, fp, found_by, repeat: 1, skipped: 0 }
+    }
+
     /// Whether the frame was stopped at `pc`, as opposed to waiting for a call to return there.
     fn is_interrupted(&self) -> bool {
         matches!(self.found_by, FoundBy::Registers | FoundBy::SignalFrame { .. })

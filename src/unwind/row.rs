@@ -8,11 +8,11 @@ use gimli::{
 
 use super::FoundBy;
 use super::binary::{Bytes, Section};
-use super::cursor::{Cursor, Masks, Numbers, Pointers, REGISTER_COUNT, Slot};
+use super::cursor::{Cursor, Masks, Pointers, REGISTER_COUNT, Slot};
 use super::framehop::Framehop;
 use super::tables::Slice;
 use super::window::Window;
-use crate::process::{Address, Arch};
+use crate::process::{Address, Arch, Layout, Numbers};
 
 /// An expression can loop. Real ones have about ten operations.
 const MOST_OPERATIONS: u32 = 64;
@@ -32,22 +32,6 @@ impl UnwindContextStorage<usize> for Storage {
 pub(super) struct Scratch {
     context: UnwindContext<usize, Storage>,
     pub bytes_read: u64,
-}
-
-/// A frame of fixed shape: the caller's sp is `size` above sp or fp, and the other offsets are from there.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Layout {
-    pub from_fp: bool,
-    pub size: i64,
-    /// `None` while the return address is in the link register.
-    pub pc_at: Option<i64>,
-    pub fp_at: Option<i64>,
-}
-
-impl Layout {
-    /// The caller's fp, then its pc, at fp.
-    pub const FRAME_RECORD: Self =
-        Self { from_fp: true, size: 16, pc_at: Some(-8), fp_at: Some(-16) };
 }
 
 pub(super) struct Row {

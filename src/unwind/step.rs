@@ -1,11 +1,11 @@
 //! From one frame to its caller, by the most trustworthy method that works.
 
 use super::code::{Code, Rule};
-use super::cursor::{Cursor, Numbers, Slot};
+use super::cursor::{Cursor, Slot};
 use super::row::Row;
 use super::window::Window;
 use super::{Bridge, FoundBy, RawFrame, signal_linux, signal_macos};
-use crate::process::{self, Address, Arch, Os};
+use crate::process::{self, Address, Arch, Numbers, Os};
 
 /// Why a frame has no caller.
 #[derive(Clone, Copy, Debug, PartialEq)]

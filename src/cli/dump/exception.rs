@@ -2,41 +2,12 @@
 
 use minidump::format::MINIDUMP_EXCEPTION;
 
-use crate::handler::cause::{
-    BUS_ADRALN, BUS_ADRERR, FPE_INTDIV, Fault, SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV,
-    SIGSYS, SIGTRAP,
-};
+use crate::handler::cause::*;
+use crate::handler::mach_codes::*;
 use crate::process::{Address, Os};
 
 /// What Breakpad and Crashpad write when no crash took place (minidump-common 0.26, `errors/`).
 const LINUX_DUMP_REQUESTED: u32 = u32::MAX;
-const MAC_SIMULATED: u32 = 0x4350_7378;
-
-// From XNU 7195: osfmk/mach/exception_types.h, kern_return.h and */exception.h, bsd/sys/signal.h.
-const EXC_BAD_ACCESS: u32 = 1;
-const EXC_BAD_INSTRUCTION: u32 = 2;
-const EXC_ARITHMETIC: u32 = 3;
-const EXC_SOFTWARE: u32 = 5;
-const EXC_BREAKPOINT: u32 = 6;
-const EXC_CRASH: u32 = 10;
-const EXC_UNIX_ABORT: u32 = 0x1_0002;
-const EXC_SOFT_SIGNAL: u32 = 0x1_0003;
-const KERN_MEMORY_ERROR: u32 = 10;
-const EXC_I386_GPFLT: u32 = 13;
-const EXC_ARM_DA_ALIGN: u32 = 0x101;
-const MAC_SIGNALS: [(u64, i32); 7] = [
-    (4, SIGILL),
-    (5, SIGTRAP),
-    (6, SIGABRT),
-    (8, SIGFPE),
-    (10, SIGBUS),
-    (11, SIGSEGV),
-    (12, SIGSYS),
-];
-
-/// Values of `si_code`: from a process, and from an instruction where no more is known.
-const SENT: i32 = 0;
-const FAULTED: i32 = 1;
 
 pub(super) enum Event {
     Requested,
@@ -48,9 +19,10 @@ pub(super) enum Event {
 pub(super) fn event(os: Os, record: &MINIDUMP_EXCEPTION) -> Event {
     let (exception, code) = (record.exception_code, record.exception_flags);
     let [_, mach_code, mach_subcode, ..] = record.exception_information;
-    let mac_signal = |number| MAC_SIGNALS.iter().find(|it| it.0 == number).map(|it| (it.1, SENT));
+    let mac_signal =
+        |number| SIGNALS.iter().find(|it| it.1 as u64 == number).map(|it| (it.2, SENT));
     let found = match (os, exception, code) {
-        (Os::Linux, 0 | LINUX_DUMP_REQUESTED, _) | (Os::MacOs, MAC_SIMULATED, _) => {
+        (Os::Linux, 0 | LINUX_DUMP_REQUESTED, _) | (Os::MacOs, SIMULATED, _) => {
             return Event::Requested;
         }
         (Os::Linux, ..) => linux_signal(exception as i32, code as i32),

@@ -48,9 +48,7 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
     }
     let blank = dump.threads.iter().filter(|thread| thread.registers.is_none()).count();
     if blank > 0 {
-        report.missing.push(
-            format!("the stacks of {blank} threads: the minidump lacks their registers").into(),
-        );
+        report.lacks(format!("the stacks of {blank} threads: the minidump lacks their registers"));
     }
     if let Some(exception) = exception {
         explain(&mut report, dump, &exception);
@@ -68,9 +66,8 @@ fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'
         }
         Event::Fault(mut fault) => {
             if fault.signal == SIGSEGV && fault.is_synchronous() && record.exception_flags == 0 {
-                report.missing.push(
-                    "the signal's code, which says if its address is real: the minidump has none"
-                        .into(),
+                report.lacks(
+                    "the signal's code, which says if its address is real: the minidump has none",
                 );
                 if process::mapping_at(&dump.mappings, fault.address).is_some() {
                     fault.code = SEGV_ACCERR;

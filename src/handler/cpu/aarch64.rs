@@ -8,13 +8,6 @@ use crate::base::{Arch, Registers};
 
 pub(crate) const ARCH: Arch = Arch::Aarch64;
 
-// DWARF's numbers for the registers that unwinding needs.
-pub(crate) const FP_NUMBER: u16 = 29;
-#[cfg(backend = "linux")]
-pub(crate) const SP_NUMBER: u16 = 31;
-#[cfg(backend = "linux")]
-pub(crate) const RETURN_NUMBER: u16 = 30;
-
 macro_rules! restore_and_return {
     () => {
         "ldp x19, x20, [sp, #16]

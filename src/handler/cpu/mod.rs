@@ -10,7 +10,9 @@ pub(crate) use aarch64::*;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86_64::*;
 
-use crate::base::{Address, Arch, Registers};
+use crate::base::{Address, Arch, Numbers, Registers};
+
+pub(crate) const NUMBERS: Numbers = Numbers::of(ARCH);
 
 /// What [`call_recoverably`] runs.
 pub(crate) type Task = unsafe extern "C" fn(*mut core::ffi::c_void);
@@ -42,7 +44,11 @@ impl Call {
     pub fn caller(&self) -> Registers {
         let (pc, sp) = (self.return_address - 1, self.sp);
         let mut registers = Registers::at(ARCH, if ARCH == Arch::X86_64 { pc } else { pc - 3 }, sp);
-        registers.values.get_mut(usize::from(FP_NUMBER)).into_iter().for_each(|fp| *fp = self.fp.0);
+        registers
+            .values
+            .get_mut(usize::from(NUMBERS.fp))
+            .into_iter()
+            .for_each(|fp| *fp = self.fp.0);
         registers
     }
 }

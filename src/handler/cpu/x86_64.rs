@@ -8,13 +8,6 @@ use crate::base::{Arch, Registers};
 
 pub(crate) const ARCH: Arch = Arch::X86_64;
 
-// DWARF's numbers for the registers that unwinding needs.
-pub(crate) const FP_NUMBER: u16 = 6;
-#[cfg(backend = "linux")]
-pub(crate) const SP_NUMBER: u16 = 7;
-#[cfg(backend = "linux")]
-pub(crate) const RETURN_NUMBER: u16 = 16;
-
 /// Calls `task(argument)`, on `stack_top` unless that is 0, and returns true. A thread resumed at
 /// [`give_up`], with the stack pointer that was stored in `escape`, returns false from here instead.
 ///

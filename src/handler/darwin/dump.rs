@@ -1,23 +1,11 @@
 //! Where a minidump from macOS differs. Values are those of minidump-common 0.26, src/errors/macos.rs.
 
 use crate::base::text::Text;
-use crate::handler::cause::{
-    BUS_ADRALN, FPE_INTDIV, Fault, SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP,
-};
+use crate::handler::cause::*;
+use crate::handler::mach_codes::*;
 
 /// The Mach exception and its code. A report without a signal is a simulated one.
 pub(crate) fn exception_code(fault: &Fault) -> (u32, u32) {
-    const EXC_BAD_ACCESS: u32 = 1;
-    const EXC_BAD_INSTRUCTION: u32 = 2;
-    const EXC_ARITHMETIC: u32 = 3;
-    const EXC_SOFTWARE: u32 = 5;
-    const EXC_BREAKPOINT: u32 = 6;
-    const SIMULATED: u32 = 0x4350_7378;
-    const KERN_MEMORY_ERROR: u32 = 10;
-    const EXC_I386_GPFLT: u32 = 13;
-    const EXC_ARM_DA_ALIGN: u32 = 0x101;
-    const EXC_UNIX_BAD_SYSCALL: u32 = 0x1_0000;
-    const EXC_UNIX_ABORT: u32 = 0x1_0002;
     match (fault.signal, fault.code) {
         (0, _) => (SIMULATED, 0),
         (SIGSEGV, SI_KERNEL) => (EXC_BAD_ACCESS, EXC_I386_GPFLT),

@@ -16,13 +16,11 @@ const DYLD_PATH_AT: u64 = 192;
 const ENTRY_SIZE: u64 = 24;
 const MOST_IMAGES: u32 = 4096;
 
-pub(crate) struct Loaded {
-    pub image: Image,
-    pub path: PathText,
-}
-
 /// The executable, the libraries, and dyld. `list` is the address of `dyld_all_image_infos`.
-pub(crate) fn loaded(memory: &dyn Memory, list: Address) -> impl Iterator<Item = Loaded> {
+pub(crate) fn loaded(
+    memory: &dyn Memory,
+    list: Address,
+) -> impl Iterator<Item = (Image, PathText)> {
     let word = move |offset| memory.read_address(list + offset).unwrap_or_default();
     let count = memory.read_u32(list + COUNT_AT).unwrap_or(0).min(MOST_IMAGES);
     let (entries, dyld) = (word(ENTRIES_AT), word(DYLD_HEADER_AT));
@@ -34,7 +32,7 @@ pub(crate) fn loaded(memory: &dyn Memory, list: Address) -> impl Iterator<Item =
     others.chain([[dyld, word(DYLD_PATH_AT)]]).filter_map(move |[header, name]| {
         let mut path = Text::EMPTY;
         path.fill(usize::MAX, |room| read_string(memory, name, room));
-        Some(Loaded { image: Image::at(memory, header)?, path })
+        Some((Image::at(memory, header)?, path))
     })
 }
 
@@ -55,9 +53,9 @@ const NO_REASON: &[u8] = b"abort() called";
 /// A `__crash_info` section is a `crashreporter_annotations_t`: a version, then the message.
 pub(crate) fn abort_text(memory: &dyn Memory, list: Address) -> Option<Address> {
     let is_fatal =
-        |module: &Loaded| FATAL_LIBRARIES.iter().any(|name| module.path.as_bytes().ends_with(name));
-    loaded(memory, list).filter(is_fatal).find_map(|module| {
-        let section = module.image.section(memory, b"__crash_info")?;
+        |path: &PathText| FATAL_LIBRARIES.iter().any(|name| path.as_bytes().ends_with(name));
+    loaded(memory, list).filter(|(_, path)| is_fatal(path)).find_map(|(image, _)| {
+        let section = image.section(memory, b"__crash_info")?;
         let text = memory.read_address(section.start + 8)?;
         let mut start = Text::<32>::EMPTY;
         start.fill(usize::MAX, |room| read_string(memory, text, room));

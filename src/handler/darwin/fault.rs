@@ -5,24 +5,9 @@
 //! exception state and the page's protection decide.
 
 use crate::base::{Address, Arch};
-use crate::handler::cause::{
-    Access, BUS_ADRALN, BUS_ADRERR, Delivered, FPE_INTDIV, FPE_INTOVF, Fault, SEGV_ACCERR,
-    SI_KERNEL, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP,
-};
+use crate::handler::cause::*;
+use crate::handler::mach_codes::{FAULTED, SENT, SIGNALS};
 
-/// Each fatal signal's name, number on macOS and number on Linux.
-const SIGNALS: [(&str, i32, i32); 7] = [
-    ("SIGILL", 4, SIGILL),
-    ("SIGTRAP", 5, SIGTRAP),
-    ("SIGABRT", 6, SIGABRT),
-    ("SIGFPE", 8, SIGFPE),
-    ("SIGBUS", 10, SIGBUS),
-    ("SIGSEGV", 11, SIGSEGV),
-    ("SIGSYS", 12, SIGSYS),
-];
-/// Linux's codes for a signal that was sent, and for a fault with no more to say.
-const SENT: i32 = 0;
-const FAULTED: i32 = 1;
 const FPE_FLTINV: i32 = 7;
 
 /// The start of a `siginfo_t`.

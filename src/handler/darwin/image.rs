@@ -1,13 +1,12 @@
-//! A Mach-O file in memory. The layouts are those of XNU 11417, EXTERNAL_HEADERS/mach-o/loader.h.
+//! A Mach-O file in memory.
+
+use object::LittleEndian as LE;
+use object::macho::*;
 
 use crate::base::text::Text;
 use crate::base::{Address, Memory};
 use crate::handler::notes::read_value;
 
-const MH_MAGIC_64: u32 = 0xfeed_facf;
-const MH_DYLIB_IN_CACHE: u32 = 0x8000_0000;
-const LC_SEGMENT_64: u32 = 0x19;
-const LC_UUID: u32 = 0x1b;
 const HEADER_SIZE: u64 = 32;
 /// Bounds the commands of an image and the sections of a segment, whose counts may be wrecked.
 const MOST_ENTRIES: u32 = 1024;
@@ -27,35 +26,14 @@ pub(crate) struct Image {
     command_count: u32,
 }
 
-/// `segment_command_64`
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct Segment {
-    command: [u32; 2],
-    name: [u8; 16],
-    pub linked_at: u64,
-    size: u64,
-    pub file_offset: u64,
-    file_size: u64,
-    protections: [u32; 2],
-    section_count: u32,
-    flags: u32,
-}
+type Segment = SegmentCommand64<LE>;
 
-/// `section_64`
-#[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Section {
-    name: [u8; 16],
-    segment_name: [u8; 16],
-    /// In memory, once [`Image::sections`] has given it.
+    /// In memory.
     pub start: Address,
     pub size: u64,
-    placement: [u32; 4],
-    pub flags: u32,
-    /// For a section of pointers to symbols, its first entry in the indirect symbol table.
-    pub first_indirect: u32,
-    reserved: [u32; 2],
+    pub header: Section64<LE>,
 }
 
 impl Image {
@@ -67,11 +45,11 @@ impl Image {
         else {
             return None;
         };
-        let is_in_cache = flags & MH_DYLIB_IN_CACHE != 0;
+        let is_in_cache = flags & MH_DYLIB_IN_CACHE.0 != 0;
         let mut image =
             Self { base, size: 0, build_id: Text::EMPTY, slide: 0, is_in_cache, command_count };
         let text = image.segment(memory, b"__TEXT")?;
-        (image.size, image.slide) = (text.size, base.0.wrapping_sub(text.linked_at));
+        (image.size, image.slide) = (text.vmsize.get(LE), base.0.wrapping_sub(text.vmaddr.get(LE)));
         if let Some(command) = image.commands(memory, LC_UUID).next() {
             image.build_id.fill(16, |room| memory.read_some(command + 8, room));
         }
@@ -82,7 +60,7 @@ impl Image {
     pub fn commands<'a>(
         &self,
         memory: &'a dyn Memory,
-        kind: u32,
+        kind: LoadCommandType,
     ) -> impl Iterator<Item = Address> + use<'a> {
         let next = move |&command: &Address| {
             let size = memory.read_u32(command + 4).filter(|&size| size >= 8)?;
@@ -90,30 +68,32 @@ impl Image {
         };
         core::iter::successors(Some(self.base + HEADER_SIZE), next)
             .take(self.command_count.min(MOST_ENTRIES) as usize)
-            .filter(move |&command| memory.read_u32(command) == Some(kind))
+            .filter(move |&command| memory.read_u32(command) == Some(kind.0))
     }
 
     pub fn segment(&self, memory: &dyn Memory, name: &[u8]) -> Option<Segment> {
         let mut segments = self.segments(memory).map(|(_, segment)| segment);
-        segments.find(|segment| is_named(&segment.name, name))
+        segments.find(|segment| is_named(&segment.segname, name))
     }
 
     pub fn sections<'a>(&self, memory: &'a dyn Memory) -> impl Iterator<Item = Section> + use<'a> {
         let slide = self.slide;
         self.segments(memory).flat_map(move |(command, segment)| {
             let first = command + size_of::<Segment>() as u64;
-            (0..segment.section_count.min(MOST_ENTRIES)).map_while(move |index| {
-                let entry = first + u64::from(index).wrapping_mul(size_of::<Section>() as u64);
+            (0..segment.nsects.get(LE).min(MOST_ENTRIES)).map_while(move |index| {
+                let entry =
+                    first + u64::from(index).wrapping_mul(size_of::<Section64<LE>>() as u64);
                 // SAFETY: a section is integers only.
-                let section: Section = unsafe { read_value(memory, entry) }?;
-                Some(Section { start: section.start + slide, ..section })
+                let header: Section64<LE> = unsafe { read_value(memory, entry) }?;
+                let (start, size) = (Address(header.addr.get(LE)) + slide, header.size.get(LE));
+                Some(Section { start, size, header })
             })
         })
     }
 
     /// In any segment: the shared cache's builder moves sections from one to another.
     pub fn section(&self, memory: &dyn Memory, name: &[u8]) -> Option<Section> {
-        self.sections(memory).find(|section| is_named(&section.name, name))
+        self.sections(memory).find(|section| is_named(&section.header.sectname, name))
     }
 
     fn segments<'a>(

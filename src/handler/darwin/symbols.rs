@@ -1,31 +1,16 @@
 //! The symbol table of a loaded image: what it imports, and what its functions are called.
-//!
-//! The layouts are those of XNU 11417, EXTERNAL_HEADERS/mach-o/{loader,nlist}.h.
+
+use object::LittleEndian as LE;
+use object::macho::*;
+use object::read::macho::Nlist;
 
 use super::image::Image;
 use crate::base::{Address, Memory};
 use crate::handler::notes::read_value;
 
-const LC_SYMTAB: u32 = 2;
-const LC_DYSYMTAB: u32 = 0xb;
-const S_NON_LAZY_SYMBOL_POINTERS: u32 = 6;
-const S_LAZY_SYMBOL_POINTERS: u32 = 7;
-/// `n_type` without `N_EXT` and `N_PEXT`, for a symbol that is defined in a section.
-const TYPE_MASK: u8 = 0xee;
-const N_SECT: u8 = 0x0e;
-const N_EXT: u8 = 1;
 const MOST_SYMBOLS: u32 = 1 << 22;
 
-/// `nlist_64`
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Entry {
-    name: u32,
-    kind: u8,
-    section: u8,
-    description: u16,
-    value: u64,
-}
+type Entry = Nlist64<LE>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Symbols<'a> {
@@ -41,7 +26,7 @@ pub(crate) struct Symbols<'a> {
 impl<'a> Symbols<'a> {
     pub fn of(memory: &'a dyn Memory, image: &Image) -> Option<Self> {
         let segment = image.segment(memory, b"__LINKEDIT")?;
-        let file_start = Address(segment.linked_at) + image.slide - segment.file_offset;
+        let file_start = Address(segment.vmaddr.get(LE)) + image.slide - segment.fileoff.get(LE);
         let command = image.commands(memory, LC_SYMTAB).next()?;
         // SAFETY: any bytes are five integers.
         let [_, _, entries, count, names]: [u32; 5] = unsafe { read_value(memory, command) }?;
@@ -58,11 +43,12 @@ impl<'a> Symbols<'a> {
         let table = command.and_then(|command| memory.read_u32(command + INDIRECT_TABLE_AT));
         let kinds = [S_NON_LAZY_SYMBOL_POINTERS, S_LAZY_SYMBOL_POINTERS];
         let sections =
-            image.sections(memory).filter(move |section| kinds.contains(&(section.flags & 0xff)));
+            image.sections(memory).filter(move |it| kinds.contains(&it.header.flags.get(LE).typ()));
         sections.flat_map(move |section| {
+            let first_indirect = section.header.reserved1.get(LE);
             let slots = 0..(section.size / 8).min(MOST_SYMBOLS.into());
             let numbered = slots.map_while(move |slot| {
-                let place = slot.wrapping_add(section.first_indirect.into()).wrapping_mul(4);
+                let place = slot.wrapping_add(first_indirect.into()).wrapping_mul(4);
                 let number = memory.read_u32(self.file_start + u64::from(table?) + place)?;
                 Some((section.start + slot.wrapping_mul(8), number))
             });
@@ -76,12 +62,12 @@ impl<'a> Symbols<'a> {
     pub fn function_at(self, address: Address) -> Option<Address> {
         let text = self.image.section(self.memory, b"__text");
         let text = text.filter(|text| address - text.start < text.size)?;
-        let start = |entry: &Entry| Address(entry.value) + self.image.slide;
+        let start = |entry: &Entry| Address(entry.n_value.get(LE)) + self.image.slide;
         (0..self.count)
             .map_while(|number| self.entry(number))
-            .filter(|entry| entry.kind & TYPE_MASK == N_SECT)
+            .filter(Entry::is_definition)
             .filter(|entry| (text.start..=address).contains(&start(entry)))
-            .max_by_key(|entry| (entry.value, entry.kind & N_EXT))
+            .max_by_key(|entry| (entry.n_value.get(LE), entry.n_type.contains(N_EXT)))
             .map(|entry| self.name(entry))
     }
 
@@ -92,6 +78,6 @@ impl<'a> Symbols<'a> {
     }
 
     fn name(self, entry: Entry) -> Address {
-        self.names + u64::from(entry.name)
+        self.names + u64::from(entry.n_strx.get(LE))
     }
 }

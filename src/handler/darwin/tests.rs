@@ -134,8 +134,7 @@ fn the_abort_message_is_that_of_the_library_that_gave_up() {
             ("/usr/lib/dyld", "dyld's configuration"),
         ];
         let memory = process(&library, &images);
-        let paths: Vec<_> =
-            dyld::loaded(&memory, LIST).map(|module| module.path.to_string()).collect();
+        let paths: Vec<_> = dyld::loaded(&memory, LIST).map(|(_, path)| path.to_string()).collect();
         assert_eq!(paths, images.map(|(path, _)| path));
         let found = dyld::abort_text(&memory, LIST).map(|address| text(&memory, address));
         assert_eq!(found.as_deref(), expected);
@@ -153,10 +152,10 @@ fn damaged_images_give_less_and_never_a_panic() {
                 (0..random.below(8)).for_each(|_| random.damage(&mut bytes[..headers]));
             }
             dyld::abort_text(&memory, LIST);
-            for module in dyld::loaded(&memory, LIST) {
-                let Some(symbols) = Symbols::of(&memory, &module.image) else { continue };
+            for (image, _) in dyld::loaded(&memory, LIST) {
+                let Some(symbols) = Symbols::of(&memory, &image) else { continue };
                 assert!(symbols.imports().count() < 1 << 16);
-                symbols.function_at(module.image.base + 0x500);
+                symbols.function_at(image.base + 0x500);
             }
         });
     }

@@ -9,11 +9,9 @@ use core::time::Duration;
 use super::os::{self, syscall};
 use super::{machine, seccomp};
 use crate::handler::chain;
+use crate::handler::failure::EXIT_CRASHED;
 
-/// Exit statuses. Success is not 0, which a process that went astray might give.
-pub(crate) const EXIT_DONE: i32 = 80;
-pub(crate) const EXIT_CRASHED: i32 = 81;
-pub(crate) const EXIT_UNABLE: i32 = 82;
+// More exit statuses, after those that every system has.
 pub(super) const EXIT_NO_PROCESS: i32 = 83;
 pub(super) const EXIT_KILLED: i32 = 84;
 

@@ -14,9 +14,9 @@ use super::machine::{self, SYSCALL_INSTRUCTION};
 use super::tracing::{self, Stop};
 use super::{child, os};
 use crate::base::{Address, Registers};
-use crate::handler::cpu;
 use crate::handler::pressure::{HeldThread, MOST_HELD};
 use crate::handler::workspace::Stack;
+use crate::handler::{cpu, failure};
 
 /// Set once a seccomp filter has killed a child for tracing.
 static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
@@ -55,7 +55,7 @@ pub(crate) fn while_holding<S, T: Copy>(
             os::wait_while(&state, HOLDING, give_up);
             (*hold.get()).stops.iter().flatten().for_each(Stop::release);
         }
-        child::EXIT_DONE
+        failure::EXIT_DONE
     };
     let wait = |running: &AtomicU32| {
         while state.load(SeqCst) == CHOOSING && running.load(SeqCst) == 1 && os::uptime() < give_up
@@ -76,7 +76,7 @@ pub(crate) fn while_holding<S, T: Copy>(
         let mut stack = core::mem::MaybeUninit::<Stack<{ 96 << 10 }>>::uninit();
         // SAFETY: the stack outlives the child, and this thread uses no local until the child has chosen.
         let status = unsafe { child::run(Stack::top(stack.as_mut_ptr()), trace, wait) };
-        IS_FORBIDDEN.fetch_or(status == child::EXIT_CRASHED, SeqCst);
+        IS_FORBIDDEN.fetch_or(status == failure::EXIT_CRASHED, SeqCst);
     }
     if let Some(then) = then {
         let mut hold = Hold { process, can_trace: false, threads, stops };
@@ -164,23 +164,16 @@ impl Hold {
 
     /// What is known of a thread's registers: all if it is held, two if it is asleep, else none.
     pub fn registers(&self, thread: u32) -> Registers {
-        self.find(thread).map_or_else(
-            || {
-                let call = match Activity::of(&self.directory(thread)) {
-                    Activity::Blocked(call) => call,
-                    _ => BlockedCall::default(),
-                };
-                Registers::at(cpu::ARCH, call.pc, call.sp)
-            },
-            |held| held.registers,
-        )
+        if let Some(held) = self.threads.iter().flatten().find(|held| held.id == thread) {
+            return held.registers;
+        }
+        match Activity::of(&self.directory(thread)) {
+            Activity::Blocked(call) => Registers::at(cpu::ARCH, call.pc, call.sp),
+            _ => Registers::at(cpu::ARCH, Address(0), Address(0)),
+        }
     }
 
     pub fn directory(&self, thread: u32) -> FixedPath {
         FixedPath::new("/proc/").with_number(self.process).with("/task/").with_number(thread)
-    }
-
-    fn find(&self, thread: u32) -> Option<&HeldThread> {
-        self.threads.iter().flatten().find(|held| held.id == thread)
     }
 }

@@ -12,11 +12,11 @@ use core::time::Duration;
 use libc::{AT_FDCWD, O_RDONLY, WNOHANG};
 
 use super::child::{self, EXIT_KILLED, EXIT_NO_PROCESS};
-pub(crate) use super::child::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use super::os::{self, File, syscall};
 use super::own_file::OwnFile;
 use super::room::Room;
 use super::{own_threads, program, valgrind};
+use crate::handler::failure::{EXIT_CRASHED, EXIT_DONE};
 use crate::handler::incident::{Incident, PathText, Plan, Trigger};
 use crate::handler::workspace::Stack;
 use crate::handler::{Failure, directory};

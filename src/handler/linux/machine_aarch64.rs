@@ -4,11 +4,12 @@ use core::arch::{asm, naked_asm};
 use core::ffi::c_void;
 
 use super::blocked::BlockedCall;
-use super::launch::{EXIT_UNABLE, MODULE_FD};
+use super::launch::MODULE_FD;
 use super::{program, signals};
 use crate::base::{Address, Registers};
 use crate::handler::cause::Access;
 use crate::handler::cpu::ARCH;
+use crate::handler::failure::EXIT_UNABLE;
 
 /// The kernel's `struct ucontext` (Linux 6.1, arch/arm64/include/uapi/asm/ucontext.h and sigcontext.h).
 #[repr(C)]

@@ -6,11 +6,12 @@ use core::ffi::c_void;
 use libc::{REG_EFL, REG_ERR, REG_RAX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP, REG_TRAPNO};
 
 use super::blocked::BlockedCall;
-use super::launch::{EXIT_UNABLE, MODULE_FD};
+use super::launch::MODULE_FD;
 use super::{program, signals};
 use crate::base::{Address, Registers};
 use crate::handler::cause::Access;
 use crate::handler::cpu::ARCH;
+use crate::handler::failure::EXIT_UNABLE;
 
 /// The kernel's `struct ucontext` (Linux 6.1, include/uapi/asm-generic/ucontext.h).
 #[repr(C)]

@@ -12,7 +12,6 @@ pub(crate) mod limits;
 pub(crate) mod machine;
 pub(crate) mod masks;
 pub(crate) mod modules;
-pub(crate) mod names;
 pub(crate) mod os;
 pub(crate) mod own_file;
 pub(crate) mod own_threads;

@@ -1,8 +1,8 @@
 //! Loaded modules, read from memory without the loader's lock or `/proc`.
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
+use object::elf::*;
 
-use self::tags::*;
 use super::{machine, os};
 use crate::base::text::Text;
 use crate::base::{Address, Memory};
@@ -13,34 +13,6 @@ use crate::handler::privacy::read_string;
 
 /// Bounds every list here, since a wreck may have made one circular.
 const MOST_ENTRIES: usize = 4096;
-
-/// The tags of the dynamic section (glibc 2.36, elf/elf.h).
-pub(crate) mod tags {
-    pub const DT_NEEDED: u64 = 1;
-    pub const DT_PLTRELSZ: u64 = 2;
-    pub const DT_HASH: u64 = 4;
-    pub const DT_STRTAB: u64 = 5;
-    pub const DT_SYMTAB: u64 = 6;
-    pub const DT_RELA: u64 = 7;
-    pub const DT_RELASZ: u64 = 8;
-    pub const DT_INIT: u64 = 12;
-    pub const DT_RPATH: u64 = 15;
-    pub const DT_DEBUG: u64 = 21;
-    pub const DT_JMPREL: u64 = 23;
-    pub const DT_INIT_ARRAY: u64 = 25;
-    pub const DT_RUNPATH: u64 = 29;
-    pub const DT_PREINIT_ARRAY: u64 = 32;
-    pub const DT_RELRSZ: u64 = 35;
-    pub const DT_RELR: u64 = 36;
-    pub const DT_GNU_HASH: u64 = 0x6fff_fef5;
-    pub const DT_DEPAUDIT: u64 = 0x6fff_fefb;
-    pub const DT_AUDIT: u64 = 0x6fff_fefc;
-    pub const DT_VERSYM: u64 = 0x6fff_fff0;
-    pub const DT_RELACOUNT: u64 = 0x6fff_fff9;
-    pub const DT_VERNEED: u64 = 0x6fff_fffe;
-    pub const DT_AUXILIARY: u64 = 0x7fff_fffd;
-    pub const DT_FILTER: u64 = 0x7fff_ffff;
-}
 
 /// An ELF file in memory.
 #[derive(Clone, Copy)]
@@ -125,34 +97,37 @@ impl Image {
     /// Writing over a library's file replaces all its pages in memory, even those that the loader changed.
     /// glibc's leaves a mark that tells: it adds the bias to the addresses in a writable dynamic section.
     pub fn was_overwritten(&self, memory: &dyn Memory) -> bool {
-        let is_marked =
-            |[tag, at]: [u64; 2]| tag == DT_STRTAB && Address(at) - self.base < self.size;
+        let is_marked = |(tag, at)| tag == DT_STRTAB && Address(at) - self.base < self.size;
         cfg!(target_env = "gnu")
             && self.segments(memory, libc::PT_DYNAMIC).any(|it| it.p_flags & libc::PF_W != 0)
             && !self.dynamic(memory).any(is_marked)
     }
 
     /// The tags and values of the dynamic section.
-    pub fn dynamic<'a>(&self, memory: &'a dyn Memory) -> impl Iterator<Item = [u64; 2]> + use<'a> {
+    pub fn dynamic<'a>(
+        &self,
+        memory: &'a dyn Memory,
+    ) -> impl Iterator<Item = (DynamicTag, u64)> + use<'a> {
         let table =
             self.segments(memory, libc::PT_DYNAMIC).next().map(|segment| self.start_of(&segment));
-        // SAFETY: any bytes are two integers.
-        let entry = move |index: usize| unsafe {
-            read_value::<[u64; 2]>(memory, table? + index.wrapping_mul(16) as u64)
-        };
-        (0..MOST_ENTRIES).map_while(move |index| entry(index).filter(|[tag, _]| *tag != 0))
+        (0..MOST_ENTRIES as u64).map_while(move |index| {
+            // SAFETY: any bytes are two integers.
+            let [tag, value]: [u64; 2] =
+                unsafe { read_value(memory, table? + index.wrapping_mul(16)) }?;
+            (tag != 0).then_some((DynamicTag(tag as i64), value))
+        })
     }
 }
 
 /// For a module of this process that stays loaded.
 impl Image {
     #[inline(never)]
-    pub fn value(&self, wanted: u64) -> Option<u64> {
-        self.dynamic(&Mapped).find(|[tag, _]| *tag == wanted).map(|[_, value]| value)
+    pub fn value(&self, wanted: DynamicTag) -> Option<u64> {
+        self.dynamic(&Mapped).find(|(tag, _)| *tag == wanted).map(|(_, value)| value)
     }
 
     /// glibc adds the bias to some of these entries in place; musl and the vDSO do not.
-    pub fn table(&self, tag: u64) -> Option<Address> {
+    pub fn table(&self, tag: DynamicTag) -> Option<Address> {
         let address = Address(self.value(tag)?);
         Some(if address < self.base { address + self.bias } else { address })
     }
@@ -198,8 +173,8 @@ pub(crate) fn link_maps<'a>(
     memory: &'a dyn Memory,
     executable: Option<&Image>,
 ) -> impl Iterator<Item = LinkMap> + use<'a> {
-    let debug = executable.and_then(|it| it.dynamic(memory).find(|[tag, _]| *tag == DT_DEBUG));
-    let debug = debug.map(|[_, debug]| Address(debug)).filter(|debug| debug.0 != 0);
+    let debug = executable.and_then(|it| it.dynamic(memory).find(|(tag, _)| *tag == DT_DEBUG));
+    let debug = debug.map(|(_, debug)| Address(debug)).filter(|debug| debug.0 != 0);
     let mut next = debug.and_then(|debug| memory.read_address(debug + 8));
     let entries = core::iter::from_fn(move || {
         let address = next.filter(|address| address.0 != 0)?;
@@ -260,20 +235,15 @@ pub(crate) fn executable_refers_to(text: &[u8], pc: Address) -> bool {
     bytes(pc - NEAR, NEAR).is_some_and(|code| machine::constants_in(code, pc - NEAR).any(is_text))
 }
 
-pub(crate) struct Loaded {
-    pub image: Image,
-    pub path: PathText,
-}
-
-/// The executable, then the libraries.
+/// The executable, then the libraries, each with its path.
 pub(crate) fn loaded<'a>(
     memory: &'a dyn Memory,
     landmarks: &Landmarks,
-) -> impl Iterator<Item = Loaded> + use<'a> {
+) -> impl Iterator<Item = (Image, PathText)> + use<'a> {
     let executable = Image::at(memory, landmarks.executable);
     let libraries = link_maps(memory, executable.as_ref()).filter_map(move |entry| {
         let image = Image::at(memory, entry.bias).filter(|image| !image.was_overwritten(memory))?;
-        Some(Loaded { image, path: absolute_path(memory, entry.name) })
+        Some((image, absolute_path(memory, entry.name)))
     });
     let started_as = landmarks.startup_strings.1;
     let executable = executable.map(|image| {
@@ -282,10 +252,7 @@ pub(crate) fn loaded<'a>(
         if path.is_empty() {
             path = os::read_link(c"/proc/thread-self/exe");
         }
-        Loaded {
-            image,
-            path: if path.is_empty() { absolute_path(memory, started_as) } else { path },
-        }
+        (image, if path.is_empty() { absolute_path(memory, started_as) } else { path })
     });
     executable.into_iter().chain(libraries)
 }

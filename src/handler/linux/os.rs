@@ -25,6 +25,13 @@ macro_rules! syscall {
 }
 pub(crate) use syscall;
 
+/// Makes a call that both systems have, given its name here and its name on macOS.
+macro_rules! either {
+    ($name:ident, $macos:ident $($arguments:tt)*) => { $crate::handler::os::syscall!($name $($arguments)*) };
+}
+pub(crate) use either;
+pub(crate) use libc::__errno_location as errno_location;
+
 /// A call that the host's seccomp filter would punish is not made, and fails with `ENOSYS`.
 ///
 /// # Safety
@@ -43,19 +50,9 @@ pub(crate) unsafe fn call(number: libc::c_long, given: &[usize]) -> Outcome {
     }
 }
 
-pub(crate) fn process_id() -> u32 {
-    // SAFETY: it takes no argument.
-    unsafe { syscall!(SYS_getpid) }.unwrap_or(0) as u32
-}
-
 pub(crate) fn thread_id() -> u64 {
     // SAFETY: it takes no argument.
     unsafe { syscall!(SYS_gettid) }.unwrap_or(0) as u64
-}
-
-pub(crate) fn user_id() -> u32 {
-    // SAFETY: it takes no argument.
-    unsafe { syscall!(SYS_geteuid) }.unwrap_or(0) as u32
 }
 
 pub(crate) fn thread_name() -> Text<65> {
@@ -89,16 +86,6 @@ pub(crate) fn page_size() -> u64 {
 /// The start of the page that holds `address`.
 pub(crate) fn page_of(address: u64) -> u64 {
     address & page_size().wrapping_neg()
-}
-
-pub(crate) fn errno() -> i32 {
-    // SAFETY: the C library returns this thread's `errno`.
-    unsafe { *libc::__errno_location() }
-}
-
-pub(crate) fn set_errno(value: i32) {
-    // SAFETY: as above.
-    unsafe { *libc::__errno_location() = value }
 }
 
 pub(crate) fn exit(status: i32) -> ! {
@@ -170,35 +157,10 @@ pub(crate) fn proc_dir() -> Text<32> {
     dir
 }
 
-/// An open descriptor.
-pub(crate) struct File(pub i32);
-
 impl File {
-    pub fn open(dir: i32, path: &CStr, flags: i32) -> Outcome<Self> {
-        // SAFETY: the path is a C string.
-        unsafe { syscall!(SYS_openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600) }
-            .map(|fd| Self(fd as i32))
-    }
-
-    pub fn read(&self, room: &mut [u8]) -> Outcome {
-        // SAFETY: `room` is as long as stated.
-        unsafe { syscall!(SYS_read, self.0, room.as_mut_ptr(), room.len()) }
-    }
-
     pub fn read_at(&self, room: &mut [u8], offset: u64) -> Outcome {
         // SAFETY: `room` is as long as stated.
         unsafe { syscall!(SYS_pread64, self.0, room.as_mut_ptr(), room.len(), offset) }
-    }
-
-    pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
-        while !bytes.is_empty() {
-            // SAFETY: the kernel only reads the slice.
-            match unsafe { syscall!(SYS_write, self.0, bytes.as_ptr(), bytes.len()) }? {
-                0 => return Err(libc::ENOSPC),
-                count => bytes = bytes.get(count..).unwrap_or_default(),
-            }
-        }
-        Ok(())
     }
 
     /// Takes an exclusive `flock`, which ends when the file is closed.
@@ -208,11 +170,10 @@ impl File {
     }
 }
 
-impl Drop for File {
-    fn drop(&mut self) {
-        // SAFETY: the descriptor is this value's own.
-        unsafe { syscall!(SYS_close, self.0) }.ok();
-    }
+/// Fills `room` with a directory's next `dirent`s.
+pub(crate) fn read_entries(dir: &File, room: &mut [u8]) -> Outcome {
+    // SAFETY: `room` is as long as stated.
+    unsafe { syscall!(SYS_getdents64, dir.0, room.as_mut_ptr(), room.len()) }
 }
 
 /// Of `path` in `dir`, or of `dir` itself when `path` is empty. A final symlink is not followed.
@@ -366,13 +327,6 @@ pub(crate) fn wait_for_child(id: i32, flags: i32) -> Outcome<(i32, i32)> {
     }
 }
 
-pub(crate) fn signal_stack() -> libc::stack_t {
-    let mut current = NO_SIGNAL_STACK;
-    // SAFETY: `current` outlives the call.
-    unsafe { sigaltstack(core::ptr::null(), &mut current) }.ok();
-    current
-}
-
 /// # Safety
 /// `memory` outlives its use as this thread's alternate stack.
 pub(crate) unsafe fn swap_signal_stack(memory: &mut [u8]) -> libc::stack_t {
@@ -396,13 +350,6 @@ pub(crate) fn map_pages(size: usize) -> Outcome {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
     // SAFETY: the kernel picks an address that is free.
     unsafe { syscall!(SYS_mmap, 0, size, libc::PROT_READ | libc::PROT_WRITE, flags, -1i32, 0) }
-}
-
-/// # Safety
-/// Nothing uses these pages any more.
-pub(crate) unsafe fn unmap_pages(start: usize, size: usize) {
-    // SAFETY: the caller vouches for them.
-    unsafe { syscall!(SYS_munmap, start, size) }.ok();
 }
 
 /// Gives back the memory behind these pages, which become zeros.
@@ -441,11 +388,6 @@ pub(crate) fn set_timer(which: i32, time: Duration) {
     let timer = [0, 0, time.as_secs(), time.subsec_micros().into()];
     // SAFETY: the array is an `itimerval`.
     unsafe { syscall!(SYS_setitimer, which, timer.as_ptr(), 0) }.ok();
-}
-
-/// Raises `SIGVTALRM` after this much CPU time, or never if it is zero.
-pub(crate) fn set_cpu_timer(time: Duration) {
-    set_timer(libc::ITIMER_VIRTUAL, time);
 }
 
 /// The outer end of the reporting thread's stack.

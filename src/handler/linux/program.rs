@@ -9,14 +9,15 @@ use core::mem::offset_of;
 use core::sync::atomic::AtomicU64;
 
 use libc::{Elf64_Ehdr, Elf64_Sym, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
+use object::elf::*;
 
-use super::launch::{EXIT_UNABLE, Launcher, MODULE_FD, move_to};
-use super::modules::tags::*;
+use super::launch::{Launcher, MODULE_FD, move_to};
 use super::modules::{self, Image};
 use super::os::{self, File, syscall};
 use super::{machine, own_file};
 use crate::base::text::Text;
 use crate::base::{Address, Memory};
+use crate::handler::failure::EXIT_UNABLE;
 use crate::handler::incident::Incident;
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::read_value;
@@ -44,7 +45,7 @@ pub(super) fn exec(launcher: &Launcher, incident: &Incident) -> i32 {
     let program = match launcher.loader.is_empty() {
         true => c"/proc/self/exe",
         false => {
-            let Some(copy) = Copy::make(launcher) else { return EXIT_UNABLE };
+            let Some(copy) = EditedCopy::make(launcher) else { return EXIT_UNABLE };
             move_to(Some(copy), COPY_FD);
             launcher.loader.as_c_str()
         }
@@ -57,13 +58,13 @@ pub(super) fn exec(launcher: &Launcher, incident: &Incident) -> i32 {
     EXIT_UNABLE
 }
 
-/// The edited copy. Places in it are named by their addresses in the loaded module.
-struct Copy {
+/// Places in it are named by their addresses in the loaded module.
+struct EditedCopy {
     image: Image,
     file: File,
 }
 
-impl Copy {
+impl EditedCopy {
     fn make(launcher: &Launcher) -> Option<File> {
         let copy = Self { image: modules::own()?, file: own_file::in_memory().ok()? };
         copy.add_pages()?;
@@ -106,7 +107,7 @@ impl Copy {
     fn drop_dependencies(&self) -> Option<u64> {
         /// In the range that is kept for operating systems. No loader knows it.
         const IGNORED: u64 = 0x6000_4c47;
-        const UNWANTED: [u64; 9] = [
+        const UNWANTED: [DynamicTag; 9] = [
             DT_INIT,
             DT_INIT_ARRAY,
             DT_PREINIT_ARRAY,
@@ -117,10 +118,10 @@ impl Copy {
             DT_AUXILIARY,
             DT_FILTER,
         ];
-        let mut needed = self.image.dynamic(&Mapped).filter(|[tag, _]| *tag == DT_NEEDED);
-        let [_, c_library] = needed.find(|&[_, name]| self.is_named(name, &[b"libc."]))?;
+        let mut needed = self.image.dynamic(&Mapped).filter(|(tag, _)| *tag == DT_NEEDED);
+        let (_, c_library) = needed.find(|&(_, name)| self.is_named(name, &[b"libc."]))?;
         let mut entry = self.image.start_of(&self.image.segments(&Mapped, PT_DYNAMIC).next()?);
-        for [tag, value] in self.image.dynamic(&Mapped) {
+        for (tag, value) in self.image.dynamic(&Mapped) {
             if UNWANTED.contains(&tag) || (tag == DT_NEEDED && !self.is_c_library(value)) {
                 self.store(entry, &IGNORED)?;
             }
@@ -131,7 +132,6 @@ impl Copy {
 
     /// The versions that were needed of a dropped library become optional ones of the C library.
     fn drop_versions(&self, c_library: u64) -> Option<()> {
-        const VER_FLG_WEAK: u16 = 2;
         // `Elf64_Verneed` and `Elf64_Vernaux` both end in the distance to the next, which is 0 in the last.
         let list = |first: Option<Address>| {
             core::iter::successors(first, |&entry| {
@@ -145,7 +145,7 @@ impl Copy {
             if !self.is_c_library(Mapped.read_u32(file + 4)?.into()) {
                 self.store(file + 4, &(c_library as u32))?;
                 let mut versions = list(Some(file + Mapped.read_u32(file + 8)?.into()));
-                versions.try_for_each(|version| self.store(version + 4, &VER_FLG_WEAK))?;
+                versions.try_for_each(|version| self.store(version + 4, &VER_FLG_WEAK.0))?;
             }
         }
         Some(())

@@ -9,10 +9,11 @@ use libc::{SIG_DFL, SIG_IGN, SIGSYS, siginfo_t};
 use super::machine::{self, Context};
 use super::os::{self, syscall};
 use super::{adopt, masks, stuck};
-use crate::base::Address;
+use crate::base::{Address, Memory};
 use crate::handler::cause::Fault;
 use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::dispositions::{self, Disposition};
+use crate::handler::notes::read_value;
 use crate::handler::small_dump::RED_ZONE;
 use crate::handler::{guard, offers, signal_stacks, turn};
 
@@ -190,4 +191,11 @@ pub(crate) fn fault(info: &siginfo_t, context: &Context, pid: u32) -> Fault {
         raised: !is_fault && sender as u32 == pid,
         delivered: None,
     }
+}
+
+/// The signal's frame that has its `ucontext_t` at `context`.
+pub(crate) fn frame_at(memory: &dyn Memory, context: Address) -> Option<(siginfo_t, Context)> {
+    let info = context + machine::INFO_FROM_CONTEXT as u64;
+    // SAFETY: both are integers only, and the pointer in the context is never followed.
+    unsafe { read_value(memory, info).zip(read_value(memory, context)) }
 }

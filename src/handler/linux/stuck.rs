@@ -7,12 +7,10 @@ use core::time::Duration;
 use super::blocked::Activity;
 use super::hold::{self, Hold};
 use super::kernel_files::{FixedPath, status_field};
-use super::machine::{self, Context, INFO_FROM_CONTEXT};
-use super::{masks, os, signals};
+use super::{machine, masks, os, signals};
 use crate::base::Address;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
-use crate::handler::notes::read_value;
 use crate::handler::provisional::STUCK_HANDLER;
 use crate::handler::turn::{self, Turn};
 use crate::handler::{chain, dispositions, offers};
@@ -127,12 +125,7 @@ fn may_be_inside(offer: &Offer, context: Address) -> bool {
 fn report(turn: &Turn, offer: &Offer, context: Address, patience: Duration) {
     STUCK_HANDLER.replace(|| {
         let mut frame = None;
-        // SAFETY: both are integers only, and the pointer in the context is never followed.
-        turn.run(|_| unsafe {
-            let info =
-                read_value::<libc::siginfo_t>(&OwnMemory, context + INFO_FROM_CONTEXT as u64);
-            frame = info.zip(read_value::<Context>(&OwnMemory, context));
-        });
+        turn.run(|_| frame = signals::frame_at(&OwnMemory, context));
         let (info, context) = frame.as_ref()?;
         let describe = |incident: &mut Incident, plan: &Plan| {
             let thread = offer.thread.load(SeqCst);

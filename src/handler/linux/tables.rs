@@ -6,11 +6,11 @@ use gimli::{
 };
 
 use super::modules::{self, Image};
-use crate::base::{Address, Memory};
-use crate::handler::cpu::{FP_NUMBER, RETURN_NUMBER, SP_NUMBER};
+use crate::base::{Address, Layout, Memory};
+use crate::handler::cpu::NUMBERS;
 use crate::handler::guard::OwnMemory;
 use crate::handler::mapped::Mapped;
-use crate::handler::walk::{Reach, Rule};
+use crate::handler::walk::Reach;
 
 /// Room for every register that a compiler saves, and two remembered states. It is 3 KiB of stack.
 struct OnStack;
@@ -39,7 +39,7 @@ impl Tables {
     }
 
     /// `None` where no table covers `address`, and for a rule that takes an expression.
-    pub fn rule(&mut self, address: Address) -> Option<Rule> {
+    pub fn rule(&mut self, address: Address) -> Option<Layout> {
         let is_safe = self.reach == Reach::Safe;
         let memory: &dyn Memory = if is_safe { &Mapped } else { &OwnMemory };
         if self.last.as_ref().is_none_or(|last| !last.image.contains(address)) {
@@ -66,7 +66,7 @@ impl Sections {
         Some(Self { image, header, entries: slice(start, len) })
     }
 
-    fn rule(&self, address: Address) -> Option<Rule> {
+    fn rule(&self, address: Address) -> Option<Layout> {
         let bases = BaseAddresses::default()
             .set_eh_frame_hdr(self.header.as_ptr() as u64)
             .set_eh_frame(self.entries.as_ptr() as u64);
@@ -93,12 +93,8 @@ impl Sections {
             None | Some(RegisterRule::SameValue) => Some(None),
             _ => None,
         };
-        let (pc_at, fp_at) = (place(RETURN_NUMBER)?, place(FP_NUMBER).flatten());
-        [SP_NUMBER, FP_NUMBER].contains(&base).then_some(Rule {
-            from_fp: base == FP_NUMBER,
-            size,
-            pc_at,
-            fp_at,
-        })
+        let (pc_at, fp_at) = (place(NUMBERS.return_address)?, place(NUMBERS.fp).flatten());
+        let from_fp = base == NUMBERS.fp;
+        (from_fp || base == NUMBERS.sp).then_some(Layout { from_fp, size, pc_at, fp_at })
     }
 }

@@ -12,14 +12,12 @@ use super::mach::{self, Port};
 use super::os::{self, File, call};
 use crate::base::text::Text;
 use crate::base::{Address, Registers};
+use crate::handler::failure::EXIT_DONE;
 use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::{Failure, directory};
 
-/// The reporter's exit statuses.
-pub(crate) const EXIT_DONE: i32 = 80;
-pub(crate) const EXIT_CRASHED: i32 = 81;
-pub(crate) const EXIT_UNABLE: i32 = 82;
-
+/// In the reporter, the standard error of the process under report.
+pub(crate) const STDERR_FD: i32 = libc::STDERR_FILENO;
 const MOST_THREADS: usize = 8192;
 /// Threads may start others while we are suspending them.
 const MOST_ROUNDS: usize = 8;

@@ -5,7 +5,6 @@ pub(crate) mod launch;
 pub(crate) mod mach;
 pub(crate) mod machine;
 pub(crate) mod modules;
-pub(crate) mod names;
 pub(crate) mod os;
 pub(crate) mod signals;
 pub(crate) mod tables;

@@ -1,20 +1,15 @@
 //! Loaded modules, read from memory without dyld's lock.
 
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::SeqCst;
-
 use crate::base::{Address, Memory};
-use crate::handler::darwin::dyld::{self, Loaded};
-use crate::handler::incident::Landmarks;
-
-/// The address of `dyld_all_image_infos`, from `init`.
-pub(crate) static IMAGE_LIST: AtomicU64 = AtomicU64::new(0);
+use crate::handler::darwin::dyld;
+use crate::handler::darwin::image::Image;
+use crate::handler::incident::{Landmarks, PathText};
 
 pub(crate) fn loaded<'a>(
     memory: &'a dyn Memory,
-    _landmarks: &Landmarks,
-) -> impl Iterator<Item = Loaded> + use<'a> {
-    dyld::loaded(memory, Address(IMAGE_LIST.load(SeqCst)))
+    landmarks: &Landmarks,
+) -> impl Iterator<Item = (Image, PathText)> + use<'a> {
+    dyld::loaded(memory, landmarks.abort_message)
 }
 
 pub(crate) fn abort_text(memory: &dyn Memory, landmarks: &Landmarks) -> Option<Address> {

@@ -25,10 +25,11 @@ unsafe extern "C" {
     safe fn __thread_selfid() -> u64;
     safe fn __exit(status: i32) -> !;
     fn __sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> i32;
+    fn __getdirentries64(fd: i32, buffer: *mut u8, size: usize, position: *mut i64) -> isize;
 }
 
 /// Turns -1 into `errno`.
-pub(super) fn outcome(result: isize) -> Outcome {
+pub(crate) fn outcome(result: isize) -> Outcome {
     usize::try_from(result).map_err(|_| errno())
 }
 
@@ -41,32 +42,21 @@ macro_rules! call {
 }
 pub(super) use call;
 
-pub(crate) fn process_id() -> u32 {
-    call!(getpid()).unwrap_or(0) as u32
+/// Makes a call that both systems have, given its name on Linux and its name here.
+macro_rules! either {
+    ($linux:ident, $name:ident $(, $argument:expr)*) => { $crate::handler::os::outcome(libc::$name($($argument),*) as isize) };
 }
+pub(crate) use either;
+pub(crate) use libc::__error as errno_location;
 
 pub(crate) fn thread_id() -> u64 {
     __thread_selfid()
-}
-
-pub(crate) fn user_id() -> u32 {
-    call!(geteuid()).unwrap_or(0) as u32
 }
 
 pub(crate) fn thread_name() -> Text<65> {
     let mut name = [0u8; 65];
     call!(pthread_getname_np(libc::pthread_self(), name.as_mut_ptr().cast(), name.len())).ok();
     Text::of(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_bytes())
-}
-
-pub(crate) fn errno() -> i32 {
-    // SAFETY: the C library returns this thread's `errno`.
-    unsafe { *libc::__error() }
-}
-
-pub(crate) fn set_errno(value: i32) {
-    // SAFETY: as above.
-    unsafe { *libc::__error() = value }
 }
 
 pub(crate) fn exit(status: i32) -> ! {
@@ -84,7 +74,7 @@ fn timeval(duration: Duration) -> libc::timeval {
 }
 
 /// Raises the timer's signal after `time`, or never if that is zero.
-pub(super) fn set_timer(which: i32, time: Duration) {
+pub(crate) fn set_timer(which: i32, time: Duration) {
     // It repeats, since the first signal may only end one read of memory.
     let again = timeval(time.min(Duration::from_millis(50)));
     call!(setitimer(
@@ -95,46 +85,15 @@ pub(super) fn set_timer(which: i32, time: Duration) {
     .ok();
 }
 
-pub(crate) fn set_cpu_timer(time: Duration) {
-    set_timer(libc::ITIMER_VIRTUAL, time);
-}
-
 /// There is no `/proc`.
 pub(crate) fn proc_dir() -> Text<32> {
     Text::EMPTY
 }
 
-/// An open descriptor.
-pub(crate) struct File(pub i32);
-
-impl File {
-    pub fn open(dir: i32, path: &CStr, flags: i32) -> Outcome<Self> {
-        call!(openat(dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600)).map(|fd| Self(fd as i32))
-    }
-
-    pub fn read(&self, room: &mut [u8]) -> Outcome {
-        call!(read(self.0, room.as_mut_ptr().cast(), room.len()))
-    }
-
-    pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
-        // The signal for passing the limit would go to any thread, so it cannot be held back.
-        if bytes.len() as u64 > limit(libc::RLIMIT_FSIZE).rlim_cur {
-            return Err(libc::EFBIG);
-        }
-        while !bytes.is_empty() {
-            match call!(write(self.0, bytes.as_ptr().cast(), bytes.len()))? {
-                0 => return Err(libc::ENOSPC),
-                count => bytes = bytes.get(count..).unwrap_or_default(),
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for File {
-    fn drop(&mut self) {
-        call!(close(self.0)).ok();
-    }
+/// Fills `room` with a directory's next `dirent`s.
+pub(crate) fn read_entries(dir: &File, room: &mut [u8]) -> Outcome {
+    // SAFETY: `room` is as long as stated.
+    outcome(unsafe { __getdirentries64(dir.0, room.as_mut_ptr(), room.len(), &mut 0) })
 }
 
 /// Of `path` in `dir`, or of `dir` itself when `path` is empty. A final symlink is not followed.
@@ -163,7 +122,7 @@ pub(crate) fn announce(fd: i32, text: &[u8]) {
     }
 }
 
-pub(super) fn limit(resource: i32) -> libc::rlimit {
+pub(crate) fn limit(resource: i32) -> libc::rlimit {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     call!(getrlimit(resource, &mut limit)).ok();
     limit
@@ -214,13 +173,6 @@ pub(crate) unsafe fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stac
     outcome(unsafe { __sigaltstack(new, old) } as isize)
 }
 
-pub(crate) fn signal_stack() -> libc::stack_t {
-    let mut current = NO_SIGNAL_STACK;
-    // SAFETY: `current` outlives the call.
-    unsafe { sigaltstack(core::ptr::null(), &mut current) }.ok();
-    current
-}
-
 /// Does nothing. XNU goes by a flag and not by the stack pointer, so while a handler has the
 /// alternate stack, a further signal uses whichever stack the thread is on.
 ///
@@ -251,12 +203,6 @@ pub(crate) fn map_pages(size: usize) -> Outcome {
 /// # Safety
 /// As on Linux.
 pub(crate) unsafe fn discard_pages(_start: usize, _size: usize) {}
-
-/// # Safety
-/// Nothing uses these pages any more.
-pub(crate) unsafe fn unmap_pages(start: usize, size: usize) {
-    call!(munmap(start as *mut _, size)).ok();
-}
 
 /// Makes every access to these pages fault.
 ///

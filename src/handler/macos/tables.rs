@@ -1,7 +1,7 @@
 //! On a Mac the handler follows frame pointers, and leaves unwind tables to the reporter.
 
-use crate::base::Address;
-use crate::handler::walk::{Reach, Rule};
+use crate::base::{Address, Layout};
+use crate::handler::walk::Reach;
 
 pub(in crate::handler) struct Tables;
 
@@ -10,7 +10,7 @@ impl Tables {
         Self
     }
 
-    pub fn rule(&mut self, _address: Address) -> Option<Rule> {
+    pub fn rule(&mut self, _address: Address) -> Option<Layout> {
         None
     }
 }

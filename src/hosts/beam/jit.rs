@@ -24,14 +24,7 @@ impl Bridge for Emulator {
             // The return address was saved as half of a frame record.
             Arch::Aarch64 => memory.read_address(sp - 16),
         };
-        Some(RawFrame {
-            pc: Address(window[index]),
-            sp,
-            fp: fp.unwrap_or_default(),
-            found_by: FoundBy::Host,
-            repeat: 1,
-            skipped: 0,
-        })
+        Some(RawFrame::new(Address(window[index]), sp, fp.unwrap_or_default(), FoundBy::Host))
     }
 }
 

@@ -47,14 +47,9 @@ fn small_heap() -> Vec<u64> {
 fn read(heap: &[u64]) -> Vec<String> {
     let mut memory = Regions::default();
     memory.insert(Address(at(0)), heap.iter().flat_map(|word| word.to_le_bytes()).collect());
-    let frames = [STACK, WORDS].map(|word| Address(at(word))).map(|sp| RawFrame {
-        pc: sp,
-        sp,
-        fp: sp,
-        found_by: FoundBy::UnwindTable,
-        repeat: 1,
-        skipped: 0,
-    });
+    let frames = [STACK, WORDS]
+        .map(|word| Address(at(word)))
+        .map(|sp| RawFrame::new(sp, sp, sp, FoundBy::UnwindTable));
     let facts = Elaboration::read(&memory, &frames).facts.into_iter().map(|fact| fact.value);
     let interpreters = Interpreter::all_in(&memory, frames[0].sp, frames[1].sp - frames[0].sp);
     let calls = interpreters.iter().filter_map(|found| found.functions(&memory)).flatten();

@@ -24,36 +24,28 @@ use self::death::Death;
 use self::elaboration::Elaboration;
 use self::interleave::{Interleaved, interleave};
 use self::interpreter::{Function, THREAD_LOCAL_REACH};
-use self::runtime::{KNOWN_RELEASE, Runtime};
+use self::runtime::KNOWN_RELEASE;
+pub(super) use self::runtime::Runtime;
 use super::Inspection;
-use crate::process::{Address, Memory, Module};
+use crate::process::Address;
 use crate::report::{Fact, HostFacts, Kind, Report};
-use crate::symbols::Symbolizer;
 
-pub(super) struct Inspector {
-    runtime: Runtime,
-}
-
-impl Inspector {
-    pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
-        Runtime::find(modules, memory, symbols).map(|runtime| Self { runtime })
-    }
-
-    pub fn inspect(&self, inspection: &Inspection<'_>) -> Findings {
-        let (runtime, process) = (&self.runtime, inspection.process);
+impl Runtime {
+    pub(super) fn inspect(&self, inspection: &Inspection<'_>) -> Findings {
+        let process = inspection.process;
         let mut findings = Findings {
-            version: runtime.version.clone(),
-            readable: runtime.is_known() || inspection.options.any_lean_version,
-            interpreter: runtime.interpreter.as_ref().map(|code| code.range.clone()),
+            version: self.version.clone(),
+            readable: self.is_known() || inspection.options.any_lean_version,
+            interpreter: self.interpreter.as_ref().map(|code| code.range.clone()),
             file: file_argument(process.command_line),
             ..Findings::default()
         };
         for (thread, stack) in inspection.threads.iter().zip(inspection.stacks) {
             let crashed = thread.id == inspection.crashed_thread;
             if crashed && inspection.kind == Kind::Abort {
-                findings.death = Death::read(process, &stack.frames, runtime);
+                findings.death = Death::read(process, &stack.frames, self);
             }
-            let Some(code) = runtime.interpreter.as_ref().filter(|_| findings.readable) else {
+            let Some(code) = self.interpreter.as_ref().filter(|_| findings.readable) else {
                 continue;
             };
             let read_name = |address| Function::read(process, address);
@@ -121,13 +113,10 @@ impl Findings {
         }
         if !self.readable {
             let version = self.version.as_deref().unwrap_or("of an unknown version");
-            report.missing.push(
-                format!(
-                    "Lean frames: this is Lean {version}, and lastgasp knows Lean {KNOWN_RELEASE}; \
+            report.lacks(format!(
+                "Lean frames: this is Lean {version}, and lastgasp knows Lean {KNOWN_RELEASE}; \
                  LASTGASP_ANY_LEAN_VERSION=1 reads it as if it were"
-                )
-                .into(),
-            );
+            ));
             return;
         }
         for thread in &mut report.threads {

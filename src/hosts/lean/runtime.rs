@@ -36,7 +36,7 @@ pub(super) fn is_toolchain_module(file: &Path) -> bool {
     MODULE_DIRS.iter().any(|dir| file.to_string_lossy().contains(dir))
 }
 
-pub(super) struct Runtime {
+pub(crate) struct Runtime {
     /// `None` before Lean has initialized itself, or in a program that was linked without it.
     pub version: Option<String>,
     pub internal_panic: Range<Address>,

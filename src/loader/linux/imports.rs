@@ -4,19 +4,19 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE};
+use object::elf::{DT_GNU_HASH, DT_STRTAB, DT_SYMTAB, DT_VERSYM, DynamicTag};
 use once_cell::sync::OnceCell;
 
 use super::loaded;
 use crate::base::Address;
 use crate::handler::mapped::Mapped;
 use crate::handler::modules::Image;
-use crate::handler::modules::tags::*;
 use crate::handler::{machine, os};
 
 /// `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`.
 const IMPORT_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
 
-fn table<T>(image: &Image, tag: u64) -> Option<*const T> {
+fn table<T>(image: &Image, tag: DynamicTag) -> Option<*const T> {
     image.table(tag).map(|address| address.0 as *const T)
 }
 
@@ -35,10 +35,8 @@ impl Symbols {
     unsafe fn get(&self, index: usize) -> (*const Elf64_Sym, &'static CStr) {
         // SAFETY: the loader trusts the same tables.
         unsafe {
-            (
-                self.entries.add(index),
-                CStr::from_ptr(self.names.add((*self.entries.add(index)).st_name as usize)),
-            )
+            let symbol = self.entries.add(index);
+            (symbol, CStr::from_ptr(self.names.add((*symbol).st_name as usize)))
         }
     }
 }
@@ -84,22 +82,19 @@ pub(super) fn defined_in(image: &Image, name: &CStr) -> Option<(Address, u64)> {
 
 /// The modules that make up the C library, in load order.
 pub(crate) fn c_library() -> &'static [Image] {
+    const NAMES: [&[u8]; 4] = [b"libc.so", b"libc.musl", b"ld-musl", b"libpthread.so"];
     static IMAGES: OnceCell<Vec<Image>> = OnceCell::new();
-    IMAGES.get_or_init(find_c_library)
-}
-
-fn find_c_library() -> Vec<Image> {
-    let mut images = Vec::new();
-    loaded::each(|path, image| {
-        let name = std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
-        if ["libc.so", "libc.musl", "ld-musl", "libpthread.so"]
-            .iter()
-            .any(|start| name.starts_with(start.as_bytes()))
-        {
-            images.push(*image);
-        }
-    });
-    images
+    IMAGES.get_or_init(|| {
+        let mut images = Vec::new();
+        loaded::each(|path, image| {
+            let name =
+                std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
+            if NAMES.iter().any(|start| name.starts_with(start)) {
+                images.push(*image);
+            }
+        });
+        images
+    })
 }
 
 pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
@@ -129,7 +124,7 @@ pub(super) fn redefine(image: &Image, swaps: &[(&CStr, Address, usize)]) {
 /// # Safety
 /// `address` is in a module's code, which may run meanwhile, and `code` is right there.
 pub(super) unsafe fn write_code<T>(address: Address, code: T) -> Option<()> {
-    let (first, end) = (page_of(address), (address + size_of::<T>() as u64).0);
+    let (first, end) = (os::page_of(address.0), (address + size_of::<T>() as u64).0);
     // SAFETY: the pages keep every right that they have, and the caller vouches for the code.
     unsafe {
         let protect =
@@ -192,7 +187,7 @@ impl<'a> Patcher<'a> {
     /// If the system refuses, the word stays as it is.
     fn store(&mut self, address: Address, word: u64) {
         let Some(usual) = self.protection(address) else { return };
-        let page = page_of(address);
+        let page = os::page_of(address.0);
         if usual & PROT_WRITE == 0 && self.opened != Some((page, usual)) {
             self.close();
             if !protect(page, usual | PROT_WRITE) {
@@ -209,8 +204,8 @@ impl<'a> Patcher<'a> {
         let mut loads = image.segments(&Mapped, libc::PT_LOAD);
         let load = loads.find(|load| address - image.start_of(load) < load.p_memsz)?;
         let is_sealed = image.segments(&Mapped, libc::PT_GNU_RELRO).any(|relro| {
-            let start = image.start_of(&relro);
-            (page_of(start)..page_of(start + relro.p_memsz)).contains(&address.0)
+            let start = image.start_of(&relro).0;
+            (os::page_of(start)..os::page_of(start + relro.p_memsz)).contains(&address.0)
         });
         let write = if load.p_flags & libc::PF_W != 0 && !is_sealed { PROT_WRITE } else { 0 };
         Some(PROT_READ | write | if load.p_flags & libc::PF_X != 0 { PROT_EXEC } else { 0 })
@@ -227,10 +222,6 @@ impl Drop for Patcher<'_> {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-fn page_of(address: Address) -> u64 {
-    os::page_of(address.0)
 }
 
 fn protect(page: u64, protection: i32) -> bool {

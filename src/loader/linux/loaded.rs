@@ -1,8 +1,9 @@
 //! The modules of this process, while it is healthy.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, OsString};
 
 use findshlibs::{SharedLibrary, TargetSharedLibrary};
+use object::elf::{DF_1_INITFIRST, DT_FLAGS_1};
 
 use super::imports;
 use crate::base::{Address, Memory};
@@ -23,15 +24,12 @@ pub(crate) fn each(mut visit: impl FnMut(&OsStr, &Image)) {
 }
 
 /// The path that the loader knows our library by; `None` when we are part of the executable.
-pub(crate) fn own_library() -> Option<&'static CStr> {
-    let image = modules::own().filter(|image| image.base != executable())?;
-    // SAFETY: `dladdr` fills in `info`, whose name lives as long as our library does.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found =
-            libc::dladdr(image.base.0 as *const _, &mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| CStr::from_ptr(info.dli_fname))
-    }
+pub(crate) fn own_library() -> Option<OsString> {
+    let (own, mut name) = (modules::own().filter(|image| image.base != executable())?, None);
+    each(|path, image| {
+        name = name.take().or_else(|| (image.base == own.base).then(|| path.into()))
+    });
+    name
 }
 
 fn executable() -> Address {
@@ -44,24 +42,22 @@ fn executable() -> Address {
 pub(crate) fn keep_in_memory() {
     #[cfg(target_env = "gnu")]
     if let Some(name) = own_library().filter(|_| !super::unload::prepare(executable())) {
+        let name = std::ffi::CString::new(name.into_encoded_bytes()).unwrap_or_default();
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
         // SAFETY: this only marks a library that is already loaded.
-        unsafe {
-            libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE)
-        };
+        unsafe { libc::dlopen(name.as_ptr(), flags) };
     }
 }
 
 /// Whether our module's constructors run ahead of all others, and so may be running now.
 pub(super) fn is_before_constructors() -> bool {
-    const DT_FLAGS_1: u64 = 0x6fff_fffb;
-    const DF_1_INITFIRST: u64 = 0x20;
     unsafe extern "C" {
         /// The C library's constructor sets it.
         static program_invocation_name: *const libc::c_char;
     }
     let flags = modules::own().and_then(|image| image.value(DT_FLAGS_1)).unwrap_or(0);
     // SAFETY: it is null or a C string.
-    flags & DF_1_INITFIRST != 0
+    flags & DF_1_INITFIRST.0 != 0
         && unsafe { program_invocation_name.as_ref() }.is_none_or(|&it| it == 0)
 }
 

@@ -1,14 +1,13 @@
 //! The modules of this process, while it is healthy.
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::Ordering::SeqCst;
 
 use crate::base::{Address, Memory};
 use crate::handler::darwin::image::Image;
 use crate::handler::incident::Landmarks;
+use crate::handler::mach;
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::{NOTES, Notes};
-use crate::handler::{mach, modules};
 
 /// Each module in load order, the executable first.
 fn all() -> impl Iterator<Item = Image> {
@@ -49,8 +48,7 @@ pub(crate) fn keep_in_memory() {
 pub(crate) fn landmarks() -> Landmarks {
     /// Symbols have no sizes. What follows `abort` in Libc 1725 ends the process too.
     const ABORT_SIZE: u64 = 320;
-    let (list, abort) = (mach::image_list(), Address::of(libc::abort as *const ()));
-    modules::IMAGE_LIST.store(list.0, SeqCst);
+    let abort = Address::of(libc::abort as *const ());
     Landmarks {
         notes: Address::of(&NOTES),
         own_module: own_image().map(|image| image.base).unwrap_or_default(),
@@ -58,7 +56,7 @@ pub(crate) fn landmarks() -> Landmarks {
         // SAFETY: it only returns the address of a global.
         environment: Address::of(unsafe { libc::_NSGetEnviron() }),
         startup_strings: startup_strings().unwrap_or_default(),
-        abort_message: list,
+        abort_message: mach::image_list(),
         abort: (abort, abort + ABORT_SIZE),
         allocation_error: Address::of(std::alloc::handle_alloc_error as *const ()),
     }

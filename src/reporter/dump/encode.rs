@@ -42,8 +42,10 @@ impl Dump {
 
         let evidence = serde_json::to_vec(evidence).unwrap_or_default();
         let ours = [(stream::EVIDENCE, evidence.as_slice()), (stream::REPORT, report)];
-        let texts = self.texts.iter().map(|(kind, text)| (*kind, text.as_slice()));
-        for (kind, bytes) in ours.into_iter().chain(texts) {
+        // Breakpad's stream. That of the environment is left out on purpose.
+        const LINUX_MAPS: u32 = 0x4767_0009;
+        let maps = (!self.maps.is_empty()).then_some((LINUX_MAPS, self.maps.as_slice()));
+        for (kind, bytes) in ours.into_iter().chain(maps) {
             const MOST_PADDING: u64 = 8;
             match dump.size_with(0) + bytes.len() as u64 + MOST_PADDING <= cap {
                 true => dump.raw_stream(kind, &[bytes]),

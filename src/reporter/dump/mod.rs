@@ -30,8 +30,8 @@ pub(super) struct Dump {
     modules: Vec<Module>,
     os_version: String,
     system_streams: Option<SystemStreams>,
-    /// Streams of text, such as the memory map, with their types.
-    texts: Vec<(u32, Vec<u8>)>,
+    /// The text of Linux's memory map, or nothing.
+    maps: Vec<u8>,
     has_every_thread: bool,
 }
 
@@ -65,11 +65,7 @@ impl Dump {
             })
             .flatten()
             .filter(|streams| streams.body().len() as u64 <= plan.settings.max_dump_size / 4),
-            texts: target
-                .text_streams()
-                .into_iter()
-                .map(|(kind, text)| (kind, text.to_vec()))
-                .collect(),
+            maps: target.maps.clone(),
             has_every_thread: true,
         };
         let mut room = plan.settings.max_dump_size / 2;
@@ -126,7 +122,7 @@ impl Dump {
             self.system_streams.take_if(|_| path != module.path.to_string_lossy());
             module.path = path.into();
         }
-        self.texts.iter_mut().for_each(|(_, text)| secrets.blank(text, Content::Path));
+        secrets.blank(&mut self.maps, Content::Path);
         if !secrets.is_complete() {
             self.stacks.clear();
         }

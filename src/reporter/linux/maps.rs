@@ -1,13 +1,12 @@
 //! The memory map in `/proc`, and the modules in it.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::handler::modules::Image;
-use crate::process::{Mapping, Memory, Module};
+use crate::process::{Mapping, Memory, Module, path_from};
 
 /// Each mapping, with the inode of its file.
 pub(super) fn parse(maps: &[u8]) -> impl Iterator<Item = (Mapping, u64)> {
@@ -54,7 +53,7 @@ pub(super) fn modules(
             }
             last_inode = *inode;
             let name = first.name.as_os_str().as_bytes();
-            let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name));
+            let path = name.strip_suffix(b" (deleted)").unwrap_or(name);
             modules.push(Module {
                 mapped_file: mapped_file(first, *inode, proc_dir),
                 ..module(&image, path)
@@ -64,9 +63,9 @@ pub(super) fn modules(
     modules
 }
 
-pub(super) fn module(image: &Image, path: &OsStr) -> Module {
-    let build_id = image.build_id.as_bytes().to_vec();
-    Module { base: image.base, size: image.size, path: path.into(), build_id, mapped_file: None }
+pub(super) fn module(image: &Image, path: &[u8]) -> Module {
+    let (path, build_id) = (path_from(path), image.build_id.as_bytes().to_vec());
+    Module { base: image.base, size: image.size, path, build_id, mapped_file: None }
 }
 
 /// The path itself while it names the same inode; else a link to the mapping, which only the

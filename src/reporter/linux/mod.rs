@@ -11,7 +11,7 @@ mod threads;
 
 use std::path::Path;
 
-pub(crate) use start::{announce, launcher};
+pub(crate) use start::launcher;
 pub(crate) use target::Target;
 pub(crate) use threads::{Stopped, id_in_namespace};
 

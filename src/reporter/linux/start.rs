@@ -1,20 +1,20 @@
 //! Both ends of starting the reporter: what `init` prepares, and where the new process begins.
 
-use std::ffi::{CStr, CString, OsStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use super::remote::MemoryFile;
 use crate::base::text::Text;
+use crate::handler::failure::EXIT_UNABLE;
 use crate::handler::incident::{Incident, PLAN, Plan};
-use crate::handler::launch::{self, EXIT_UNABLE, Launcher};
 use crate::handler::notes::read_value;
 use crate::handler::own_file::{self, OwnFile};
-use crate::handler::{machine, os, program};
+use crate::handler::{Launcher, machine, os, program};
 use crate::loader::{imports, loaded};
 use crate::process::Address;
 use crate::report::Rung;
-use crate::reporter::{steps, terminal};
+use crate::reporter::steps;
 
 /// Where a static executable becomes the reporter. It is first, so that none of the user's run there.
 #[used]
@@ -37,11 +37,9 @@ pub(crate) fn launcher() -> Launcher {
             search_path.push(path.parent().unwrap_or(path).as_os_str().as_bytes());
         }
     });
-    let library = loaded::own_library();
     // A program that was started by naming the loader is not `/proc/self/exe`.
     let by_loader = || !loader.as_os_str().is_empty() && os::auxiliary(libc::AT_BASE).0 == 0;
-    let path = library.map(|name| OsStr::from_bytes(name.to_bytes()).to_owned());
-    let path = path.or_else(|| std::env::args_os().next().filter(|_| by_loader()));
+    let path = loaded::own_library().or_else(|| std::env::args_os().next().filter(|_| by_loader()));
     let path = path.and_then(|path| std::path::absolute(path).ok());
     let path = path.and_then(|path| CString::new(path.into_os_string().into_vec()).ok());
     Launcher {
@@ -104,9 +102,4 @@ fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
         incident.budget.saturating_add(steps::STACK as u64),
     );
     steps::run(incident, plan, rung)
-}
-
-/// Writes to the standard error of the process under report.
-pub(crate) fn announce(text: &str) {
-    terminal::announce(launch::STDERR_FD, text);
 }

@@ -1,8 +1,6 @@
 //! The process under report, as the reporter reaches it.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::remote::{Cached, MemoryFile, is_lethal};
@@ -12,8 +10,6 @@ use crate::handler::cause::Fault;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::kernel_files::status_field;
-use crate::handler::machine::{Context, INFO_FROM_CONTEXT};
-use crate::handler::notes::read_value;
 use crate::handler::{modules, os, signals, tracing};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
 use crate::report::Rung;
@@ -25,7 +21,7 @@ pub(crate) struct Target {
     /// `None` where `/proc` is not mounted.
     pub proc_dir: Option<PathBuf>,
     tasks: Option<Tasks>,
-    maps: Vec<u8>,
+    pub maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
     pub missing: Vec<String>,
@@ -72,11 +68,7 @@ impl Target {
             _ => {
                 target.missing.push("the memory map: /proc is not mounted".into());
                 let loaded = modules::loaded(&target.memory, &plan.landmarks);
-                loaded
-                    .map(|module| {
-                        maps::module(&module.image, OsStr::from_bytes(module.path.as_bytes()))
-                    })
-                    .collect()
+                loaded.map(|(image, path)| maps::module(&image, path.as_bytes())).collect()
             }
         };
         target.add_own_module(plan);
@@ -93,7 +85,7 @@ impl Target {
             None => {
                 self.modules.extend(modules::Image::at(&self.memory, base).map(|image| Module {
                     mapped_file: file,
-                    ..maps::module(&image, OsStr::new(crate::report::UNLOADED_COPY))
+                    ..maps::module(&image, crate::report::UNLOADED_COPY.as_bytes())
                 }))
             }
         }
@@ -147,21 +139,8 @@ impl Target {
 
     pub fn os_version(&self) -> Option<String> {
         let system = nix::sys::utsname::uname().ok()?;
-        Some(format!(
-            "{} {} {}",
-            system.sysname().display(),
-            system.release().display(),
-            system.machine().display()
-        ))
-    }
-
-    /// Breakpad's streams of Linux text files, by their type. The environment's is left out on purpose.
-    pub fn text_streams(&self) -> Vec<(u32, &[u8])> {
-        const LINUX_MAPS: u32 = 0x4767_0009;
-        [(LINUX_MAPS, self.maps.as_slice())]
-            .into_iter()
-            .filter(|(_, text)| !text.is_empty())
-            .collect()
+        let parts = [system.sysname(), system.release(), system.machine()];
+        Some(parts.map(|part| part.to_string_lossy()).join(" "))
     }
 
     /// minidump-writer's own writer would stop the process in a way that its parent sees.
@@ -171,13 +150,7 @@ impl Target {
 
     /// The fatal signal, if any, whose frame has its `ucontext_t` at `context`.
     pub fn fault_at(&self, context: Address, pid: u32) -> Option<(Fault, Registers)> {
-        // SAFETY: both are integers only, and the pointer in the context is never followed.
-        let (info, context): (libc::siginfo_t, Context) = unsafe {
-            (
-                read_value(&self.memory, context + INFO_FROM_CONTEXT as u64)?,
-                read_value(&self.memory, context)?,
-            )
-        };
+        let (info, context) = signals::frame_at(&self.memory, context)?;
         let fault = signals::fault(&info, &context, pid);
         let is_ours = fault.code == libc::SI_QUEUE && info.si_errno == crate::handler::adopt::MAGIC;
         (os::FATAL_SIGNALS.contains(&fault.signal) && !is_ours)

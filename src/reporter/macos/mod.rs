@@ -1,10 +1,15 @@
 //! How the reporter starts on macOS, and reads the process that it is a copy of.
 
-mod start;
 mod target;
 
-pub(crate) use start::{announce, launcher};
 pub(crate) use target::{Stopped, Target};
+
+use crate::handler::Launcher;
+use crate::report::Rung;
+
+pub(crate) fn launcher() -> Launcher {
+    Launcher { run_forked: |incident, plan| super::steps::run(incident, plan, Rung::Fork) }
+}
 
 /// Tells a running process from any other that had or will have its id.
 pub(crate) fn process_instance(pid: u32) -> Option<String> {

@@ -1,8 +1,6 @@
 //! The process under report, which the reporter is a copy of.
 
-use std::ffi::OsStr;
 use std::io::Cursor;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -22,13 +20,17 @@ use crate::handler::machine::Machine;
 use crate::handler::notes::read_value;
 use crate::handler::{modules, os};
 use crate::loader::sysctl;
-use crate::process::{Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread};
+use crate::process::{
+    Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread, path_from,
+};
 use crate::report::Rung;
 
 const LONGEST_NAME: usize = 4096;
 
 pub(crate) struct Target {
     pid: u32,
+    /// Only Linux has the memory map as text.
+    pub maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
     pub missing: Vec<String>,
@@ -45,18 +47,19 @@ impl Target {
     pub const OS: Os = Os::MacOs;
 
     pub fn open(incident: &Incident, plan: &Plan, _rung: Rung) -> Option<Self> {
-        let loaded = modules::loaded(&OwnMemory, &plan.landmarks).map(|module| Module {
-            base: module.image.base,
-            size: module.image.size,
-            path: OsStr::from_bytes(module.path.as_bytes()).into(),
-            build_id: module.image.build_id.as_bytes().to_vec(),
+        let loaded = modules::loaded(&OwnMemory, &plan.landmarks).map(|(image, path)| Module {
+            base: image.base,
+            size: image.size,
+            path: path_from(path.as_bytes()),
+            build_id: image.build_id.as_bytes().to_vec(),
             mapped_file: None,
         });
         let mut modules: Vec<_> = loaded.collect();
         modules.sort_by_key(|module| module.base);
         let mappings = mappings();
-        let missing = mappings.is_empty().then(|| "the memory map: Mach refused to list it".into());
-        Some(Self { pid: incident.pid, mappings, modules, missing: Vec::from_iter(missing) })
+        let refusal = "the memory map: Mach refused to list it";
+        let missing = Vec::from_iter(mappings.is_empty().then(|| refusal.into()));
+        Some(Self { pid: incident.pid, maps: Vec::new(), mappings, modules, missing })
     }
 
     /// Only a snapshot by signal asks, and there is none here.
@@ -113,10 +116,6 @@ impl Target {
         let text = |name| Some(String::from_utf8(sysctl(name)?).ok()?.replace('\0', ""));
         let (version, build) = (text(c"kern.osproductversion")?, text(c"kern.osversion")?);
         Some(format!("macOS {version} ({build}) {}", ARCH.name()))
-    }
-
-    pub fn text_streams(&self) -> Vec<(u32, &[u8])> {
-        Vec::new()
     }
 
     /// minidump-writer's dump of this copy, for its accounts of the system and of the modules. It
@@ -183,5 +182,5 @@ fn file_at(address: Address) -> PathBuf {
         let (pid, place) = (os::process_id() as i32, path.as_mut_ptr().cast());
         libc::proc_regionfilename(pid, address.0, place, LONGEST_NAME as u32)
     };
-    OsStr::from_bytes(path.get(..len as usize).unwrap_or_default()).into()
+    path_from(path.get(..len as usize).unwrap_or_default())
 }

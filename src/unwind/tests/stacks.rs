@@ -9,10 +9,9 @@ use super::recording::{
 };
 use super::tables::STEPPED;
 use crate::process::{
-    Address, Arch, Isolation, Mapping, Memory, Module, Os, Process, Regions, Registers,
+    Address, Arch, Isolation, Mapping, Memory, Module, Numbers, Os, Process, Regions, Registers,
 };
 use crate::symbols::Symbolizer;
-use crate::unwind::cursor::Numbers;
 use crate::unwind::{Bridge, FoundBy, RawFrame, Stack, Unwinder};
 
 static WHOLE: LazyLock<Vec<(Recording, Toolchain)>> = LazyLock::new(|| {

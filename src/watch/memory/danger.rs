@@ -20,7 +20,7 @@ pub(super) fn margin(limit: u64) -> u64 {
 
 /// The watcher's view of one limit.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Alarm {
+pub(super) struct Danger {
     /// Replaces the margin once it was passed. It halves each time, so a process that lives near
     /// its limit is paused a few times at most.
     lowered: Option<u64>,
@@ -28,7 +28,7 @@ pub(super) struct Alarm {
     raised: bool,
 }
 
-impl Alarm {
+impl Danger {
     /// Whether the limit was near and the process has not recovered since.
     pub fn is_raised(&self) -> bool {
         self.raised
@@ -48,9 +48,9 @@ impl Alarm {
 
     /// How much it may grow while we are not looking: at the very worst, half the margin is lost.
     /// Once a report stands, a race matters less than the cost of looking.
-    pub fn leash(&self, reading: &Reading, own: u64) -> Option<u64> {
-        let leash = self.slack(reading, own)? + self.trigger(reading) / 2;
-        Some(if self.raised { leash * 4 } else { leash })
+    pub fn allowance(&self, reading: &Reading, own: u64) -> Option<u64> {
+        let allowance = self.slack(reading, own)? + self.trigger(reading) / 2;
+        Some(if self.raised { allowance * 4 } else { allowance })
     }
 
     /// Takes in a reading, and returns whether a report is due.
@@ -90,9 +90,9 @@ mod tests {
     }
 
     /// The sizes at which reports fall due, for a process alone in its cgroup, seen once a second.
-    fn reports(alarm: &mut Alarm, sizes: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    fn reports(danger: &mut Danger, sizes: impl IntoIterator<Item = u64>) -> Vec<u64> {
         let seconds = (0..).map(Duration::from_secs);
-        let due = |(used, now)| alarm.update(&reading(used), used * MIB, now).then_some(used);
+        let due = |(used, now)| danger.update(&reading(used), used * MIB, now).then_some(used);
         sizes.into_iter().zip(seconds).filter_map(due).collect()
     }
 
@@ -104,31 +104,31 @@ mod tests {
 
     #[test]
     fn a_leak_is_reported_each_time_the_headroom_halves() {
-        assert_eq!(reports(&mut Alarm::default(), 0..=256), [205, 231, 244, 250, 253, 255]);
+        assert_eq!(reports(&mut Danger::default(), 0..=256), [205, 231, 244, 250, 253, 255]);
     }
 
     #[test]
     fn living_near_the_limit_costs_one_pause() {
-        assert_eq!(reports(&mut Alarm::default(), [180; 5000]), [0u64; 0]);
-        assert_eq!(reports(&mut Alarm::default(), [220; 5000]), [220]);
-        assert_eq!(reports(&mut Alarm::default(), [100, 220].repeat(2500)), [220]);
+        assert_eq!(reports(&mut Danger::default(), [180; 5000]), [0u64; 0]);
+        assert_eq!(reports(&mut Danger::default(), [220; 5000]), [220]);
+        assert_eq!(reports(&mut Danger::default(), [100, 220].repeat(2500)), [220]);
     }
 
     #[test]
-    fn recovery_lowers_the_alarm_and_time_restores_the_margin() {
-        let mut alarm = Alarm::default();
-        reports(&mut alarm, [220, 200]);
-        assert!(alarm.is_raised());
-        reports(&mut alarm, [180]);
-        assert!(!alarm.is_raised());
+    fn recovery_lowers_the_danger_and_time_restores_the_margin() {
+        let mut danger = Danger::default();
+        reports(&mut danger, [220, 200]);
+        assert!(danger.is_raised());
+        reports(&mut danger, [180]);
+        assert!(!danger.is_raised());
         let sizes = [vec![220], vec![100; 700], vec![210]].concat();
-        assert_eq!(reports(&mut Alarm::default(), sizes), [220, 210]);
+        assert_eq!(reports(&mut Danger::default(), sizes), [220, 210]);
     }
 
     #[test]
     fn a_small_process_is_not_blamed_for_its_neighbour() {
-        assert!(!Alarm::default().update(&reading(250), 4 * MIB, Duration::ZERO));
+        assert!(!Danger::default().update(&reading(250), 4 * MIB, Duration::ZERO));
         let files_in_memory = Reading { anonymous: 4 * MIB, ..reading(250) };
-        assert!(Alarm::default().update(&files_in_memory, 4 * MIB, Duration::ZERO));
+        assert!(Danger::default().update(&files_in_memory, 4 * MIB, Duration::ZERO));
     }
 }

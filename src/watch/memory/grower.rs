@@ -21,7 +21,9 @@ pub(super) fn catch(
     rate: f64,
     hold: &mut Hold,
 ) -> Option<u32> {
-    let (patience, mut is_first) = (Patience::new(gauge), true);
+    gauge.glance();
+    // Waiting may cost a quarter of the headroom.
+    let (started, least_headroom, mut is_first) = (Instant::now(), gauge.headroom() / 4 * 3, true);
     census.fade();
     let leader = loop {
         census.count(gauge.own);
@@ -38,7 +40,8 @@ pub(super) fn catch(
         if std::mem::take(&mut is_first) {
             census.fade();
         }
-        if !patience.lasts(gauge) {
+        gauge.glance();
+        if gauge.headroom() < least_headroom || started.elapsed() >= PATIENCE {
             break leader;
         }
     };
@@ -62,22 +65,4 @@ fn catch_in_the_act(census: &Census, thread: &Suspect, hold: &mut Hold) -> bool 
         seen = now;
     }
     false
-}
-
-/// Runs out with time, or once waiting has cost a quarter of the headroom.
-struct Patience {
-    started: Instant,
-    least_headroom: u64,
-}
-
-impl Patience {
-    fn new(gauge: &mut Gauge) -> Self {
-        gauge.glance();
-        Self { started: Instant::now(), least_headroom: gauge.headroom() / 4 * 3 }
-    }
-
-    fn lasts(&self, gauge: &mut Gauge) -> bool {
-        gauge.glance();
-        gauge.headroom() >= self.least_headroom && self.started.elapsed() < PATIENCE
-    }
 }

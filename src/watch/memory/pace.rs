@@ -17,13 +17,9 @@ const FASTEST_GROWTH: f64 = (8u64 << 30) as f64;
 
 #[derive(Default)]
 pub(super) struct Pace {
-    threshold: Option<Registered>,
-}
-
-struct Registered {
-    threshold: Threshold,
-    scope: usize,
-    limit: u64,
+    threshold: Option<Threshold>,
+    /// The scope and limit that it was registered for.
+    registered: (usize, u64),
 }
 
 /// How long the fastest growth takes to use up `bytes`.
@@ -40,15 +36,17 @@ impl Pace {
     /// Asks the kernel to watch a cgroup for us, if that saves polling. We are blind meanwhile, for
     /// some milliseconds, so the process should be calm.
     pub fn delegate(&mut self, limits: &Limits, scope: usize, reading: &Reading) {
-        let registered = self.threshold.as_ref().map(|known| (known.scope, known.limit));
-        if registered != Some((scope, reading.limit))
+        if !self.is_registered(scope, reading)
             && time_to_take(reading.headroom) < CHEAP
             && reading.charged < mark(reading.limit)
         {
-            let threshold = Threshold::register(limits, scope, mark(reading.limit));
-            self.threshold =
-                threshold.map(|threshold| Registered { threshold, scope, limit: reading.limit });
+            self.threshold = Threshold::register(limits, scope, mark(reading.limit));
+            self.registered = (scope, reading.limit);
         }
+    }
+
+    fn is_registered(&self, scope: usize, reading: &Reading) -> bool {
+        self.threshold.is_some() && self.registered == (scope, reading.limit)
     }
 
     pub fn forget_threshold(&mut self) {
@@ -58,21 +56,19 @@ impl Pace {
     /// Whether the kernel will wake us before this limit is near. Page cache counts towards the
     /// charge, so in a cgroup that is full of it the kernel has nothing to tell.
     pub fn is_delegated(&self, scope: usize, reading: &Reading) -> bool {
-        self.threshold
-            .as_ref()
-            .is_some_and(|known| (known.scope, known.limit) == (scope, reading.limit))
+        self.is_registered(scope, reading)
             && reading.charged + margin(reading.limit) / 8 < mark(reading.limit)
     }
 
-    /// Sleeps for as long as the process cannot grow by `leash` bytes, or by `unwatched` if that leaves out
+    /// Sleeps for as long as the process cannot grow by `allowance` bytes, or by `unwatched` if that leaves out
     /// a limit that the kernel will tell us about.
     ///
     /// A timer on the process's CPU clock would spare an idle process most wake-ups, but while one runs the
     /// kernel updates that clock only once a tick, which the host would see.
-    pub fn sleep(&mut self, leash: u64, unwatched: u64) {
-        let (time, longer) = (time_to_take(leash), time_to_take(unwatched));
+    pub fn sleep(&mut self, allowance: u64, unwatched: u64) {
+        let (time, longer) = (time_to_take(allowance), time_to_take(unwatched));
         match self.threshold.as_ref().filter(|_| time < CHEAP && longer >= CHEAP) {
-            Some(known) if known.threshold.wait(longer).is_none() => self.threshold = None,
+            Some(known) if known.wait(longer).is_none() => self.threshold = None,
             Some(_) => {}
             None => own_threads::sleep(time),
         }

@@ -38,7 +38,7 @@ pub(super) struct Standing {
     thread: u32,
 }
 
-pub(super) struct Alert<'a> {
+pub(super) struct PressureReport<'a> {
     pub limit: Limit,
     pub gauge: &'a mut Gauge,
     pub census: &'a mut Census,
@@ -48,7 +48,7 @@ pub(super) struct Alert<'a> {
     pub plan: &'a Plan,
 }
 
-impl Alert<'_> {
+impl PressureReport<'_> {
     /// At the ceiling, this ends the process.
     pub fn raise(mut self) {
         let is_fatal = matches!(self.limit, Limit::Ceiling(_));
@@ -57,17 +57,13 @@ impl Alert<'_> {
         }
         // The turn comes first, or we might hold still the thread that has it.
         let Some(turn) = Turn::take() else { return own_threads::sleep(FRESH) };
-        let choose = |alert: &mut Self, hold: &mut Hold| {
-            grower::catch(alert.census, alert.gauge, alert.history.rate(), hold)
+        let choose = |it: &mut Self, hold: &mut Hold| {
+            grower::catch(it.census, it.gauge, it.history.rate(), hold)
         };
-        hold::while_holding(
-            turn::longest_report(self.plan),
-            &mut self,
-            choose,
-            |alert, thread, hold| {
-                alert.report(&turn, thread.unwrap_or_else(os::process_id), hold);
-            },
-        );
+        let longest = turn::longest_report(self.plan);
+        hold::while_holding(longest, &mut self, choose, |it, thread, hold| {
+            it.report(&turn, thread.unwrap_or_else(os::process_id), hold);
+        });
         turn.give_back();
     }
 

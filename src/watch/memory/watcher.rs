@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::census::Census;
-use super::danger::{Alarm, margin};
+use super::danger::{Danger, margin};
 use super::gauge::Gauge;
 use super::history::History;
 use super::host::Host;
 use super::pace::{Pace, REST};
-use super::pressure_report::{Alert, Limit, Standing};
+use super::pressure_report::{Limit, PressureReport, Standing};
 use crate::handler::incident::Plan;
 use crate::handler::limits::SCOPES;
 use crate::handler::provisional::PRESSURE;
@@ -35,7 +35,7 @@ pub(crate) struct Watcher {
     started: Instant,
     next_refresh: Duration,
     gauge: Gauge,
-    alarms: [Alarm; SCOPES],
+    dangers: [Danger; SCOPES],
     history: History,
     census: Census,
     /// The nearness at the last census, while the process is near a limit.
@@ -57,7 +57,7 @@ impl Watcher {
             next_refresh: FIRST_REFRESH,
             pace: Pace::default(),
             gauge: Gauge::new(),
-            alarms: Default::default(),
+            dangers: Default::default(),
             history: History::default(),
             census: Census::new(),
             counted_at: None,
@@ -128,7 +128,7 @@ impl Watcher {
         let own = self.gauge.own;
         let kernel =
             self.gauge.all().filter(|_| self.watch_kernel).filter_map(|(scope, reading)| {
-                Some(quarters(self.alarms[scope].slack(&reading, own)?, reading.limit))
+                Some(quarters(self.dangers[scope].slack(&reading, own)?, reading.limit))
             });
         kernel.chain(self.ceiling.map(|limit| quarters(limit.saturating_sub(own), limit))).min()
     }
@@ -155,11 +155,11 @@ impl Watcher {
         let (now, own) = (self.started.elapsed(), self.gauge.own);
         let mut due = None;
         for (scope, reading) in self.gauge.all().filter(|_| self.watch_kernel) {
-            if self.alarms[scope].update(&reading, own, now) {
+            if self.dangers[scope].update(&reading, own, now) {
                 due = due.or(Some(Limit::Kernel(scope)));
             }
         }
-        if !self.gauge.all().any(|(scope, _)| self.alarms[scope].is_raised()) {
+        if !self.gauge.all().any(|(scope, _)| self.dangers[scope].is_raised()) {
             self.standing = None;
             PRESSURE.withdraw();
         }
@@ -168,8 +168,16 @@ impl Watcher {
             return false;
         };
         let Self { gauge, census, history, standing, .. } = self;
-        Alert { limit, gauge, census, history, standing, started: self.started, plan: self.plan }
-            .raise();
+        PressureReport {
+            limit,
+            gauge,
+            census,
+            history,
+            standing,
+            started: self.started,
+            plan: self.plan,
+        }
+        .raise();
         self.counted_at = None;
         true
     }
@@ -177,14 +185,14 @@ impl Watcher {
     fn sleep(&mut self) {
         let own = self.gauge.own;
         let ceiling = self.ceiling.map(|limit| limit.saturating_sub(own) + CEILING_OVERSHOOT);
-        let mut leashes = [ceiling.unwrap_or(u64::MAX); 2];
+        let mut allowances = [ceiling.unwrap_or(u64::MAX); 2];
         for (scope, reading) in self.gauge.all().filter(|_| self.watch_kernel) {
-            let leash = self.alarms[scope].leash(&reading, own).unwrap_or(u64::MAX);
-            leashes[0] = leashes[0].min(leash);
+            let allowance = self.dangers[scope].allowance(&reading, own).unwrap_or(u64::MAX);
+            allowances[0] = allowances[0].min(allowance);
             if !self.pace.is_delegated(scope, &reading) {
-                leashes[1] = leashes[1].min(leash);
+                allowances[1] = allowances[1].min(allowance);
             }
         }
-        self.pace.sleep(leashes[0], leashes[1]);
+        self.pace.sleep(allowances[0], allowances[1]);
     }
 }
