@@ -43,23 +43,15 @@ impl fmt::Display for Utc {
     )]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (seconds, micros) = (self.0 / 1_000_000, self.0 % 1_000_000);
-        let (mut days, mut year, mut month) = (seconds / 86_400, 1970, 1);
-        let leap_day = |year: u64| {
-            u64::from(year.is_multiple_of(if year.is_multiple_of(100) { 400 } else { 4 }))
-        };
-        while days >= 365 + leap_day(year) {
-            days -= 365 + leap_day(year);
-            year += 1;
-        }
-        for length in [31, 28 + leap_day(year), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
-            if days < length {
-                break;
-            }
-            days -= length;
-            month += 1;
-        }
-        let (day, hour, minute, second) =
-            (days + 1, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+        // Howard Hinnant's `civil_from_days`: years start in March, and repeat after 400.
+        let days = seconds / 86_400 + 719_468;
+        let (era, in_era) = (days / 146_097, days % 146_097);
+        let years = (in_era - in_era / 1460 + in_era / 36_524 - in_era / 146_096) / 365;
+        let in_year = in_era - (365 * years + years / 4 - years / 100);
+        let months = (5 * in_year + 2) / 153;
+        let (year, month) = (400 * era + years + months / 10, (months + 2) % 12 + 1);
+        let day = in_year - (153 * months + 2) / 5 + 1;
+        let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
         write!(f, "{year:04}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}.{micros:06}Z")
     }
 }

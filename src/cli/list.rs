@@ -80,7 +80,7 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
     }
     let dirs = args.dir.map_or_else(locate::default_dirs, |dir| vec![dir]);
     let entries = entries(&match (locate::reports_in(&dirs)?, &dirs[..]) {
-        (none, [dir]) if none.is_empty() && locate::is_report(dir) => {
+        (none, [dir]) if none.is_empty() && crate::report::store::is_report(dir) => {
             vec![dir.canonicalize().about(dir)?]
         }
         (reports, _) => reports,

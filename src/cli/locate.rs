@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::{Context, Failure, Result, dump, input, json};
-use crate::report::store;
+use crate::report::store::{self, is_report};
 use crate::setup::{parse, places};
 
 /// The directory in `LASTGASP_DIR`, or else every place where the library puts reports by default.
@@ -57,10 +57,6 @@ pub(super) fn report(typed: Option<&Path>) -> Result<PathBuf> {
     let by_id = || default_dirs().iter().map(|dir| dir.join(typed)).find(|report| report.exists());
     let path = if typed.exists() { typed.to_owned() } else { by_id().unwrap_or(typed.to_owned()) };
     if path.is_dir() && !is_report(&path) { newest_in(&[path]) } else { Ok(path) }
-}
-
-pub(super) fn is_report(dir: &Path) -> bool {
-    [store::JSON, store::DUMP].iter().any(|file| dir.join(file).exists())
 }
 
 fn newest_in(dirs: &[PathBuf]) -> Result<PathBuf> {

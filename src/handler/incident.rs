@@ -28,7 +28,7 @@ pub(crate) struct Plan {
     pub roots: [Root; 6],
     pub launcher: Launcher,
     pub landmarks: Landmarks,
-    /// The reserved `stage0::Workspace`.
+    /// The reserved `Workspace`.
     pub workspace: usize,
 }
 

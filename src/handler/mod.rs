@@ -45,7 +45,7 @@ pub(crate) mod provisional;
 mod raw_record;
 mod secrets;
 pub(crate) mod signal_stacks;
-mod small_dump;
+pub(crate) mod small_dump;
 pub(crate) mod stand_ins;
 pub(crate) mod turn;
 pub(crate) mod vm_stderr;

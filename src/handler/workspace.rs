@@ -16,8 +16,6 @@ use crate::base::text::Text;
 #[cfg(backend = "linux")]
 use crate::base::time::Utc;
 
-pub(crate) use super::small_dump::start_of_stack;
-
 /// All the memory that a report needs in this process. It is reserved at `init`, as zero pages that
 /// cost nothing until they are touched.
 #[repr(C)]
@@ -68,7 +66,7 @@ impl Turn {
             guard::attempt(|| describe(&mut workspace.incident, self.plan));
             let failure = match (trigger, workspace.incident.pressure) {
                 (Trigger::Live, Some(pressure)) => workspace.report_pressure(self.plan, &pressure),
-                (Trigger::Live, None) => workspace.report_life(self.plan),
+                (Trigger::Live, None) => workspace.report_snapshot(self.plan),
                 _ => workspace.report_death(self.plan),
             };
             let dir = directory::find(self.plan, &workspace.incident.id());
@@ -95,7 +93,7 @@ impl Turn {
 
 /// Each of these returns why the reporter failed, if it did.
 impl Workspace {
-    fn report_life(&mut self, plan: &Plan) -> Option<Failure> {
+    fn report_snapshot(&mut self, plan: &Plan) -> Option<Failure> {
         let failure = launch::run_reporter(&mut self.incident, plan, &mut self.launch).err()?;
         // The raw record takes descriptors, which only the host's own call for a snapshot may do.
         if failure == Failure::Valgrind && !self.incident.announce && dispositions::catches_faults()

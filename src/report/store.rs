@@ -13,17 +13,21 @@ pub(crate) use crate::base::report::{DUMP, JSON, SUMMARY, is_id};
 /// Twice the longest deadline, so nobody is still writing.
 const STALE_AFTER: Duration = Duration::from_secs(2 * 3600);
 
+#[cfg(feature = "cli")]
+pub(crate) fn is_report(dir: &Path) -> bool {
+    [JSON, DUMP].iter().any(|file| dir.join(file).exists())
+}
+
 /// The directories of the reports in `dir`, oldest first.
 #[cfg(feature = "cli")]
 pub(crate) fn reports(dir: &Path) -> std::io::Result<Vec<std::path::PathBuf>> {
     // A report that someone has renamed is still one, though pruning leaves it alone.
-    let is_report = |path: &std::path::PathBuf| {
+    let is_listed = |path: &std::path::PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        !name.starts_with('.')
-            && (is_id(&name) || path.join(JSON).exists() || path.join(DUMP).exists())
+        !name.starts_with('.') && (is_id(&name) || is_report(path))
     };
     let mut paths: Vec<_> = fs::read_dir(dir)?.flatten().map(|entry| entry.path()).collect();
-    paths.retain(is_report);
+    paths.retain(is_listed);
     paths.sort();
     Ok(paths)
 }

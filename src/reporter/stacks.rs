@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::handler::incident::Landmarks;
 use crate::handler::privacy;
-use crate::handler::workspace::start_of_stack;
+use crate::handler::small_dump::start_of_stack;
 use crate::process::{self, Address, Process};
 use crate::unwind::Stack;
 

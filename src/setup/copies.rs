@@ -15,8 +15,7 @@ use crate::base::text::copy;
 use crate::handler::notes::{NOTES, Notes};
 use crate::handler::turn::Turn;
 use crate::loader::loaded;
-use crate::report::Kind;
-use crate::watch::live::{self, Request};
+use crate::watch::live;
 
 /// Takes a snapshot for the text at `reason`, and writes its path into `answer`. Returns the path's
 /// length, or minus the length of an error message. Its type is frozen, like the notes that hold it.
@@ -100,17 +99,11 @@ fn in_turn<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Option<T> {
 
 pub(crate) fn snapshot(reason: &str) -> Result<PathBuf, Error> {
     let mut answer = [0; 2048];
-    // SAFETY: the word is 0 or the function of a copy that stays in memory; both buffers are as stated.
-    let len = unsafe {
-        let function =
-            std::mem::transmute::<usize, Option<SnapshotFunction>>(SNAPSHOT.load(SeqCst));
-        function.ok_or(Error::NotInstalled)?(
-            reason.as_ptr(),
-            reason.len(),
-            answer.as_mut_ptr(),
-            answer.len(),
-        )
-    };
+    // SAFETY: the word is 0 or the function of a copy that stays in memory.
+    let function: Option<SnapshotFunction> = unsafe { std::mem::transmute(SNAPSHOT.load(SeqCst)) };
+    let function = function.ok_or(Error::NotInstalled)?;
+    // SAFETY: both buffers are as stated.
+    let len = unsafe { function(reason.as_ptr(), reason.len(), answer.as_mut_ptr(), answer.len()) };
     let answer = OsStr::from_bytes(&answer[..len.unsigned_abs()]);
     let failure = || Error::System {
         action: "take a snapshot",
@@ -132,9 +125,8 @@ unsafe extern "C" fn take_snapshot(
             std::slice::from_raw_parts_mut(answer, answer_len),
         )
     };
-    let request = Request { kind: Kind::Snapshot, message: reason, thread: None, announce: false };
     let turn = Turn::take().ok_or("another report is under way, or the process is ending");
-    match turn.and_then(|turn| live::report(turn, &request)) {
+    match turn.and_then(|turn| live::report(turn, reason, false)) {
         Ok(dir) => copy(answer, dir.as_bytes()) as isize,
         Err(reason) => -(copy(answer, reason.as_bytes()) as isize),
     }

@@ -17,6 +17,7 @@ use crate::handler::stand_ins::endings;
 use crate::handler::workspace::Workspace;
 use crate::handler::{directory, dispositions, os, owner};
 use crate::loader::{interpose, loaded};
+use crate::process::path_from;
 use crate::reporter;
 use crate::watch::panic;
 
@@ -50,7 +51,7 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
 #[cfg(feature = "cli")]
 pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::path::PathBuf, Error> {
     let [root, ..] = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
-    Ok(std::ffi::OsStr::from_bytes(root.resolve().as_bytes()).into())
+    Ok(path_from(root.resolve().as_bytes()))
 }
 
 fn take_over(plan: Plan) -> Result<(), Error> {
@@ -110,8 +111,7 @@ fn check(root: &Root) -> io::Result<()> {
         let problem = format!("its path holds a NUL or is longer than {LONGEST_PATH} bytes");
         return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
     }
-    let is_symlink =
-        || std::path::Path::new(std::ffi::OsStr::from_bytes(path.as_bytes())).is_symlink();
+    let is_symlink = || path_from(path.as_bytes()).is_symlink();
     let refuse = |reason| io::Error::new(io::ErrorKind::PermissionDenied, reason);
     match directory::make_root(&path) {
         Ok(_) => system::check_writable(path.as_c_str()),

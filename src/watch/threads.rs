@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{io, mem, ptr};
 
-use super::live::{self, Request};
+use super::live;
 use super::memory::Watcher;
 use crate::base::text::Text;
 use crate::handler::incident::{PLAN, Plan};
@@ -16,7 +16,6 @@ use crate::handler::own_threads::{self, PARTNER, SNAPSHOT_WANTED, WATCHER};
 use crate::handler::turn::Turn;
 use crate::handler::{dispositions, limits, names, pressure, valgrind};
 use crate::loader::loaded;
-use crate::report::Kind;
 
 /// Address space only: a thread touches a few pages of it until it writes a report.
 const STACK: usize = 512 << 10;
@@ -160,8 +159,7 @@ extern "C" fn partner<const TAKES_SNAPSHOTS: bool>(_: *mut c_void) -> *mut c_voi
 
 fn take_snapshot(turn: Turn) {
     let message = b"a signal asked for this; the marked thread is the busiest";
-    let request = Request { kind: Kind::Snapshot, message, thread: Some(0), announce: true };
-    if let Err(reason) = live::report(turn, &request) {
+    if let Err(reason) = live::report(turn, message, true) {
         let text = Text::<200>::formatted(format_args!("lastgasp: no snapshot: {reason}\n"));
         os::announce(libc::STDERR_FILENO, text.as_bytes());
     }

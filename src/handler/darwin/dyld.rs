@@ -1,9 +1,9 @@
 //! The loaded images, from the list that dyld keeps for debuggers, and their last words.
 
-use super::image::Image;
+use super::image::MachOImage;
 use crate::base::text::Text;
 use crate::base::{Address, Memory};
-use crate::handler::incident::PathText;
+use crate::handler::incident::{Landmarks, PathText};
 use crate::handler::notes::read_value;
 use crate::handler::privacy::read_string;
 
@@ -16,11 +16,12 @@ const DYLD_PATH_AT: u64 = 192;
 const ENTRY_SIZE: u64 = 24;
 const MOST_IMAGES: u32 = 4096;
 
-/// The executable, the libraries, and dyld. `list` is the address of `dyld_all_image_infos`.
-pub(crate) fn loaded(
-    memory: &dyn Memory,
-    list: Address,
-) -> impl Iterator<Item = (Image, PathText)> {
+/// The executable, the libraries, and dyld.
+pub(crate) fn loaded<'a>(
+    memory: &'a dyn Memory,
+    landmarks: &Landmarks,
+) -> impl Iterator<Item = (MachOImage, PathText)> + use<'a> {
+    let list = landmarks.abort_message;
     let word = move |offset| memory.read_address(list + offset).unwrap_or_default();
     let count = memory.read_u32(list + COUNT_AT).unwrap_or(0).min(MOST_IMAGES);
     let (entries, dyld) = (word(ENTRIES_AT), word(DYLD_HEADER_AT));
@@ -32,7 +33,7 @@ pub(crate) fn loaded(
     others.chain([[dyld, word(DYLD_PATH_AT)]]).filter_map(move |[header, name]| {
         let mut path = Text::EMPTY;
         path.fill(usize::MAX, |room| read_string(memory, name, room));
-        Some((Image::at(memory, header)?, path))
+        Some((MachOImage::at(memory, header)?, path))
     })
 }
 
@@ -51,10 +52,10 @@ const NO_REASON: &[u8] = b"abort() called";
 /// Where the text of a failed `assert`, a corrupt heap or an uncaught C++ exception is.
 ///
 /// A `__crash_info` section is a `crashreporter_annotations_t`: a version, then the message.
-pub(crate) fn abort_text(memory: &dyn Memory, list: Address) -> Option<Address> {
+pub(crate) fn abort_text(memory: &dyn Memory, landmarks: &Landmarks) -> Option<Address> {
     let is_fatal =
         |path: &PathText| FATAL_LIBRARIES.iter().any(|name| path.as_bytes().ends_with(name));
-    loaded(memory, list).filter(|(_, path)| is_fatal(path)).find_map(|(image, _)| {
+    loaded(memory, landmarks).filter(|(_, path)| is_fatal(path)).find_map(|(image, _)| {
         let section = image.section(memory, b"__crash_info")?;
         let text = memory.read_address(section.start + 8)?;
         let mut start = Text::<32>::EMPTY;

@@ -12,7 +12,7 @@ const HEADER_SIZE: u64 = 32;
 const MOST_ENTRIES: u32 = 1024;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Image {
+pub(crate) struct MachOImage {
     pub base: Address,
     /// Of `__TEXT` alone: in the shared cache the other segments lie far away.
     pub size: u64,
@@ -36,7 +36,7 @@ pub(crate) struct Section {
     pub header: Section64<LE>,
 }
 
-impl Image {
+impl MachOImage {
     /// The image whose header is at `base`.
     pub fn at(memory: &dyn Memory, base: Address) -> Option<Self> {
         // SAFETY: any bytes are eight integers.

@@ -4,7 +4,7 @@ use object::LittleEndian as LE;
 use object::macho::*;
 use object::read::macho::Nlist;
 
-use super::image::Image;
+use super::image::MachOImage;
 use crate::base::{Address, Memory};
 use crate::handler::notes::read_value;
 
@@ -15,7 +15,7 @@ type Entry = Nlist64<LE>;
 #[derive(Clone, Copy)]
 pub(crate) struct Symbols<'a> {
     memory: &'a dyn Memory,
-    image: Image,
+    image: MachOImage,
     /// Where the file would start, going by `__LINKEDIT`, which holds all the tables.
     file_start: Address,
     entries: Address,
@@ -24,7 +24,7 @@ pub(crate) struct Symbols<'a> {
 }
 
 impl<'a> Symbols<'a> {
-    pub fn of(memory: &'a dyn Memory, image: &Image) -> Option<Self> {
+    pub fn of(memory: &'a dyn Memory, image: &MachOImage) -> Option<Self> {
         let segment = image.segment(memory, b"__LINKEDIT")?;
         let file_start = Address(segment.vmaddr.get(LE)) + image.slide - segment.fileoff.get(LE);
         let command = image.commands(memory, LC_SYMTAB).next()?;

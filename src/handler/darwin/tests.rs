@@ -8,15 +8,20 @@ use object::read::macho::MachOFile64;
 use object::{LittleEndian, Object, ObjectSegment};
 
 use super::fault::{Info, fault};
-use super::image::Image;
+use super::image::MachOImage;
 use super::symbols::Symbols;
 use super::{dump, dyld};
 use crate::base::report::Kind;
 use crate::base::{Address, Arch, Regions, Registers, darwin};
 use crate::handler::cause::Cause;
+use crate::handler::incident::Landmarks;
 
 const BASE: Address = Address(0x1_0400_0000);
 const LIST: Address = Address(0x2000_0000);
+
+fn landmarks() -> Landmarks {
+    Landmarks { abort_message: LIST, ..Landmarks::default() }
+}
 
 struct Library {
     _dir: TempDir,
@@ -37,11 +42,11 @@ impl Library {
         kinds.into_iter().filter_map(link).collect()
     }
 
-    fn load(&self, base: Address, memory: &mut Regions) -> Image {
+    fn load(&self, base: Address, memory: &mut Regions) -> MachOImage {
         for segment in MachOFile64::<LittleEndian>::parse(&*self.bytes).unwrap().segments() {
             memory.insert(base + segment.address(), segment.data().unwrap().to_vec());
         }
-        Image::at(memory, base).unwrap()
+        MachOImage::at(memory, base).unwrap()
     }
 
     fn ask(&self, tool: &str, arguments: &[&str]) -> Option<String> {
@@ -134,9 +139,10 @@ fn the_abort_message_is_that_of_the_library_that_gave_up() {
             ("/usr/lib/dyld", "dyld's configuration"),
         ];
         let memory = process(&library, &images);
-        let paths: Vec<_> = dyld::loaded(&memory, LIST).map(|(_, path)| path.to_string()).collect();
+        let paths: Vec<_> =
+            dyld::loaded(&memory, &landmarks()).map(|(_, path)| path.to_string()).collect();
         assert_eq!(paths, images.map(|(path, _)| path));
-        let found = dyld::abort_text(&memory, LIST).map(|address| text(&memory, address));
+        let found = dyld::abort_text(&memory, &landmarks()).map(|address| text(&memory, address));
         assert_eq!(found.as_deref(), expected);
     }
 }
@@ -151,8 +157,8 @@ fn damaged_images_give_less_and_never_a_panic() {
                 let headers = bytes.len().min(1200);
                 (0..random.below(8)).for_each(|_| random.damage(&mut bytes[..headers]));
             }
-            dyld::abort_text(&memory, LIST);
-            for (image, _) in dyld::loaded(&memory, LIST) {
+            dyld::abort_text(&memory, &landmarks());
+            for (image, _) in dyld::loaded(&memory, &landmarks()) {
                 let Some(symbols) = Symbols::of(&memory, &image) else { continue };
                 assert!(symbols.imports().count() < 1 << 16);
                 symbols.function_at(image.base + 0x500);

@@ -16,7 +16,7 @@ const MOST_ENTRIES: usize = 4096;
 
 /// An ELF file in memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Image {
+pub(crate) struct ElfImage {
     pub base: Address,
     pub size: u64,
     pub build_id: Text<65>,
@@ -25,7 +25,7 @@ pub(crate) struct Image {
     header: Elf64_Ehdr,
 }
 
-impl Image {
+impl ElfImage {
     /// The image whose header is at `base`.
     pub fn at(memory: &dyn Memory, base: Address) -> Option<Self> {
         // SAFETY: the header is integers only.
@@ -120,7 +120,7 @@ impl Image {
 }
 
 /// For a module of this process that stays loaded.
-impl Image {
+impl ElfImage {
     #[inline(never)]
     pub fn value(&self, wanted: DynamicTag) -> Option<u64> {
         self.dynamic(&Mapped).find(|(tag, _)| *tag == wanted).map(|(_, value)| value)
@@ -146,18 +146,18 @@ impl Image {
 }
 
 /// The module that holds this copy of lastgasp, even once the loader has forgotten it.
-pub(crate) fn own() -> Option<Image> {
+pub(crate) fn own() -> Option<ElfImage> {
     unsafe extern "C" {
         /// The linker puts this on the ELF header.
         static __ehdr_start: u8;
     }
-    Image::at(&Mapped, Address::of(&raw const __ehdr_start))
+    ElfImage::at(&Mapped, Address::of(&raw const __ehdr_start))
 }
 
-fn executable(memory: &dyn Memory) -> Option<Image> {
+fn executable(memory: &dyn Memory) -> Option<ElfImage> {
     // The program headers follow the ELF header, on its page.
     let by_kernel = || Address(os::auxiliary(libc::AT_PHDR).0 & !0xfff);
-    Image::at(memory, PLAN.get().map_or_else(by_kernel, |plan| plan.landmarks.executable))
+    ElfImage::at(memory, PLAN.get().map_or_else(by_kernel, |plan| plan.landmarks.executable))
 }
 
 /// An entry of the list that the loader keeps for debuggers.
@@ -171,7 +171,7 @@ pub(crate) struct LinkMap {
 /// The libraries in load order. An entry is only read when it is asked for.
 pub(crate) fn link_maps<'a>(
     memory: &'a dyn Memory,
-    executable: Option<&Image>,
+    executable: Option<&ElfImage>,
 ) -> impl Iterator<Item = LinkMap> + use<'a> {
     let debug = executable.and_then(|it| it.dynamic(memory).find(|(tag, _)| *tag == DT_DEBUG));
     let debug = debug.map(|(_, debug)| Address(debug)).filter(|debug| debug.0 != 0);
@@ -187,7 +187,7 @@ pub(crate) fn link_maps<'a>(
 }
 
 /// The libraries up to the loader, which the program started with and so are never unloaded.
-pub(crate) fn permanent(executable: Option<&Image>) -> impl Iterator<Item = LinkMap> + use<> {
+pub(crate) fn permanent(executable: Option<&ElfImage>) -> impl Iterator<Item = LinkMap> + use<> {
     let loader = os::auxiliary(libc::AT_BASE);
     let (mut all, mut is_over) = (link_maps(&Mapped, executable), loader.0 == 0);
     core::iter::from_fn(move || {
@@ -202,14 +202,14 @@ pub(super) fn containing(
     memory: &dyn Memory,
     address: Address,
     only_permanent: bool,
-) -> Option<Image> {
-    let holds = |image: &Image| image.contains(address);
+) -> Option<ElfImage> {
+    let holds = |image: &ElfImage| image.contains(address);
     own().filter(holds).or_else(|| {
         let executable = executable(memory);
         let nearest = |all: &mut dyn Iterator<Item = LinkMap>| {
             let bias =
                 all.map(|it| it.bias).filter(|&bias| bias.0 != 0 && bias <= address).max()?;
-            Image::at(memory, bias).filter(holds)
+            ElfImage::at(memory, bias).filter(holds)
         };
         executable.filter(holds).or_else(|| match only_permanent {
             true => nearest(&mut permanent(executable.as_ref())),
@@ -239,10 +239,11 @@ pub(crate) fn executable_refers_to(text: &[u8], pc: Address) -> bool {
 pub(crate) fn loaded<'a>(
     memory: &'a dyn Memory,
     landmarks: &Landmarks,
-) -> impl Iterator<Item = (Image, PathText)> + use<'a> {
-    let executable = Image::at(memory, landmarks.executable);
+) -> impl Iterator<Item = (ElfImage, PathText)> + use<'a> {
+    let executable = ElfImage::at(memory, landmarks.executable);
     let libraries = link_maps(memory, executable.as_ref()).filter_map(move |entry| {
-        let image = Image::at(memory, entry.bias).filter(|image| !image.was_overwritten(memory))?;
+        let image =
+            ElfImage::at(memory, entry.bias).filter(|image| !image.was_overwritten(memory))?;
         Some((image, absolute_path(memory, entry.name)))
     });
     let started_as = landmarks.startup_strings.1;
@@ -292,7 +293,7 @@ mod tests {
             let (mut bytes, mut memory) = (start.clone(), Regions::default());
             (0..=random.below(16)).for_each(|_| random.damage(&mut bytes));
             memory.insert(base, bytes);
-            let Some(image) = Image::at(&memory, base) else { return };
+            let Some(image) = ElfImage::at(&memory, base) else { return };
             assert!(image.dynamic(&memory).count() <= MOST_ENTRIES);
             with_ids += usize::from(!image.build_id.is_empty());
         });

@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use libc::{AT_FDCWD, O_RDONLY, PF_W, PT_LOAD};
 
-use super::modules::{self, Image};
+use super::modules::{self, ElfImage};
 use super::os::{self, File, Outcome, syscall};
 use crate::handler::incident::PathText;
 use crate::handler::mapped::Mapped;
@@ -91,7 +91,7 @@ fn starts_as_loaded(file: &File) -> bool {
 }
 
 /// The loaded part of the file, from what is left of an unloaded library.
-fn rebuild(image: &Image, saved_data: usize, budget: u64) -> Option<File> {
+fn rebuild(image: &ElfImage, saved_data: usize, budget: u64) -> Option<File> {
     let copy = in_memory().ok().filter(|_| image.size <= budget)?;
     for load in image.segments(&Mapped, PT_LOAD) {
         let from = match load.p_flags & PF_W {

@@ -12,7 +12,7 @@ use libc::{Elf64_Ehdr, Elf64_Sym, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
 use object::elf::*;
 
 use super::launch::{Launcher, MODULE_FD, move_to};
-use super::modules::{self, Image};
+use super::modules::{self, ElfImage};
 use super::os::{self, File, syscall};
 use super::{machine, own_file};
 use crate::base::text::Text;
@@ -60,7 +60,7 @@ pub(super) fn exec(launcher: &Launcher, incident: &Incident) -> i32 {
 
 /// Places in it are named by their addresses in the loaded module.
 struct EditedCopy {
-    image: Image,
+    image: ElfImage,
     file: File,
 }
 

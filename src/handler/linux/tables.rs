@@ -5,7 +5,7 @@ use gimli::{
     UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow,
 };
 
-use super::modules::{self, Image};
+use super::modules::{self, ElfImage};
 use crate::base::{Address, Layout, Memory};
 use crate::handler::cpu::NUMBERS;
 use crate::handler::guard::OwnMemory;
@@ -28,7 +28,7 @@ pub(in crate::handler) struct Tables {
 
 #[derive(Clone, Copy)]
 struct Sections {
-    image: Image,
+    image: ElfImage,
     header: &'static [u8],
     entries: &'static [u8],
 }
@@ -50,7 +50,7 @@ impl Tables {
 }
 
 impl Sections {
-    fn of(image: Image, memory: &dyn Memory) -> Option<Self> {
+    fn of(image: ElfImage, memory: &dyn Memory) -> Option<Self> {
         // SAFETY: both slices lie inside a loaded segment. If the module can be unloaded, the walk is
         // guarded against the fault.
         let slice = |start: Address, len: u64| unsafe {

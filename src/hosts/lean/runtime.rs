@@ -42,7 +42,7 @@ pub(crate) struct Runtime {
     pub internal_panic: Range<Address>,
     pub fixed_panics: Vec<(Address, &'static str)>,
     /// A compiled program may have no interpreter.
-    pub interpreter: Option<InterpreterCode>,
+    pub(super) interpreter: Option<InterpreterCode>,
 }
 
 pub(super) struct InterpreterCode {

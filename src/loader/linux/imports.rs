@@ -10,13 +10,13 @@ use once_cell::sync::OnceCell;
 use super::loaded;
 use crate::base::Address;
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::Image;
+use crate::handler::modules::ElfImage;
 use crate::handler::{machine, os};
 
 /// `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`.
 const IMPORT_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
 
-fn table<T>(image: &Image, tag: DynamicTag) -> Option<*const T> {
+fn table<T>(image: &ElfImage, tag: DynamicTag) -> Option<*const T> {
     image.table(tag).map(|address| address.0 as *const T)
 }
 
@@ -26,7 +26,7 @@ struct Symbols {
 }
 
 impl Symbols {
-    fn of(image: &Image) -> Option<Self> {
+    fn of(image: &ElfImage) -> Option<Self> {
         Some(Self { entries: table(image, DT_SYMTAB)?, names: table(image, DT_STRTAB)? })
     }
 
@@ -42,7 +42,7 @@ impl Symbols {
 }
 
 /// Every version of `name` that the module defines, by its GNU hash table. The default one is first.
-fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
+fn definitions(image: &ElfImage, name: &CStr) -> Vec<*const Elf64_Sym> {
     let (Some(symbols), Some(header)) = (Symbols::of(image), table::<u32>(image, DT_GNU_HASH))
     else {
         return Vec::new();
@@ -74,16 +74,16 @@ fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
 }
 
 /// The address and size of `name`, if this module defines it.
-pub(super) fn defined_in(image: &Image, name: &CStr) -> Option<(Address, u64)> {
+pub(super) fn defined_in(image: &ElfImage, name: &CStr) -> Option<(Address, u64)> {
     // SAFETY: it points into the module's symbol table.
     let symbol = unsafe { definitions(image, name).first()?.read() };
     Some((Address(image.bias) + symbol.st_value, symbol.st_size))
 }
 
 /// The modules that make up the C library, in load order.
-pub(crate) fn c_library() -> &'static [Image] {
+pub(crate) fn c_library() -> &'static [ElfImage] {
     const NAMES: [&[u8]; 4] = [b"libc.so", b"libc.musl", b"ld-musl", b"libpthread.so"];
-    static IMAGES: OnceCell<Vec<Image>> = OnceCell::new();
+    static IMAGES: OnceCell<Vec<ElfImage>> = OnceCell::new();
     IMAGES.get_or_init(|| {
         let mut images = Vec::new();
         loaded::each(|path, image| {
@@ -102,7 +102,7 @@ pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
 }
 
 /// Makes every later lookup of each name in this module give its replacement, in place of the address.
-pub(super) fn redefine(image: &Image, swaps: &[(&CStr, Address, usize)]) {
+pub(super) fn redefine(image: &ElfImage, swaps: &[(&CStr, Address, usize)]) {
     let mut changes = Vec::new();
     for &(name, real, replacement) in swaps {
         // SAFETY: it points into the module's symbol table.
@@ -138,7 +138,7 @@ pub(super) unsafe fn write_code<T>(address: Address, code: T) -> Option<()> {
 
 /// Offers each import's address and name to `replace`, and stores what it returns. It allocates nothing.
 pub(super) fn rebind(
-    image: &Image,
+    image: &ElfImage,
     replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>,
 ) {
     let Some(symbols) = Symbols::of(image) else { return };
@@ -159,7 +159,7 @@ pub(super) fn rebind(
 }
 
 /// Replaces a pointer that a module keeps among its sealed data, as opposed to importing it.
-pub(super) fn repoint(image: &Image, old: usize, new: usize) {
+pub(super) fn repoint(image: &ElfImage, old: usize, new: usize) {
     let mut patcher = Patcher::of(image);
     for sealed in image.segments(&Mapped, libc::PT_GNU_RELRO) {
         let start = image.start_of(&sealed).0;
@@ -174,13 +174,13 @@ pub(super) fn repoint(image: &Image, old: usize, new: usize) {
 
 /// Stores words in a module, and leaves each page's protection as it was.
 struct Patcher<'a> {
-    image: &'a Image,
+    image: &'a ElfImage,
     /// The page that is writable for the moment, and its usual protection. Imports lie close together.
     opened: Option<(u64, i32)>,
 }
 
 impl<'a> Patcher<'a> {
-    fn of(image: &'a Image) -> Self {
+    fn of(image: &'a ElfImage) -> Self {
         Self { image, opened: None }
     }
 

@@ -11,18 +11,18 @@ use once_cell::sync::OnceCell;
 use super::{imports, loaded};
 use crate::base::{Address, Memory};
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::{self, Image};
+use crate::handler::modules::{self, ElfImage};
 use crate::handler::stand_ins::{self, ON_EVERY_SYSTEM, ON_LINUX};
 use crate::handler::{machine, os};
 
 /// The loader, `libc`, and `libpthread` where that is apart. Not on the heap, which a fork may find broken.
-static RUNTIME: OnceCell<[Option<Image>; 3]> = OnceCell::new();
+static RUNTIME: OnceCell<[Option<ElfImage>; 3]> = OnceCell::new();
 
 /// `abort` is where the C library's function lies.
 pub(crate) fn install(abort: (Address, Address)) {
     let c_library = imports::c_library();
     let loader = Some(os::auxiliary(libc::AT_BASE)).filter(|base| base.0 != 0);
-    let loader = loader.and_then(|base| Image::at(&Mapped, base));
+    let loader = loader.and_then(|base| ElfImage::at(&Mapped, base));
     RUNTIME.get_or_init(|| [loader, c_library.first().copied(), c_library.get(1).copied()]);
 
     let abort = enter_abort(abort).is_none().then_some(&stand_ins::ABORT);
@@ -97,7 +97,7 @@ pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
 }
 
 /// The first module that exports `name`.
-pub(crate) fn module_defining(name: &CStr) -> Option<Image> {
+pub(crate) fn module_defining(name: &CStr) -> Option<ElfImage> {
     let mut found = None;
     loaded::each(|_, image| {
         found = found.or_else(|| imports::defined_in(image, name).map(|_| *image))
@@ -106,6 +106,6 @@ pub(crate) fn module_defining(name: &CStr) -> Option<Image> {
 }
 
 /// Stores what `replace` gives for the name of each of a module's imports. It allocates nothing.
-pub(crate) fn rebind_by_name(image: &Image, replace: impl Fn(&CStr) -> Option<usize>) {
+pub(crate) fn rebind_by_name(image: &ElfImage, replace: impl Fn(&CStr) -> Option<usize>) {
     imports::rebind(image, |_, name| replace(name()));
 }

@@ -9,15 +9,15 @@ use super::imports;
 use crate::base::{Address, Memory};
 use crate::handler::incident::Landmarks;
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::{self, Image};
+use crate::handler::modules::{self, ElfImage};
 use crate::handler::notes::{NOTES, Notes};
 use crate::handler::os::auxiliary;
 use crate::handler::stand_ins::{ASK_FOR_NOTES, assertions};
 
 /// Visits each module in load order. No library is unloaded meanwhile.
-pub(crate) fn each(mut visit: impl FnMut(&OsStr, &Image)) {
+pub(crate) fn each(mut visit: impl FnMut(&OsStr, &ElfImage)) {
     TargetSharedLibrary::each(|library| {
-        if let Some(image) = Image::at(&Mapped, Address(library.actual_load_addr().0 as u64)) {
+        if let Some(image) = ElfImage::at(&Mapped, Address(library.actual_load_addr().0 as u64)) {
             visit(library.name(), &image);
         }
     });

@@ -14,7 +14,7 @@ use libc::{PF_W, PF_X, PT_LOAD};
 use crate::base::{Address, Memory};
 use crate::handler::incident::PLAN;
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::{self, Image};
+use crate::handler::modules::{self, ElfImage};
 use crate::handler::notes::NOTES;
 use crate::handler::own_file::SAVED_DATA;
 use crate::handler::{os, provisional};
@@ -32,7 +32,7 @@ struct PageAligned(AtomicPtr<[AtomicU64; 2]>);
 pub(super) fn prepare(executable: Address) -> bool {
     /// glibc's `link_map` is longer, from 2.17 to 2.41.
     const WORDS: u64 = 136;
-    let (Some(image), executable) = (modules::own(), Image::at(&Mapped, executable)) else {
+    let (Some(image), executable) = (modules::own(), ElfImage::at(&Mapped, executable)) else {
         return false;
     };
     let is_ours = |entry: &modules::LinkMap| entry.bias.0 == image.bias;
@@ -71,7 +71,7 @@ pub(crate) fn stay_in_memory() {
 }
 
 /// The reporter needs the module's data as it was before it ran.
-fn save_data(image: &Image) -> Option<()> {
+fn save_data(image: &ElfImage) -> Option<()> {
     let data = || image.segments(&Mapped, PT_LOAD).filter(|load| load.p_flags & PF_W != 0);
     let end = data().map(|load| (load.p_offset + load.p_filesz) as usize).max()?;
     PLAN.get()?.launcher.own_file.with_contents(|file, size| {
@@ -87,7 +87,7 @@ fn save_data(image: &Image) -> Option<()> {
 }
 
 /// An unloaded library's file may be written over, which would change its pages in memory too.
-fn detach_from_file(image: &Image) {
+fn detach_from_file(image: &ElfImage) {
     for load in image.segments(&Mapped, PT_LOAD) {
         let start = os::page_of(image.start_of(&load).0);
         let end = (image.start_of(&load).0 + load.p_filesz).next_multiple_of(os::page_size());

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::loaded;
 use crate::base::Address;
-use crate::handler::darwin::image::Image;
+use crate::handler::darwin::image::MachOImage;
 use crate::handler::darwin::symbols::Symbols;
 use crate::handler::mach;
 use crate::handler::mapped::Mapped;
@@ -28,7 +28,7 @@ pub(crate) fn install(_abort: (Address, Address)) {
 }
 
 extern "C" fn on_image(header: Address, _slide: isize) {
-    if let Some(image) = Image::at(&Mapped, header).filter(|image| !image.is_in_cache) {
+    if let Some(image) = MachOImage::at(&Mapped, header).filter(|image| !image.is_in_cache) {
         // The address alone will not do. A private twin, which our stand-in calls, can be another
         // name for the same code (XNU, libsyscall/xcodescripts/create-syscalls.pl).
         rebind(&image, |name, bound| {
@@ -47,18 +47,18 @@ pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
 }
 
 /// The first module that exports `name`.
-pub(crate) fn module_defining(name: &CStr) -> Option<Image> {
+pub(crate) fn module_defining(name: &CStr) -> Option<MachOImage> {
     let info = loaded::describe(loaded::exported(name)?.0.0 as *const _)?;
-    Image::at(&Mapped, Address::of(info.dli_fbase))
+    MachOImage::at(&Mapped, Address::of(info.dli_fbase))
 }
 
 /// Stores what `replace` gives for the name of each of a module's imports. It allocates nothing.
-pub(crate) fn rebind_by_name(image: &Image, replace: impl Fn(&CStr) -> Option<usize>) {
+pub(crate) fn rebind_by_name(image: &MachOImage, replace: impl Fn(&CStr) -> Option<usize>) {
     rebind(image, |name, _| replace(name));
 }
 
 /// Offers the name of each import, and the address that it is bound to, to `replace`.
-fn rebind(image: &Image, replace: impl Fn(&CStr, usize) -> Option<usize>) {
+fn rebind(image: &MachOImage, replace: impl Fn(&CStr, usize) -> Option<usize>) {
     for (slot, name) in Symbols::of(&Mapped, image).into_iter().flat_map(Symbols::imports) {
         // SAFETY: the slot is an aligned pointer in a loaded segment, and the name is a C string in
         // the image's own table, so one that starts with an underscore has more.

@@ -3,29 +3,29 @@
 use std::ffi::{CStr, c_void};
 
 use crate::base::{Address, Memory};
-use crate::handler::darwin::image::Image;
+use crate::handler::darwin::image::MachOImage;
 use crate::handler::incident::Landmarks;
 use crate::handler::mach;
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::{NOTES, Notes};
 
 /// Each module in load order, the executable first.
-fn all() -> impl Iterator<Item = Image> {
+fn all() -> impl Iterator<Item = MachOImage> {
     use mach2::dyld::{_dyld_get_image_header, _dyld_image_count};
     // SAFETY: dyld answers null for an index that another thread's `dlclose` has ended.
     let headers = unsafe { (0.._dyld_image_count()).map(|index| _dyld_get_image_header(index)) };
     headers
         .filter(|header| !header.is_null())
-        .filter_map(|header| Image::at(&Mapped, Address::of(header)))
+        .filter_map(|header| MachOImage::at(&Mapped, Address::of(header)))
 }
 
 /// The module that holds this copy of lastgasp. It takes no lock and allocates nothing.
-pub(super) fn own_image() -> Option<Image> {
+pub(super) fn own_image() -> Option<MachOImage> {
     unsafe extern "C" {
         /// The linker puts this on the Mach-O header.
         static __dso_handle: u8;
     }
-    Image::at(&Mapped, Address::of(&raw const __dso_handle))
+    MachOImage::at(&Mapped, Address::of(&raw const __dso_handle))
 }
 
 pub(super) fn describe(address: *const c_void) -> Option<libc::Dl_info> {

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::handler::modules::Image;
+use crate::handler::modules::ElfImage;
 use crate::process::{Mapping, Memory, Module, path_from};
 
 /// Each mapping, with the inode of its file.
@@ -39,7 +39,7 @@ pub(super) fn modules(
             .find(|mapping| mapping.executable)
             .filter(|_| is_new && first.file_offset == 0 && (first.readable || first.executable));
         let image = code.and_then(|code| {
-            Image::at(memory, first.range.start)
+            ElfImage::at(memory, first.range.start)
                 .filter(|image| code.range.start - image.base < image.size)
         });
         if image.is_some_and(|image| image.was_overwritten(memory)) {
@@ -63,7 +63,7 @@ pub(super) fn modules(
     modules
 }
 
-pub(super) fn module(image: &Image, path: &[u8]) -> Module {
+pub(super) fn module(image: &ElfImage, path: &[u8]) -> Module {
     let (path, build_id) = (path_from(path), image.build_id.as_bytes().to_vec());
     Module { base: image.base, size: image.size, path, build_id, mapped_file: None }
 }

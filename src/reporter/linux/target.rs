@@ -83,7 +83,7 @@ impl Target {
         match self.modules.iter_mut().find(|module| module.base == base) {
             Some(module) => module.mapped_file = module.mapped_file.take().or(file),
             None => {
-                self.modules.extend(modules::Image::at(&self.memory, base).map(|image| Module {
+                self.modules.extend(modules::ElfImage::at(&self.memory, base).map(|image| Module {
                     mapped_file: file,
                     ..maps::module(&image, crate::report::UNLOADED_COPY.as_bytes())
                 }))

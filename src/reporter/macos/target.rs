@@ -10,7 +10,7 @@ use crate::base::darwin;
 use crate::handler::cause::Fault;
 use crate::handler::cpu::ARCH;
 use crate::handler::darwin::fault::{self, Info};
-use crate::handler::darwin::image::Image;
+use crate::handler::darwin::image::MachOImage;
 use crate::handler::darwin::symbols::Symbols;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
@@ -126,7 +126,7 @@ impl Target {
 
     /// The linker's name for a function of a system library, which has no file to find it in.
     pub fn name_in_memory(module: &Module, address: Address) -> Option<String> {
-        let image = Image::at(&OwnMemory, module.base).filter(|image| image.is_in_cache)?;
+        let image = MachOImage::at(&OwnMemory, module.base).filter(|image| image.is_in_cache)?;
         let name = Symbols::of(&OwnMemory, &image)?.function_at(address)?;
         let name = String::from_utf8(OwnMemory.read_c_string(name, LONGEST_NAME)?).ok()?;
         // A name that was stripped reads `<redacted>`, and a C name starts with an underscore.
