@@ -121,11 +121,15 @@ fn costs(span: Duration, cases: &[(u64, &str, &str)], pastime: &str) {
     children.into_iter().for_each(|(running, _cgroup)| drop(running.finish()));
 }
 
-/// Nanoseconds run, nanoseconds waited, and times scheduled.
+/// Nanoseconds run, nanoseconds waited, and times scheduled, by our threads together.
 fn watcher_account(running: &Running) -> Vec<f64> {
     let threads = fs::read_dir(format!("/proc/{}/task", running.child.id())).expect("threads");
     let read = |thread: &fs::DirEntry, file| fs::read_to_string(thread.path().join(file)).unwrap();
-    let watcher = threads.flatten().find(|thread| read(thread, "comm").starts_with("lastgasp-mem"));
-    let account = read(&watcher.expect("a watcher"), "schedstat");
-    account.split_whitespace().map(|field| field.parse().expect("a number")).collect()
+    let mut sums = vec![0.0; 3];
+    for thread in threads.flatten().filter(|thread| read(thread, "comm").starts_with("lastgasp-")) {
+        for (sum, field) in sums.iter_mut().zip(read(&thread, "schedstat").split_whitespace()) {
+            *sum += field.parse::<f64>().expect("a number");
+        }
+    }
+    sums
 }

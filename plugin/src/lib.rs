@@ -2,6 +2,8 @@
 //! C++ through `include/lastgasp.h`.
 
 mod c_api;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod late_start;
 #[cfg(target_os = "linux")]
 mod preload;
 

@@ -33,6 +33,14 @@ extern "C" fn on_load(
             environ = _variables;
         }
     }
+    #[cfg(target_env = "gnu")]
+    if crate::late_start::put_off() {
+        return;
+    }
+    start_if_preloaded();
+}
+
+pub(crate) fn start_if_preloaded() {
     // SAFETY: `errno` is this thread's own. A program may count on it being zero in `main`.
     let errno = unsafe { libc::__errno_location().read() };
     if is_preloaded() && !is_helper() {

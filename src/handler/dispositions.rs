@@ -183,7 +183,8 @@ pub(super) fn spend(signal: i32) {
 /// or through a `sigaction` of its own, as OTP 25 and 26 have.
 pub(crate) fn reclaim(signal: i32) {
     if let Some((entry, current)) = Entry::of(signal).zip(in_kernel(signal))
-        && [SIG_DFL, SIG_IGN].contains(&current.sa_sigaction)
+        && !Disposition::new(&current).is_function()
+        && is_intercepted(signal, Disposition::new(&current))
         && owner::is_this_process()
         && !turn::is_process_dying()
     {

@@ -45,6 +45,7 @@ mod secrets;
 pub(crate) mod signal_stacks;
 mod small_dump;
 pub(crate) mod stand_ins;
+pub(crate) mod standard_error;
 pub(crate) mod turn;
 pub(crate) mod vm_stderr;
 pub(crate) mod walk;

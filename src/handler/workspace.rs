@@ -181,7 +181,7 @@ impl Files {
         let record = RawRecord { incident, plan, trace, reason: failure.reason(), secrets };
         summary.truncate(0);
         record.brief(summary, directory::find(plan, &id).as_ref()).ok();
-        with_hosts_descriptors(&mut || os::announce(libc::STDERR_FILENO, summary.as_bytes()));
+        with_hosts_descriptors(&mut || super::standard_error::announce(summary.as_bytes()));
         Some(failure)
     }
 

@@ -15,7 +15,7 @@ use crate::base::text::Text;
 use crate::handler::incident::{ARMED, LONGEST_PATH, PLAN, Plan, Root};
 use crate::handler::stand_ins::endings;
 use crate::handler::workspace::Workspace;
-use crate::handler::{directory, dispositions, os, owner};
+use crate::handler::{directory, dispositions, os, owner, standard_error};
 use crate::loader::{interpose, loaded};
 use crate::reporter;
 use crate::watch::panic;
@@ -58,6 +58,7 @@ fn take_over(plan: Plan) -> Result<(), Error> {
         fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
     }
     PLAN.set(plan);
+    standard_error::remember();
     owner::claim();
     system::after_fork(owner::claim);
     dispositions::IS_BEAM.store(loaded::exported(c"enif_thread_type").is_some(), SeqCst);

@@ -1,8 +1,8 @@
 //! Starts [our two threads](own_threads), and is the main function of each. Neither allocates.
 
 use std::ffi::c_void;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
@@ -10,11 +10,10 @@ use super::live::{self, Request};
 use super::memory::Watcher;
 use crate::base::text::Text;
 use crate::handler::incident::{PLAN, Plan};
-use crate::handler::kernel_files::{FixedPath, number};
-use crate::handler::os::{self, File, syscall};
+use crate::handler::os::{self, syscall};
 use crate::handler::own_threads::{self, PARTNER, SNAPSHOT_WANTED, WATCHER};
 use crate::handler::turn::Turn;
-use crate::handler::{dispositions, limits, names, pressure, valgrind};
+use crate::handler::{dispositions, limits, names, pressure, standard_error, valgrind};
 use crate::loader::loaded;
 use crate::report::Kind;
 
@@ -26,6 +25,10 @@ static WATCHER_STATE: AtomicU32 = AtomicU32::new(STARTING);
 const STARTING: u32 = 0;
 const WATCHING: u32 = 1;
 const ENDED: u32 = 2;
+
+/// The signal mask of the thread that started ours.
+static HOSTS_MASK: AtomicU64 = AtomicU64::new(0);
+static HOST_HAS_ENDED: AtomicBool = AtomicBool::new(false);
 
 /// Does nothing unless this copy of lastgasp writes the reports. Fails only if a memory limit is set.
 pub(crate) fn start() -> io::Result<()> {
@@ -88,6 +91,7 @@ fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> io::Result<()> {
     // The C library's own two stay open, and under a filter so does seccomp's, which the host may answer.
     let seccomp = if os::has_seccomp_filter() { os::bit(libc::SIGSYS) } else { 0 };
     let before = os::mask_signals(libc::SIG_BLOCK, !(os::bit(32) | os::bit(33) | seccomp));
+    HOSTS_MASK.store(before, SeqCst);
     let mut error = libc::EINVAL;
     // SAFETY: the attributes are initialised before they are used.
     unsafe {
@@ -114,6 +118,7 @@ extern "C" fn watcher(_: *mut c_void) -> *mut c_void {
         let mut watcher = Watcher::new(plan);
         os::store_and_wake(&WATCHER_STATE, WATCHING);
         watcher.run();
+        HOST_HAS_ENDED.store(watcher.host.has_ended, SeqCst);
     }
     // If this were the last thread, the C library would call `exit` here, without the host's descriptors.
     // So the partner waits for the kernel to have forgotten this one.
@@ -131,13 +136,7 @@ fn leave_hosts_descriptors() -> Option<()> {
         return Some(());
     }
     os::unshare_descriptors().then_some(())?;
-    // This one makes room for the next, should the table be full.
-    drop(File(0));
-    let open = FixedPath::new("/proc/thread-self/fd").open(libc::O_DIRECTORY)?;
-    names::each_entry(&open, |name| {
-        drop(number(name).filter(|&fd| fd != open.0 as u64).map(|fd| File(fd as i32)));
-    });
-    Some(())
+    names::close_descriptors_from(0)
 }
 
 extern "C" fn partner<const TAKES_SNAPSHOTS: bool>(_: *mut c_void) -> *mut c_void {
@@ -155,6 +154,10 @@ extern "C" fn partner<const TAKES_SNAPSHOTS: bool>(_: *mut c_void) -> *mut c_voi
     while os::signal_thread(os::process_id(), WATCHER.load(SeqCst).into(), 0).is_ok() {
         os::sleep(Duration::from_micros(50));
     }
+    // The host's exit handlers are about to run here, and a signal must be able to end them.
+    if HOST_HAS_ENDED.load(SeqCst) {
+        os::mask_signals(libc::SIG_SETMASK, HOSTS_MASK.load(SeqCst));
+    }
     ptr::null_mut()
 }
 
@@ -163,6 +166,6 @@ fn take_snapshot(turn: Turn) {
     let request = Request { kind: Kind::Snapshot, message, thread: Some(0), announce: true };
     if let Err(reason) = live::report(turn, &request) {
         let text = Text::<200>::formatted(format_args!("lastgasp: no snapshot: {reason}\n"));
-        os::announce(libc::STDERR_FILENO, text.as_bytes());
+        standard_error::announce(text.as_bytes());
     }
 }

@@ -16,6 +16,12 @@ fn snapshots_cut_no_transfer_short_and_lose_no_signal() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn nor_a_copy_between_files() {
+    assert_unnoticed(&host("start_copies load init repeat=10=snapshot finish_work").finish());
+}
+
+#[test]
 fn nor_does_init() {
     for _ in 0..10 {
         assert_unnoticed(

@@ -2,6 +2,7 @@
 //! the stand-ins to theirs.
 #![cfg(target_os = "linux")]
 
+mod changing;
 mod handlers;
 mod looking;
 mod reloading;

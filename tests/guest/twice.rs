@@ -82,6 +82,19 @@ fn the_preloaded_plugin_reports_a_crash_in_a_constructor() {
 }
 
 #[test]
+fn but_it_calls_no_wrapper_of_the_c_library_before_that_is_ready() {
+    if hosts::is_musl() {
+        return;
+    }
+    let wrapper = LINKED.join("libthread_wrapper.so");
+    build::compile("tests/support/fixtures/thread_wrapper.c", &wrapper, &["-shared", "-fPIC"]);
+    let preloads =
+        format!("{}:{}", build::fixture("liblastgasp_plugin.so").display(), wrapper.display());
+    let outcome = linked_host("smash_stack").env("LD_PRELOAD", preloads).finish();
+    assert_constructed_once(&outcome, 1);
+}
+
+#[test]
 fn under_valgrind_a_snapshot_and_a_crash_end_as_without_us() {
     let Some(valgrind) = hosts::tool("valgrind").filter(|_| !hosts::is_musl()) else { return };
     let wrapper = [valgrind.to_str().unwrap(), "-q", "--error-exitcode=5"];

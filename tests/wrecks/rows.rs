@@ -121,6 +121,6 @@ wrecks! {
     read_only_disk: row("A read-only disk", "make_reports load init read_only_disk null_write").falls_back().needing_root(),
     nothing_writable: row("Nothing writable", "load init nothing_writable null_write").leaves(Left::StandardError, "").needing_root(),
     standard_error_closed: row("Standard error closed", "close_stderr load init null_write"),
-    standard_error_broken_pipe: row("Standard error a broken pipe", "load init broken_stderr null_write"),
-    standard_error_full_pipe: row("Standard error a full pipe", "load init full_stderr null_write"),
+    standard_error_broken_pipe: row("Standard error a broken pipe", "broken_stderr load init null_write"),
+    standard_error_full_pipe: row("Standard error a full pipe", "full_stderr load init null_write"),
 }

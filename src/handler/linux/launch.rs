@@ -16,10 +16,10 @@ pub(crate) use super::child::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use super::os::{self, File, syscall};
 use super::own_file::OwnFile;
 use super::room::Room;
-use super::{own_threads, program, valgrind};
+use super::{names, own_threads, program, valgrind};
 use crate::handler::incident::{Incident, PathText, Plan, Trigger};
 use crate::handler::workspace::Stack;
-use crate::handler::{Failure, directory};
+use crate::handler::{Failure, directory, standard_error};
 
 /// The descriptors that the reporter starts with. Any of them may be closed.
 pub(crate) const MODULE_FD: i32 = 3;
@@ -192,11 +192,10 @@ impl Supervisor<'_> {
 
 /// Leaves only the descriptors that the reporter expects, and nowhere for the loader to print.
 fn arrange_descriptors() {
-    move_to(Some(File(libc::STDERR_FILENO)), STDERR_FD);
+    move_to(standard_error::is_for_messages().then(|| File(libc::STDERR_FILENO)), STDERR_FD);
     // SAFETY: this process's descriptors are copies, which nothing here uses.
     if os::has_seccomp_filter() || unsafe { syscall!(SYS_close_range, 6, u32::MAX, 0) }.is_err() {
-        let [limit, _] = os::limit(libc::RLIMIT_NOFILE as _);
-        (6..limit.min(1024) as i32).for_each(|fd| drop(File(fd)));
+        names::close_descriptors_from(6).unwrap_or_else(|| (6..1024).for_each(|fd| drop(File(fd))));
     }
     let open = |path: &CStr| File::open(AT_FDCWD, path, O_RDONLY).ok();
     [0, 1, 2, MODULE_FD, MEMORY_FD].into_iter().for_each(|fd| drop(File(fd)));

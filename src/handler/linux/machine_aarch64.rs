@@ -135,20 +135,28 @@ pub(crate) unsafe extern "C" fn entry(
     naked_asm!("hint #34", "mov x3, sp", "mov x4, x30", "b {}", sym signals::on_signal) // bti c
 }
 
-/// Enters the handler afresh on a copy of its signal frame, to return to `link`.
+/// Enters `handler` as the kernel would on this signal frame, to return to `link`.
 ///
 /// # Safety
 /// `frame` is a whole signal frame, and `info` and `context` point into it.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn reenter(
+pub(crate) unsafe extern "C" fn enter(
     signal: i32,
     info: usize,
     context: usize,
     frame: usize,
     link: usize,
+    handler: usize,
 ) -> ! {
     // The frame pointer is aimed at the context's own `x29` and `x30`, which form a frame record.
-    naked_asm!("hint #34", "mov sp, x3", "add x29, x2, #416", "mov x30, x4", "b {}", sym signals::on_signal)
+    naked_asm!(
+        "hint #34",
+        "mov sp, x3",
+        "add x29, x2, #416",
+        "mov x30, x4",
+        "mov x16, x5",
+        "br x16"
+    )
 }
 
 /// # Safety

@@ -152,19 +152,20 @@ pub(crate) unsafe extern "C" fn entry(
     naked_asm!("endbr64", "mov rcx, rsp", "xor r8d, r8d", "jmp {}", sym signals::on_signal)
 }
 
-/// Enters the handler afresh on a copy of its signal frame. The frame holds the return address.
+/// Enters `handler` as the kernel would on this signal frame. The frame holds the return address.
 ///
 /// # Safety
 /// `frame` is a whole signal frame, and `info` and `context` point into it.
 #[unsafe(naked)]
-pub(crate) unsafe extern "C" fn reenter(
+pub(crate) unsafe extern "C" fn enter(
     signal: i32,
     info: usize,
     context: usize,
     frame: usize,
     link: usize,
+    handler: usize,
 ) -> ! {
-    naked_asm!("mov rsp, rcx", "jmp {}", sym signals::on_signal)
+    naked_asm!("mov rsp, rcx", "xor eax, eax", "jmp r9")
 }
 
 /// # Safety
@@ -237,7 +238,7 @@ pub(super) unsafe extern "C" fn start_reporter() -> ! {
 }
 
 /// Makes the system call that the registers hold, for the rest of a transfer that a stop cut short. The
-/// stack has the count so far and the first call's `rdi`, `rsi`, `rdx`, `rip` and `rsp`.
+/// stack has the count so far and the first call's `rdi`, `rsi`, `rdx`, `rip`, `rsp`, `r10` and `r8`.
 ///
 /// # Safety
 /// Never called: a stopped thread is pointed at it.
@@ -249,6 +250,7 @@ pub(crate) unsafe extern "C" fn finish_call() {
         "syscall",
         "xor ecx, ecx; test rax, rax; cmovs rax, rcx; add rax, [rsp]",
         "mov rdi, [rsp + 8]; mov rsi, [rsp + 16]; mov rdx, [rsp + 24]; mov rcx, [rsp + 32]",
+        "mov r10, [rsp + 48]; mov r8, [rsp + 56]",
         "mov rsp, [rsp + 40]; .cfi_def_cfa rsp, 0; .cfi_register rip, rcx",
         "jmp rcx; .cfi_endproc",
     )

@@ -2,6 +2,7 @@
 
 use core::ffi::CStr;
 
+use super::kernel_files::{FixedPath, number};
 use super::os::{File, Outcome, syscall};
 
 pub(crate) fn make_dir(parent: i32, name: &CStr, mode: u32) -> Outcome {
@@ -46,4 +47,15 @@ pub(crate) fn each_entry(dir: &File, mut visit: impl FnMut(&[u8])) {
         // A `linux_dirent64` has its length at 16 and its name at 19.
         super::os::each_name(buffer.get(..len).unwrap_or_default(), (16, 19), &mut visit);
     }
+}
+
+/// Does what `close_range` does, where a seccomp filter might kill for that. It needs `/proc`.
+pub(crate) fn close_descriptors_from(first: i32) -> Option<()> {
+    // This one makes room for the next, should the table be full.
+    drop(File(first));
+    let open = FixedPath::new("/proc/thread-self/fd").open(libc::O_DIRECTORY)?;
+    each_entry(&open, |name| {
+        drop(number(name).map(|fd| fd as i32).filter(|&fd| fd > first && fd != open.0).map(File));
+    });
+    Some(())
 }

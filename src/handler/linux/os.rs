@@ -228,6 +228,11 @@ pub(crate) fn status_with(dir: i32, path: &CStr, flags: i32) -> Outcome<libc::st
     }
 }
 
+pub(crate) fn open_flags(fd: i32) -> Outcome {
+    // SAFETY: it takes no pointer.
+    unsafe { syscall!(SYS_fcntl, fd, libc::F_GETFL) }
+}
+
 /// Whether `fd` has one of `events`, before `timeout` has passed. `timeout` becomes what is left.
 pub(crate) fn poll(fd: i32, events: i16, timeout: &mut libc::timespec) -> Outcome<i16> {
     let mut poll = libc::pollfd { fd, events, revents: 0 };

@@ -19,6 +19,9 @@ use crate::handler::{guard, offers, signal_stacks, turn};
 /// Set under qemu-user and valgrind, which take a queued fault for one of their own.
 pub(crate) static IS_EMULATED: AtomicBool = AtomicBool::new(false);
 
+/// The loader has forgotten our module, so the host's unwinder cannot pass a frame of ours.
+pub(crate) static IS_UNLOADED: AtomicBool = AtomicBool::new(false);
+
 /// Reached from [`machine::entry`], which adds the stack pointer and link register it was entered with.
 pub(super) unsafe extern "C-unwind" fn on_signal(
     signal: i32,
@@ -53,6 +56,14 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
         SIG_IGN => is_fault || is_inside_abort(signal, context),
         // The kernel would have found no room for the host's handler either.
         _ if !move_to_own_stack(host, signal, info, context, (entry_sp, link)) => true,
+        _ if IS_UNLOADED.load(Ordering::SeqCst) && context.starts_frame(entry_sp) => {
+            if host.is_one_shot() {
+                dispositions::spend(signal);
+            }
+            let [info, context] = [Address::of(info), Address::of(context)].map(|it| it.0 as usize);
+            // SAFETY: the frame is whole, and the host installed this handler.
+            unsafe { machine::enter(signal, info, context, entry_sp, link, host.handler()) }
+        }
         _ => {
             offer(host, signal, info, context);
             is_inside_abort(signal, context) || (is_fault && was_raised_again(signal))
@@ -131,7 +142,8 @@ fn move_to_own_stack(
     unsafe {
         core::ptr::copy(frame as *const u8, copy as *mut u8, size);
         (*(moved(Address::of(context)) as *mut Context)).relocate(distance);
-        machine::reenter(signal, moved(Address::of(info)), moved(Address::of(context)), copy, link)
+        let [info, context] = [Address::of(info), Address::of(context)].map(moved);
+        machine::enter(signal, info, context, copy, link, on_signal as *const () as usize)
     }
 }
 

@@ -59,10 +59,10 @@ fn finish_transfer(
     let rest = |size: u64| size.checked_sub(done).filter(|&rest| rest > 0);
     let mut new = user_regs_struct { rax: old.orig_rax, orig_rax: u64::MAX, ..old };
     // What `finish_call` restores, then a `msghdr`, then the buffers.
-    let mut words = [0u64; 6 + 8 + 2 * MOST_BUFFERS];
-    let (saved, rest_of_words) = words.split_first_chunk_mut::<6>()?;
+    let mut words = [0u64; 8 + 8 + 2 * MOST_BUFFERS];
+    let (saved, rest_of_words) = words.split_first_chunk_mut::<8>()?;
     let (message, buffers) = rest_of_words.split_first_chunk_mut::<8>()?;
-    *saved = [done, old.rdi, old.rsi, old.rdx, old.rip, old.rsp];
+    *saved = [done, old.rdi, old.rsi, old.rdx, old.rip, old.rsp, old.r10, old.r8];
     let count = match number {
         libc::SYS_getrandom => {
             (new.rdi, new.rsi) = (old.rdi.wrapping_add(done), rest(old.rsi)?);
@@ -77,25 +77,40 @@ fn finish_transfer(
             };
             wants_all.then_some(0)?
         }
-        libc::SYS_writev if is_stream() => {
+        // The kernel has moved the offsets on. Into a pipe, a short count is usual.
+        libc::SYS_sendfile if file_type() != Some(S_IFIFO) => {
+            new.r10 = rest(old.r10)?;
+            0
+        }
+        libc::SYS_copy_file_range => {
+            new.r8 = rest(old.r8)?;
+            0
+        }
+        libc::SYS_writev | libc::SYS_readv => {
+            (if number == libc::SYS_writev { is_stream() } else { is_endless(dir, old.rdi) })
+                .then_some(())?;
             new.rdx = remaining_buffers(thread, [old.rsi, old.rdx], done, buffers)?;
             new.rdx
         }
-        libc::SYS_sendmsg => {
+        libc::SYS_sendmsg | libc::SYS_recvmsg => {
+            // A second call would lose any control message.
+            let has_no_control = || peek(thread, old.rsi.wrapping_add(32)) == Some(0);
+            let wants_all = || waits_for_all(dir, old.rdi, old.rdx as i32) && has_no_control();
+            (number == libc::SYS_sendmsg || wants_all()).then_some(())?;
             let vector =
                 [peek(thread, old.rsi.wrapping_add(16))?, peek(thread, old.rsi.wrapping_add(24))?];
             remaining_buffers(thread, vector, done, buffers)?
         }
         _ => return None,
     };
-    let used = (count as usize).wrapping_mul(2).wrapping_add(6 + 8);
+    let used = (count as usize).wrapping_mul(2).wrapping_add(8 + 8);
     // Below the red zone, as a signal's frame would be.
     let top = Address(old.rsp.wrapping_sub(128).wrapping_sub(used.wrapping_mul(8) as u64) & !15);
-    let (message_at, buffers_at) = (top + 6 * 8, top + (6 + 8) * 8);
+    let (message_at, buffers_at) = (top + 8 * 8, top + (8 + 8) * 8);
     (message[2], message[3]) = (buffers_at.0, count);
     match number {
-        libc::SYS_writev => new.rsi = buffers_at.0,
-        libc::SYS_sendmsg => new.rsi = message_at.0,
+        libc::SYS_writev | libc::SYS_readv => new.rsi = buffers_at.0,
+        libc::SYS_sendmsg | libc::SYS_recvmsg => new.rsi = message_at.0,
         _ => {}
     }
     for (index, &word) in words.iter().take(used).enumerate() {

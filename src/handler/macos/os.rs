@@ -148,6 +148,10 @@ pub(crate) fn status(dir: i32, path: &CStr) -> Outcome<libc::stat> {
     outcome.map(|_| status)
 }
 
+pub(crate) fn open_flags(fd: i32) -> Outcome {
+    call!(fcntl(fd, libc::F_GETFL))
+}
+
 /// Writes to a standard error that may be closed, broken or full, waiting a second at most.
 pub(crate) fn announce(fd: i32, text: &[u8]) {
     let give_up = uptime().saturating_add(Duration::from_secs(1));

@@ -150,7 +150,7 @@ mod linux {
     pub(crate) fn before_abort_raises(call: &Call) {
         if is_blocked(SIGABRT) {
             report_ahead(SIGABRT, call);
-        } else if dispositions::of(SIGABRT).handler() == SIG_IGN || is_on_hosts_signal_stack() {
+        } else {
             before_abort(call);
         }
     }

@@ -79,7 +79,7 @@ mod linux {
     use super::*;
     use crate::handler::masks;
 
-    pub(crate) static ON_LINUX: [StandIn; 22] = [
+    pub(crate) static ON_LINUX: [StandIn; 23] = [
         replacement!(c"bsd_signal", actions::host_signal, &UNUSED),
         replacement!(c"sysv_signal", actions::host_sysv_signal, &UNUSED),
         replacement!(c"__sysv_signal", actions::host_sysv_signal, &actions::REAL_SYSV_SIGNAL),
@@ -102,6 +102,7 @@ mod linux {
         // The calls that our threads would be in the way of.
         preamble!(c"prctl", |call: &Call| sandbox::before(libc::SYS_prctl, &call.arguments)),
         preamble!(c"unshare", |call: &Call| sandbox::before(libc::SYS_unshare, &call.arguments)),
+        preamble!(c"capset", |call: &Call| sandbox::before(libc::SYS_capset, &call.arguments)),
         preamble!(c"setns", |call: &Call| sandbox::before(libc::SYS_setns, &call.arguments)),
         preamble!(c"syscall", before_syscall),
     ];

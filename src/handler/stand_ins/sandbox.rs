@@ -27,8 +27,18 @@ pub(super) fn before(number: libc::c_long, arguments: &[usize]) {
         libc::SYS_setns => {
             second as i32 & !(libc::CLONE_NEWNET | libc::CLONE_NEWUTS) != 0 || second as i32 == 0
         }
-        // The C library aborts if a later `setgid` works on one thread and not on another.
-        _ => is_strict || is_filter || (is_prctl(libc::PR_SET_KEEPCAPS) && second != 0),
+        // These change one thread's rights. The C library aborts if a later `setgid` works on one thread
+        // and not on another.
+        libc::SYS_capset | libc::SYS_landlock_restrict_self | libc::SYS_setgroups => true,
+        libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => true,
+        libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid => true,
+        _ if is_prctl(libc::PR_SET_KEEPCAPS) => second != 0,
+        _ => {
+            is_strict
+                || is_filter
+                || is_prctl(libc::PR_CAPBSET_DROP)
+                || is_prctl(libc::PR_SET_SECUREBITS)
+        }
     };
     if is_prctl(libc::PR_SET_PTRACER) && owner::is_this_process() {
         child::remember_hosts_tracer(second);

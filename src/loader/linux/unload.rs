@@ -17,7 +17,7 @@ use crate::handler::mapped::Mapped;
 use crate::handler::modules::{self, Image};
 use crate::handler::notes::NOTES;
 use crate::handler::own_file::SAVED_DATA;
-use crate::handler::{os, provisional};
+use crate::handler::{os, provisional, signals};
 
 /// `l_map_start` and `l_map_end`, in the loader's record of our library.
 ///
@@ -59,10 +59,12 @@ pub(super) fn prepare(executable: Address) -> bool {
 pub(crate) fn stay_in_memory() {
     // SAFETY: the loader frees its record only after the destructors.
     let Some([start, end]) = (unsafe { MAPPED_RANGE.0.load(SeqCst).as_ref() }) else { return };
+    // An exit handler may be closing the library, with more of them to come.
+    end.store(start.load(SeqCst), SeqCst);
+    signals::IS_UNLOADED.store(true, SeqCst);
     if provisional::is_exiting() {
         return;
     }
-    end.store(start.load(SeqCst), SeqCst);
     NOTES.forget_library();
     if let Some(image) = modules::own() {
         save_data(&image);

@@ -1,6 +1,6 @@
 //! Both ends of starting the reporter: what `init` prepares, and where the new process begins.
 
-use crate::handler::Launcher;
+use crate::handler::{Launcher, standard_error};
 use crate::report::Rung;
 use crate::reporter::{steps, terminal};
 
@@ -10,5 +10,7 @@ pub(crate) fn launcher() -> Launcher {
 
 /// Writes to the standard error of the process under report.
 pub(crate) fn announce(text: &str) {
-    terminal::announce(libc::STDERR_FILENO, text);
+    if standard_error::is_for_messages() {
+        terminal::announce(libc::STDERR_FILENO, text);
+    }
 }

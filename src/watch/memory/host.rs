@@ -3,11 +3,13 @@
 use crate::handler::kernel_files::{Buffer, FixedPath, Kept, field, stat_field};
 
 #[derive(Default)]
-pub(super) struct Host {
+pub(crate) struct Host {
     own_status: Kept,
     process_stat: Kept,
     /// The watcher's seccomp mode and count of filters, when it started.
     filters: Option<[Option<u64>; 2]>,
+    /// No thread of the host's is left.
+    pub has_ended: bool,
 }
 
 impl Host {
@@ -23,9 +25,10 @@ impl Host {
             return true;
         }
         // A main thread that has ended is still counted, beside our two.
-        (is_first || threads == Some(3)) && {
+        self.has_ended = (is_first || threads == Some(3)) && {
             let stat = self.process_stat.read(|| FixedPath::new("/proc/self/stat"), &mut buffer);
             stat.and_then(|stat| stat_field(stat, 3)) == Some("Z") && threads == Some(3)
-        }
+        };
+        self.has_ended
     }
 }

@@ -29,7 +29,7 @@ const CALM: f64 = 10.0;
 
 pub(crate) struct Watcher {
     plan: &'static Plan,
-    host: Host,
+    pub host: Host,
     watch_kernel: bool,
     ceiling: Option<u64>,
     started: Instant,
