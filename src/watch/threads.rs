@@ -13,7 +13,7 @@ use crate::handler::incident::{PLAN, Plan};
 use crate::handler::os::{self, syscall};
 use crate::handler::own_threads::{self, PARTNER, SNAPSHOT_WANTED, WATCHER};
 use crate::handler::turn::Turn;
-use crate::handler::{dispositions, limits, names, pressure, standard_error, valgrind};
+use crate::handler::{dispositions, kernel_files, limits, pressure, standard_error, valgrind};
 use crate::loader::loaded;
 use crate::report::Kind;
 
@@ -136,7 +136,7 @@ fn leave_hosts_descriptors() -> Option<()> {
         return Some(());
     }
     os::unshare_descriptors().then_some(())?;
-    names::close_descriptors_from(0)
+    kernel_files::close_descriptors_from(0)
 }
 
 extern "C" fn partner<const TAKES_SNAPSHOTS: bool>(_: *mut c_void) -> *mut c_void {
