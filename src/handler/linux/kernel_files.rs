@@ -146,3 +146,14 @@ pub(crate) fn field(text: &[u8], name: &str) -> Option<u64> {
 pub(crate) fn sum(text: &[u8], names: &[&str]) -> u64 {
     names.iter().filter_map(|name| field(text, name)).fold(0, u64::saturating_add)
 }
+
+/// Does what `close_range` does, where a seccomp filter might kill for that.
+pub(crate) fn close_descriptors_from(first: i32) -> Option<()> {
+    // This one makes room for the next, should the table be full.
+    drop(File(first));
+    let open = FixedPath::new("/proc/thread-self/fd").open(libc::O_DIRECTORY)?;
+    crate::handler::names::each_entry(&open, |name| {
+        drop(number(name).map(|fd| fd as i32).filter(|&fd| fd > first && fd != open.0).map(File));
+    });
+    Some(())
+}
