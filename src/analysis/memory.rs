@@ -1,6 +1,6 @@
 //! Decides whether memory ran out, and keeps the captured limit only where it is relevant.
 
-use crate::report::{Bytes, Kind, Report, Rung};
+use crate::report::{Bytes, Kind, Report, WrittenBy};
 
 pub(crate) const RUST_FAILURE: &str = "an allocation failed";
 /// From `abort`, the function that gave up is within this many frames.
@@ -14,7 +14,7 @@ pub(crate) fn is_rust_error_handler(function: &str) -> bool {
 pub(super) fn find_failure_in_raw_record(report: &mut Report) {
     let frames = report.crashed_thread().into_iter().flat_map(|thread| &thread.frames);
     let mut proved = frames.take_while(|frame| !frame.guess).filter(|it| !it.inlined).take(DEEPEST);
-    if (report.kind, report.written_by) == (Kind::Abort, Rung::Handler)
+    if (report.kind, report.written_by) == (Kind::Abort, WrittenBy::Handler)
         && proved.any(|frame| frame.function.as_deref().is_some_and(is_rust_error_handler))
     {
         (report.kind, report.message) = (Kind::OutOfMemory, RUST_FAILURE.to_owned());

@@ -9,6 +9,10 @@ use super::{Address, Memory};
 pub(crate) struct Regions(BTreeMap<Address, Vec<u8>>);
 
 impl Regions {
+    pub fn of(start: Address, bytes: Vec<u8>) -> Self {
+        Self([(start, bytes)].into())
+    }
+
     pub fn insert(&mut self, start: Address, bytes: Vec<u8>) {
         if !bytes.is_empty() {
             self.0.insert(start, bytes);
@@ -32,9 +36,7 @@ impl Memory for Regions {
         while done < buffer.len()
             && let Some(bytes) = self.bytes_from(address + done as u64)
         {
-            let count = bytes.len().min(buffer.len() - done);
-            buffer[done..done + count].copy_from_slice(&bytes[..count]);
-            done += count;
+            done += super::text::copy(&mut buffer[done..], bytes);
         }
         done
     }

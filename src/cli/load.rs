@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::locate::Source;
 use super::{Context, Failure, Result, debuginfod, dump, json, warn};
-use crate::report::{Report, Rung, store};
+use crate::report::{Report, WrittenBy, store};
 
 pub(super) struct Loaded {
     pub report: Report,
@@ -44,9 +44,9 @@ pub(super) fn open(path: &Path, symbol_dirs: &[PathBuf]) -> Result<Loaded> {
 }
 
 fn finished(mut report: Report) -> Loaded {
-    let was_raw = report.written_by == Rung::Handler;
+    let was_raw = report.written_by == WrittenBy::Handler;
     if was_raw {
-        report.written_by = Rung::Dump;
+        report.written_by = WrittenBy::Dump;
         report.lacks(format!("a full report: {RAW_RECORD}"));
     }
     Loaded { report, was_raw }
@@ -58,7 +58,7 @@ pub(super) const RAW_RECORD: &str =
 /// The stored `report.json`. Only if that is a raw record, or is unreadable, are the dump's frames named.
 pub(super) fn as_stored(dir: &Path) -> Result<Report> {
     match json::read(&dir.join(store::JSON)) {
-        Ok(report) if report.written_by != Rung::Handler => Ok(report),
+        Ok(report) if report.written_by != WrittenBy::Handler => Ok(report),
         stored => {
             let (known, symbols) = (stored.as_ref().ok().cloned(), debuginfod::symbolizer(&[])?);
             let dump = dir.join(store::DUMP);

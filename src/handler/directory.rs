@@ -1,4 +1,4 @@
-//! Puts a report's files on disk, private and whole. Both stages use this.
+//! Puts a report's files on disk, private and whole. The handler and the reporter both use this.
 
 use core::ffi::CStr;
 
@@ -68,7 +68,7 @@ pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
 
 /// Does what a reporter that failed or never ran did not, so that a crash loop stays bounded.
 pub(crate) fn tidy(plan: &Plan, id: &Id) {
-    for root in open_roots(plan) {
+    for root in roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok()) {
         remove(&root, hidden(id).as_c_str());
         if os::status(root.0, id.as_c_str()).is_ok() {
             prune(&root, plan, id);
@@ -141,10 +141,6 @@ pub(crate) fn make_root(path: &PathText) -> Outcome<File> {
 
 fn roots(plan: &Plan) -> impl Iterator<Item = PathText> {
     plan.roots.iter().filter(|root| !root.path.is_empty()).map(|root| root.resolve())
-}
-
-fn open_roots(plan: &Plan) -> impl Iterator<Item = File> {
-    roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok())
 }
 
 /// A report's name while it is being written or deleted.

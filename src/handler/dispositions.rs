@@ -203,10 +203,7 @@ pub(crate) fn take_over() -> Result<(), i32> {
 /// Without us the process would be dead by now. So a timer, a supervisor or a broken pipe must not
 /// end it through another thread, with a different status and half a report.
 pub(super) fn outlast_other_signals() {
-    use libc::{
-        SIGALRM, SIGHUP, SIGINT, SIGPIPE, SIGPROF, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM,
-        SIGXCPU, SIGXFSZ,
-    };
+    use libc::*;
     /// Not `SIG_IGN`, which a child that another thread starts meanwhile would inherit for good.
     extern "C" fn on_signal(signal: i32) {
         if !turn::is_process_dying() {
@@ -259,11 +256,7 @@ pub(crate) fn install(signal: i32, action: &sigaction) -> Option<()> {
 
 /// # Safety
 /// That of `sigaction`.
-pub(super) unsafe fn real_sigaction(
-    signal: i32,
-    new: *const sigaction,
-    old: *mut sigaction,
-) -> i32 {
+unsafe fn real_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction) -> i32 {
     type Function = unsafe extern "C" fn(i32, *const sigaction, *mut sigaction) -> i32;
     #[cfg(backend = "linux")]
     if !super::seccomp::allows(libc::SYS_rt_sigaction, &[signal as _, new as _, old as _, 8, 0, 0])

@@ -121,21 +121,11 @@ impl<'a> Writer<'a> {
         Thread { id: id as u32, stack, context: self.bytes(context::encode(registers).as_bytes()) }
     }
 
-    /// `code_view` is the record that holds the build id, if there is one.
-    pub fn module(
-        &mut self,
-        base: Address,
-        size: u64,
-        path: &[u8],
-        code_view: Option<&[u8]>,
-    ) -> Module {
+    /// `record` is the CodeView record that holds the build id, or empty.
+    pub fn module(&mut self, base: Address, size: u64, path: &[u8], record: &[u8]) -> Module {
         let (size, path) = (size.try_into().unwrap_or(u32::MAX), self.string(path));
-        Module {
-            base,
-            size,
-            path,
-            code_view: code_view.map(|it| self.bytes(it)).unwrap_or_default(),
-        }
+        let code_view = if record.is_empty() { Location::default() } else { self.bytes(record) };
+        Module { base, size, path, code_view }
     }
 
     pub fn system_info(&mut self, arch: Arch, platform: u32, os_version: &[u8]) {

@@ -27,11 +27,7 @@ pub(crate) mod failure;
 pub(crate) mod guard;
 pub(crate) mod incident;
 pub(crate) mod last_words;
-#[cfg(backend = "linux")]
-mod linux;
 pub(crate) mod mach_codes;
-#[cfg(backend = "macos")]
-mod macos;
 pub(crate) mod mapped;
 pub(crate) mod minidump;
 pub(crate) mod names;
@@ -48,16 +44,16 @@ pub(crate) mod signal_stacks;
 pub(crate) mod small_dump;
 pub(crate) mod stand_ins;
 pub(crate) mod standard_error;
+#[cfg_attr(backend = "linux", path = "linux/mod.rs")]
+#[cfg_attr(backend = "macos", path = "macos/mod.rs")]
+mod system;
 pub(crate) mod turn;
 pub(crate) mod vm_stderr;
 pub(crate) mod walk;
 pub(crate) mod workspace;
 
 pub(crate) use failure::Failure;
-#[cfg(backend = "linux")]
-pub(crate) use linux::*;
-#[cfg(backend = "macos")]
-pub(crate) use macos::*;
+pub(crate) use system::*;
 
 /// The type of a host's function that may unwind through us, as `pthread_exit` does. Under
 /// `panic = "abort"`, a call to a `C-unwind` function would turn that into an abort.

@@ -36,7 +36,7 @@ pub(crate) struct Notes {
 pub(crate) struct Header {
     /// The next copy's notes. The list starts at the copy that owns the handlers.
     pub next: AtomicUsize,
-    /// Nonzero in the copy that owns the handlers: its `hooks::copies::SnapshotFunction`.
+    /// Nonzero in the copy that owns the handlers: its `setup::copies::SnapshotFunction`.
     pub snapshot: AtomicUsize,
     /// An `extern "C" fn() -> bool`: whether the calling thread is panicking, by this copy's `std`.
     pub is_panicking: AtomicUsize,
@@ -114,15 +114,6 @@ impl<const K: usize, const T: usize> Slot<K, T> {
         // SAFETY: a note is integers only, so any bytes are a valid one.
         unsafe { read_value(memory, slot + offset_of!(Self, sides) as u64 + side as u64) }
     }
-
-    fn read_all(
-        memory: &dyn Memory,
-        first: Address,
-        count: usize,
-    ) -> impl Iterator<Item = Note<K, T>> {
-        let slot = move |index: usize| first + index.wrapping_mul(size_of::<Self>()) as u64;
-        (0..count).filter_map(move |index| Self::read(memory, slot(index)))
-    }
 }
 
 impl Notes {
@@ -188,21 +179,17 @@ impl<'a> NotesAt<'a> {
     }
 
     pub fn annotations(self) -> impl Iterator<Item = Annotation> {
-        Slot::read_all(self.memory, self.address + offset_of!(Notes, annotations) as u64, SLOTS)
+        self.slots(offset_of!(Notes, annotations), SLOTS)
     }
 
     /// In no order.
     pub fn breadcrumbs(self) -> impl Iterator<Item = Breadcrumb> {
-        Slot::read_all(self.memory, self.address + offset_of!(Notes, breadcrumbs) as u64, SLOTS)
+        self.slots(offset_of!(Notes, breadcrumbs), SLOTS)
     }
 
     /// The last panic on `thread` with a serial below `before`.
     pub fn last_panic(self, thread: u64, before: u64) -> Option<Panic> {
-        let panics = Slot::read_all(
-            self.memory,
-            self.address + offset_of!(Notes, panics) as u64,
-            PANIC_SLOTS,
-        );
+        let panics = self.slots(offset_of!(Notes, panics), PANIC_SLOTS);
         panics
             .filter(|panic: &Panic| panic.stamp == thread && panic.serial < before)
             .max_by_key(|panic| panic.serial)
@@ -218,6 +205,16 @@ impl<'a> NotesAt<'a> {
 
     pub fn heap_profile(self) -> Option<Address> {
         self.word(offset_of!(Header, heap_profile))
+    }
+
+    fn slots<const K: usize, const T: usize>(
+        self,
+        offset: usize,
+        count: usize,
+    ) -> impl Iterator<Item = Note<K, T>> {
+        let (first, size) = (self.address + offset as u64, size_of::<Slot<K, T>>() as u64);
+        (0..count as u64)
+            .filter_map(move |nth| Slot::read(self.memory, first + nth.wrapping_mul(size)))
     }
 
     fn word(self, offset: usize) -> Option<Address> {

@@ -8,8 +8,10 @@ fn secrets_of<S: AsRef<str>>(strings: impl IntoIterator<Item = S>) -> Box<Secret
     let strings: String = strings.into_iter().map(|it| format!("{}\0", it.as_ref())).collect();
     let startup_strings = (Address(BASE), Address(BASE + strings.len() as u64));
     let landmarks = Landmarks { startup_strings, ..Landmarks::default() };
-    let mut memory = crate::base::Regions::default();
-    memory.insert(Address(BASE), format!("{strings}/usr/bin/python3\0").into_bytes());
+    let memory = crate::base::Regions::of(
+        Address(BASE),
+        format!("{strings}/usr/bin/python3\0").into_bytes(),
+    );
     // SAFETY: zeros are a valid set, and the memory has its layout.
     let mut secrets: Box<Secrets> = unsafe {
         Box::from_raw(std::alloc::alloc_zeroed(std::alloc::Layout::new::<Secrets>()).cast())

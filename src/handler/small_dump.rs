@@ -70,7 +70,7 @@ fn add_modules(
         // Readers drop a module that overlaps another, and the vDSO can lie in a hole in the loader.
         let size = earlier.iter().map(|it| it.base - image.base).fold(image.size, u64::min);
         let code_view = os::code_view(image.build_id.as_bytes(), path);
-        let code_view = (!image.build_id.is_empty()).then(|| code_view.as_bytes());
+        let code_view = if image.build_id.is_empty() { &[] } else { code_view.as_bytes() };
         *entry = dump.module(image.base, size, path, code_view);
         count = count.wrapping_add(1);
     }

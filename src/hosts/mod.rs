@@ -116,11 +116,7 @@ impl Findings {
 
     /// Adds frames and facts to a report whose native frames are named, and may correct its cause.
     pub fn explain(&self, report: &mut Report) {
-        if let Some(beam) = &self.beam {
-            beam.explain(report);
-        }
-        if let Some(lean) = &self.lean {
-            lean.explain(report);
-        }
+        self.beam.iter().for_each(|beam| beam.explain(report));
+        self.lean.iter().for_each(|lean| lean.explain(report));
     }
 }

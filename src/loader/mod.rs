@@ -1,11 +1,7 @@
 //! The modules of this process while it is healthy, and their import tables. Each system has the same items.
 
-#[cfg(backend = "linux")]
-mod linux;
-#[cfg(backend = "macos")]
-mod macos;
+#[cfg_attr(backend = "linux", path = "linux/mod.rs")]
+#[cfg_attr(backend = "macos", path = "macos/mod.rs")]
+mod system;
 
-#[cfg(backend = "linux")]
-pub(crate) use linux::*;
-#[cfg(backend = "macos")]
-pub(crate) use macos::*;
+pub(crate) use system::*;

@@ -23,7 +23,7 @@ pub(crate) struct Report {
     #[serde(default)]
     pub signal: Option<Signal>,
     #[serde(default)]
-    pub written_by: Rung,
+    pub written_by: WrittenBy,
     #[serde(default)]
     pub process: ProcessFacts,
     /// The crashed thread comes first.
@@ -68,7 +68,7 @@ impl Report {
 /// Who wrote a report. In the process, `Fork` is the fallback for `Exec`, and `Handler` for both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Rung {
+pub(crate) enum WrittenBy {
     /// The reporter, in a fresh address space.
     Exec,
     /// The reporter, in a copy of the process.

@@ -1,6 +1,6 @@
 //! Small reports for unit tests.
 
-use super::{Frame, Kind, Language, ProcessFacts, Report, Rung, Thread};
+use super::{Frame, Kind, Language, ProcessFacts, Report, Thread, WrittenBy};
 use crate::base::report::FORMAT;
 use crate::process::Address;
 
@@ -30,7 +30,7 @@ pub fn crash(kind: Kind, message: &str, frames: Vec<Frame>) -> Report {
         kind,
         message: message.into(),
         time: Some("2026-03-04T05:06:07.123456Z".into()),
-        written_by: Rung::Exec,
+        written_by: WrittenBy::Exec,
         process: ProcessFacts { id: 4700, executable, ..ProcessFacts::default() },
         threads: vec![Thread { id: 4711, name, crashed: true, frames, ..Thread::default() }],
         ..Report::default()

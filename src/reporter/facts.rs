@@ -9,7 +9,7 @@ use crate::handler::incident::{Incident, Plan};
 use crate::handler::notes::NotesAt;
 use crate::handler::privacy;
 use crate::process::{self, Memory};
-use crate::report::{self, Breadcrumb, ProcessFacts, Report, Rung, Signal};
+use crate::report::{self, Breadcrumb, ProcessFacts, Report, Signal, WrittenBy};
 
 const LONGEST_VARIABLE: usize = 32 << 10;
 
@@ -19,13 +19,9 @@ pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
     for copy in NotesAt::all(memory, plan.landmarks.notes) {
         for note in copy.annotations() {
             // Two libraries may well both set "version".
-            let mut keys = (1..).map(|count| {
-                if count == 1 {
-                    text(note.key())
-                } else {
-                    format!("{} ({count})", text(note.key()))
-                }
-            });
+            let key = text(note.key());
+            let mut keys =
+                std::iter::once(key.clone()).chain((2..).map(|nth| format!("{key} ({nth})")));
             let value = text(note.text());
             let key =
                 keys.find(|key| report.annotations.get(key).is_none_or(|other| *other == value));
@@ -51,14 +47,14 @@ pub(super) fn add(
     target: &Target,
     incident: &Incident,
     plan: &Plan,
-    rung: Rung,
+    written_by: WrittenBy,
 ) {
     let fault = incident.fault;
     report.format = FORMAT;
     report.kind = incident.kind;
     report.message = incident.message.to_string();
     report.time = Some(incident.time.to_string());
-    report.written_by = rung;
+    report.written_by = written_by;
     report.signal = (fault.signal != 0).then(|| Signal {
         name: fault.signal_name().into(),
         number: fault.as_delivered().number,

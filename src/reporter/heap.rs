@@ -190,8 +190,7 @@ mod tests {
     use crate::process::Regions;
 
     fn read_table(bytes: Vec<u8>) -> Report {
-        let (mut memory, mut facts) = (Regions::default(), Report::default());
-        memory.insert(Address(0x1000), bytes);
+        let (memory, mut facts) = (Regions::of(Address(0x1000), bytes), Report::default());
         read(&memory, [Address(0x1000)].into_iter(), &mut facts);
         facts
     }

@@ -4,14 +4,13 @@ mod cause;
 mod dump;
 mod facts;
 mod heap;
-#[cfg(backend = "linux")]
-mod linux;
-#[cfg(backend = "macos")]
-mod macos;
 mod private_heap;
 mod redact;
 mod stacks;
 mod steps;
+#[cfg_attr(backend = "linux", path = "linux/mod.rs")]
+#[cfg_attr(backend = "macos", path = "macos/mod.rs")]
+mod system;
 mod system_streams;
 mod terminal;
 
@@ -20,11 +19,8 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use self::dump::Dump;
-#[cfg(backend = "linux")]
-pub(crate) use self::linux::*;
-#[cfg(backend = "macos")]
-pub(crate) use self::macos::*;
 use self::steps::isolate;
+pub(crate) use self::system::*;
 use crate::analysis::{Analyzer, Evidence, RUST_FAILURE, Request};
 use crate::base::Settings;
 use crate::base::report::{DUMP, JSON, SUMMARY};
@@ -34,11 +30,11 @@ use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::notes::NotesAt;
 use crate::hosts::HostOptions;
 use crate::process::{Isolation, Process, path_from};
-use crate::report::{self, Kind, Missing, Report, Rung, store};
+use crate::report::{self, Kind, Missing, Report, WrittenBy, store};
 use crate::symbols::{Detail, Symbolizer};
 
 /// Writes the whole report. A process that is dying stays stopped until it is done.
-fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
+fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy) {
     let (started, time) = (Instant::now(), plan.settings.deadline);
     let is_dying = incident.trigger != Trigger::Live;
     // A process that is short of memory must not take more while we need some.
@@ -57,7 +53,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
 
     let secrets = redact::collect_secrets(target, plan);
     dump.redact(&secrets, target, &plan.settings);
-    facts::add(&mut evidence.facts, target, &incident, plan, rung);
+    facts::add(&mut evidence.facts, target, &incident, plan, written_by);
     #[cfg(backend = "linux")]
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
     if cfg!(backend = "macos") && matches!(incident.kind, Kind::OutOfMemory | Kind::Snapshot) {

@@ -7,12 +7,12 @@ use super::{Target, private_heap};
 use crate::handler::failure::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use crate::handler::incident::{ARMED, Incident, Plan};
 use crate::handler::{chain, guard, os};
-use crate::report::Rung;
+use crate::report::WrittenBy;
 
 pub(super) const STACK: usize = 4 << 20;
 
 /// Becomes the reporter, and returns its exit status.
-pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
+pub(super) fn run(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> i32 {
     ARMED.store(false, SeqCst);
     crate::watch::allocator::trace::stop();
     chain::exit_on_faults();
@@ -23,12 +23,14 @@ pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
         os::guard_pages(stack, 64 << 10);
         guard::attempt_on(stack + STACK, || {
             private_heap::install();
-            status = Target::open(incident, plan, rung).map_or(EXIT_UNABLE, |target| {
-                let marked_thread = match incident.marked_thread {
-                    0 => target.busiest_thread().unwrap_or(incident.thread),
-                    thread => thread,
-                };
-                super::run(&target, &Incident { marked_thread, ..*incident }, plan, rung);
+            status = Target::open(incident, plan, written_by).map_or(EXIT_UNABLE, |target| {
+                let incident = &mut { *incident };
+                #[cfg(backend = "linux")]
+                if incident.marked_thread == 0 {
+                    incident.marked_thread =
+                        super::busiest::busiest_thread(&target).unwrap_or(incident.thread);
+                }
+                super::run(&target, incident, plan, written_by);
                 EXIT_DONE
             });
         });

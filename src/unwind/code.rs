@@ -24,10 +24,11 @@ pub(super) enum Rule {
     Unknown,
 }
 
-pub(super) struct Code<'a> {
+/// Walks stacks of one process. A module's tables are loaded when a stack first reaches it.
+pub(crate) struct Unwinder<'a> {
     pub os: Os,
     pub arch: Arch,
-    pub masks: Masks,
+    pub(super) masks: Masks,
     pub modules: &'a [Module],
     pub mappings: &'a [Mapping],
     pub memory: &'a dyn Memory,
@@ -43,7 +44,8 @@ pub(super) struct Code<'a> {
     in_use: Vec<Cell<bool>>,
 }
 
-impl<'a> Code<'a> {
+impl<'a> Unwinder<'a> {
+    /// Tables come from the files that `files` finds, else from the process's memory.
     pub fn new(process: Process<'a>, files: &'a Symbolizer) -> Self {
         let Process { os, arch, modules, mappings, memory, .. } = process;
         let ranges = mappings.iter().map(|mapping| mapping.range.clone());
@@ -65,14 +67,15 @@ impl<'a> Code<'a> {
         }
     }
 
-    pub fn rule(&self, frame: &RawFrame) -> Rule {
+    pub(super) fn rule(&self, frame: &RawFrame) -> Rule {
         self.rule_at(frame.pc, frame.is_interrupted())
     }
 
-    pub fn rule_on_return(&self, pc: Address) -> Rule {
+    pub(super) fn rule_on_return(&self, pc: Address) -> Rule {
         self.rule_at(pc, false)
     }
 
+    /// Whether `frame` runs the function at an address. The tables tell, so no symbol is needed.
     pub fn is_in_function(&self, frame: &RawFrame, function: Address) -> bool {
         let base = |address| process::module_at(self.modules, address).map(|module| module.base);
         base(frame.pc) == base(function)
@@ -171,7 +174,7 @@ impl<'a> Code<'a> {
     }
 
     /// The call that would return to `address`. Unreadable code counts as an indirect call.
-    pub fn call_returning_to(&self, address: Address) -> Option<Call> {
+    pub(super) fn call_returning_to(&self, address: Address) -> Option<Call> {
         if !self.is_executable(address - 1) {
             return None;
         }
@@ -193,7 +196,7 @@ impl<'a> Code<'a> {
 }
 
 /// The process's memory and, where a dump lacks that, the modules' files.
-impl Memory for Code<'_> {
+impl Memory for Unwinder<'_> {
     fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
         let found =
             self.memory.read(address, buffer).or_else(|| self.instructions(address, buffer));

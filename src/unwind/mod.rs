@@ -28,10 +28,9 @@ mod window;
 
 use serde::{Deserialize, Serialize};
 
-use self::code::Code;
+pub(crate) use self::code::Unwinder;
 pub(crate) use self::machine_code::MachineCode;
-use crate::process::{Address, Memory, Process};
-use crate::symbols::Symbolizer;
+use crate::process::{Address, Memory};
 
 /// A thread's native frames, innermost first, with each recursion folded to one cycle.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -107,21 +106,4 @@ impl FoundBy {
 pub(crate) trait Bridge {
     /// The caller of `frame`, whose `pc` is in no module.
     fn caller(&self, frame: &RawFrame, memory: &dyn Memory) -> Option<RawFrame>;
-}
-
-/// Walks stacks of one process. A module's tables are loaded when a stack first reaches it.
-pub(crate) struct Unwinder<'a> {
-    code: Code<'a>,
-}
-
-impl<'a> Unwinder<'a> {
-    /// Tables come from the files that `files` finds, else from the process's memory.
-    pub fn new(process: Process<'a>, files: &'a Symbolizer) -> Self {
-        Self { code: Code::new(process, files) }
-    }
-
-    /// Whether `frame` runs the function at an address. The tables tell, so no symbol is needed.
-    pub fn is_in_function(&self, frame: &RawFrame, function: Address) -> bool {
-        self.code.is_in_function(frame, function)
-    }
 }

@@ -1,6 +1,6 @@
 //! From one frame to its caller, by the most trustworthy method that works.
 
-use super::code::{Code, Rule};
+use super::code::{Rule, Unwinder};
 use super::cursor::{Cursor, Slot};
 use super::row::Row;
 use super::window::Window;
@@ -21,7 +21,7 @@ pub(super) enum Stop {
 }
 
 pub(super) struct Stepper<'w, 'a> {
-    pub code: &'w Code<'a>,
+    pub code: &'w Unwinder<'a>,
     pub stack: Window<'a>,
     pub bridge: Option<&'w dyn Bridge>,
     /// Roughly, in ordinary steps.
@@ -39,7 +39,7 @@ impl Stepper<'_, '_> {
     pub fn proved_caller(&mut self, callee: &Cursor) -> Result<Cursor, Stop> {
         self.work += 1;
         let frame = &callee.frame;
-        let Code { os, arch, modules, masks, .. } = *self.code;
+        let Unwinder { os, arch, modules, masks, .. } = *self.code;
         if os == Os::MacOs
             && let Some((context, registers)) =
                 signal_macos::interrupted(arch, frame, modules, &mut self.stack)

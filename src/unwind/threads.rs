@@ -45,7 +45,7 @@ impl Unwinder<'_> {
         for ((stack, registers), left) in deep.into_iter().zip((1..=count).rev()) {
             let now = Instant::now();
             let Some(time) = deadline.checked_duration_since(now) else { break };
-            let walk = Walk::new(&self.code, registers, bridge, Some(now + time / left));
+            let walk = Walk::new(self, registers, bridge, Some(now + time / left));
             match isolation.run(|| fold::stack(walk)) {
                 Some(further) if further.depth() >= stack.depth() => *stack = further,
                 Some(_) => {}
@@ -64,7 +64,7 @@ impl Unwinder<'_> {
         wanted: usize,
         stack: &mut Stack,
     ) -> bool {
-        let mut walk = Walk::new(&self.code, registers, bridge, None);
+        let mut walk = Walk::new(self, registers, bridge, None);
         stack.frames = Vec::with_capacity(wanted);
         walk.by_ref().take(wanted).for_each(|frame| stack.frames.push(frame));
         let has_ended = walk.has_ended();

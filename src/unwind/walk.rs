@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::code::Code;
+use super::code::Unwinder;
 use super::cursor::Cursor;
 use super::deep::RecentRows;
 use super::row::Row;
@@ -57,7 +57,7 @@ pub(super) struct Walk<'w, 'a> {
 
 impl<'w, 'a> Walk<'w, 'a> {
     pub fn new(
-        code: &'w Code<'a>,
+        code: &'w Unwinder<'a>,
         registers: &Registers,
         bridge: Option<&'w dyn Bridge>,
         deadline: Option<Instant>,

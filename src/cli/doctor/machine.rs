@@ -9,7 +9,7 @@ use std::{env, fs, process, thread};
 use super::Finding;
 use crate::base::Settings;
 use crate::cli::{Failure, load};
-use crate::report::{Bytes, MemoryLimit, Missing, Report, Rung};
+use crate::report::{Bytes, MemoryLimit, Missing, Report, WrittenBy};
 use crate::reporter::memory::Subject;
 use crate::setup::config::Config;
 use crate::setup::places::places;
@@ -110,7 +110,7 @@ fn trial(dir: &Path) -> Result<Report, String> {
 
 fn reporter(trial: &Report) -> Finding {
     match trial.written_by {
-        Rung::Exec => Finding::good("reporter", "wrote a trial report"),
+        WrittenBy::Exec => Finding::good("reporter", "wrote a trial report"),
         _ => Finding::note(
             "reporter",
             "cannot start afresh, so a large process will take longer to die",

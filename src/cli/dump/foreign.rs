@@ -34,17 +34,12 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
             ..ProcessFacts::default()
         },
         threads: list_threads(&dump.threads, dump.threads[crashed.unwrap_or(0)].id),
-        annotations: annotations(dump).into_iter().collect(),
-        versions: [("os", os.trim()), ("cpu", dump.arch.name())]
-            .into_iter()
-            .map(|(k, v)| (k.into(), v.into()))
-            .collect(),
+        annotations: annotations(dump),
+        versions: [("os".into(), os.trim().into()), ("cpu".into(), dump.arch.name().into())].into(),
         ..Report::default()
     };
     if crashed.is_none() {
-        report
-            .missing
-            .push("the thread to blame: the minidump names none, so the first is shown".into());
+        report.lacks("the thread to blame: the minidump names none, so the first is shown");
     }
     let blank = dump.threads.iter().filter(|thread| thread.registers.is_none()).count();
     if blank > 0 {

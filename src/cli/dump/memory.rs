@@ -29,13 +29,11 @@ impl<'a> Pieces<'a> {
 
 impl Memory for Pieces<'_> {
     fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
-        let read = |piece: &[u8], rest: &mut [u8]| std::io::Read::read(&mut &*piece, rest).ok();
         let mut done = 0;
-        while let Some(count @ 1..) = self
-            .bytes_from(address + done as u64)
-            .and_then(|piece| read(piece, &mut buffer[done..]))
+        while let Some(piece) =
+            self.bytes_from(address + done as u64).filter(|_| done < buffer.len())
         {
-            done += count;
+            done += crate::base::text::copy(&mut buffer[done..], piece);
         }
         done
     }

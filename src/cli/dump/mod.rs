@@ -13,7 +13,7 @@ use self::file::Dump;
 use super::{Context, Progress, Result, json};
 use crate::analysis::Evidence;
 use crate::handler::minidump::stream;
-use crate::report::{Missing, Report, Rung};
+use crate::report::{Missing, Report, WrittenBy};
 use crate::symbols::{Detail, Symbolizer};
 
 pub(super) use self::file::is_minidump;
@@ -30,7 +30,7 @@ pub(super) fn report(
     let bytes = file::map(path).about(path)?;
     let dump = Dump::read(&bytes).about(path)?;
     let (raw, stored) = match beside {
-        Some(report) if report.written_by != Rung::Handler => (None, Some(report)),
+        Some(report) if report.written_by != WrittenBy::Handler => (None, Some(report)),
         raw => (raw, dump.stream(stream::REPORT).map(json::parse_report).transpose().about(path)?),
     };
     let mut evidence = match (dump.stream(stream::EVIDENCE), &stored) {

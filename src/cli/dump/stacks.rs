@@ -7,7 +7,7 @@ use super::file::Dump;
 use crate::analysis::{Analyzer, Evidence, Request};
 use crate::cli::Progress;
 use crate::process::{Address, Isolation, Mapping, Process};
-use crate::report::{Frame, Kind, Language, Missing, Report, Rung};
+use crate::report::{Frame, Kind, Language, Missing, Report, WrittenBy};
 use crate::symbols::Symbolizer;
 use crate::unwind::{FoundBy, RawFrame, Stack};
 
@@ -34,7 +34,7 @@ pub(super) fn unwind(
 ) -> Walks {
     let Dump { os, arch, ref modules, ref mappings, ref memory, ref threads, .. } = *dump;
     let Report { kind, written_by, .. } = evidence.facts;
-    let is_raw_overflow = (kind, written_by) == (Kind::StackOverflow, Rung::Handler);
+    let is_raw_overflow = (kind, written_by) == (Kind::StackOverflow, WrittenBy::Handler);
     let mappings =
         if is_raw_overflow && mappings.is_empty() { &implied_mappings(dump) } else { mappings };
     let process =

@@ -1,14 +1,10 @@
 //! The instructions that Rust cannot spell. Each architecture has the same items.
 
-#[cfg(target_arch = "aarch64")]
-mod aarch64;
-#[cfg(target_arch = "x86_64")]
-mod x86_64;
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 
-#[cfg(target_arch = "aarch64")]
-pub(crate) use aarch64::*;
-#[cfg(target_arch = "x86_64")]
-pub(crate) use x86_64::*;
+pub(crate) use arch::*;
 
 use crate::base::{Address, Arch, Numbers, Registers};
 

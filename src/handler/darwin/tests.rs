@@ -191,8 +191,7 @@ fn each_signal_gets_its_kind_message_and_mach_exception() {
         (X86_64, 4, 0, trap(6, 0), None, Kind::IllegalInstruction, "illegal instruction", (2, 1)),
         (X86_64, 8, 0, trap(0, 0), None, Kind::Arithmetic, "integer division", (3, 1)),
     ];
-    let mut stack = Regions::default();
-    stack.insert(Address(SP), vec![0; 64]);
+    let stack = Regions::of(Address(SP), vec![0; 64]);
     for (arch, signal, address, exception, protection, kind, message, mach) in cases {
         let info = Info { signal, code: 7, address: Address(address), ..Info::default() };
         let fault = fault(arch, &info, exception, 99, |_| protection).unwrap();

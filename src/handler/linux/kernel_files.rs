@@ -95,9 +95,9 @@ impl FixedPath {
 
 /// A file that is read again and again, and so stays open.
 #[derive(Default)]
-pub(crate) struct Kept(Option<File>);
+pub(crate) struct OpenFile(Option<File>);
 
-impl Kept {
+impl OpenFile {
     /// Reads the file from its start, opening it first if need be.
     pub fn read<'a>(
         &mut self,

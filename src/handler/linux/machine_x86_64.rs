@@ -1,9 +1,8 @@
 //! Linux's system call and signal frame conventions on x86_64.
 
 use core::arch::{asm, naked_asm};
-use core::ffi::c_void;
 
-use libc::{REG_EFL, REG_ERR, REG_RAX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP, REG_TRAPNO};
+use libc::*;
 
 use super::blocked::BlockedCall;
 use super::launch::MODULE_FD;
@@ -49,10 +48,6 @@ impl Context {
     }
 
     pub fn registers(&self) -> Registers {
-        use libc::{
-            REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RBP, REG_RBX,
-            REG_RCX,
-        };
         let order = [
             REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP, REG_R8, REG_R9,
             REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RIP, REG_EFL,

@@ -124,16 +124,13 @@ pub(crate) fn store_and_wake(word: &AtomicU32, value: u32) {
     unsafe { syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) }.ok();
 }
 
-/// The length of a symlink's target, which is put in `room`.
-pub(crate) fn read_link_into(path: &CStr, room: &mut [u8]) -> Outcome {
-    let (start, len) = (room.as_mut_ptr(), room.len());
-    // SAFETY: the path is a C string, and `room` is as long as stated.
-    unsafe { syscall!(SYS_readlinkat, libc::AT_FDCWD, path.as_ptr(), start, len) }
-}
-
 pub(crate) fn read_link<const N: usize>(path: &CStr) -> Text<N> {
     let mut target = Text::EMPTY;
-    target.fill(N, |room| read_link_into(path, room).unwrap_or(0));
+    // SAFETY: the path is a C string, and `room` is as long as stated.
+    target.fill(N, |room| unsafe {
+        syscall!(SYS_readlinkat, libc::AT_FDCWD, path.as_ptr(), room.as_mut_ptr(), room.len())
+            .unwrap_or(0)
+    });
     target
 }
 
@@ -178,10 +175,7 @@ pub(crate) fn read_entries(dir: &File, room: &mut [u8]) -> Outcome {
 
 /// Of `path` in `dir`, or of `dir` itself when `path` is empty. A final symlink is not followed.
 pub(crate) fn status(dir: i32, path: &CStr) -> Outcome<libc::stat> {
-    status_with(dir, path, libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW)
-}
-
-pub(crate) fn status_with(dir: i32, path: &CStr, flags: i32) -> Outcome<libc::stat> {
+    let flags = libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW;
     // SAFETY: the struct is integers only, and outlives the call.
     unsafe {
         let mut status: libc::stat = core::mem::zeroed();

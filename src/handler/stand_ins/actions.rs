@@ -1,10 +1,10 @@
 //! Stand-ins for the functions that set a signal's action and give back the earlier one.
 
 use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::SeqCst;
 
 use libc::{SIG_ERR, sigaction};
 
+use super::real;
 use crate::handler::dispositions::{self, action};
 use crate::handler::notes::NOTES;
 use crate::handler::os::{self, FATAL_SIGNALS};
@@ -12,6 +12,9 @@ use crate::handler::os::{self, FATAL_SIGNALS};
 /// No signal has this number. A copy of lastgasp that is given it answers with its notes, as the old
 /// handler. That is how later copies find one whose library was unloaded.
 pub(crate) const ASK_FOR_NOTES: i32 = -0x4c47_5031;
+
+type Sigaction = unsafe extern "C" fn(i32, *const sigaction, *mut sigaction) -> i32;
+type Signal = unsafe extern "C" fn(i32, usize) -> usize;
 
 pub(super) static REAL_SIGNAL: AtomicUsize = AtomicUsize::new(0);
 
@@ -29,22 +32,14 @@ pub(super) unsafe extern "C" fn host_sigaction(
             _ if FATAL_SIGNALS.contains(&signal) => exchange(signal, new.as_ref()),
             _ => None,
         };
+        let real: Sigaction = real(&dispositions::REAL_SIGACTION);
         // The real function gives the error, too.
-        let Some(before) = before else { return real_sigaction(signal, new, old) };
+        let Some(before) = before else { return real(signal, new, old) };
         if !old.is_null() {
             old.write(before);
         }
     }
     0
-}
-
-/// # Safety
-/// That of `sigaction`.
-unsafe fn real_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction) -> i32 {
-    type Function = unsafe extern "C" fn(i32, *const sigaction, *mut sigaction) -> i32;
-    let real = dispositions::REAL_SIGACTION.load(SeqCst);
-    // SAFETY: it was stored before we stood in for it.
-    unsafe { core::mem::transmute::<usize, Function>(real)(signal, new, old) }
 }
 
 /// Returns the earlier action.
@@ -68,16 +63,8 @@ unsafe fn set_handler(real: &AtomicUsize, signal: i32, new: &sigaction) -> usize
     match is_ours.then(|| exchange(signal, Some(new))).flatten() {
         Some(before) => before.sa_sigaction,
         // SAFETY: the caller vouches for both.
-        None => unsafe { call(real, signal, new.sa_sigaction) },
+        None => unsafe { super::real::<Signal>(real)(signal, new.sa_sigaction) },
     }
-}
-
-/// # Safety
-/// That of [`set_handler`].
-unsafe fn call(real: &AtomicUsize, signal: i32, handler: usize) -> usize {
-    type Function = unsafe extern "C" fn(i32, usize) -> usize;
-    // SAFETY: the caller vouches for both.
-    unsafe { core::mem::transmute::<usize, Function>(real.load(SeqCst))(signal, handler) }
 }
 
 #[cfg(backend = "linux")]
@@ -109,7 +96,7 @@ mod system_v {
         crate::handler::masks::make_real();
         let before = dispositions::of(signal).handler();
         // SAFETY: the host's own call.
-        let result = unsafe { call(&REAL_SIGSET, signal, handler) };
+        let result = unsafe { real::<Signal>(&REAL_SIGSET)(signal, handler) };
         const SIG_HOLD: usize = 2;
         if FATAL_SIGNALS.contains(&signal) && handler != SIG_HOLD {
             exchange(signal, dispositions::as_host_sees(signal).as_ref());

@@ -28,9 +28,7 @@ pub(super) unsafe extern "C" fn host_assert_fail(
             .into_iter()
             .for_each(|part| text.push(part));
         ABORT_MESSAGE.store(text.as_bytes_mut().as_mut_ptr(), SeqCst);
-        core::mem::transmute::<usize, Function>(REAL_ASSERT_FAIL.load(SeqCst))(
-            test, file, line, function,
-        );
+        super::real::<Function>(&REAL_ASSERT_FAIL)(test, file, line, function);
     }
     ABORT_MESSAGE.store(core::ptr::null_mut(), SeqCst);
 }

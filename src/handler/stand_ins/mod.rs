@@ -29,6 +29,13 @@ pub(crate) struct StandIn {
     pub real: &'static AtomicUsize,
 }
 
+/// # Safety
+/// `address` is a [`StandIn::real`], and `F` is the type of that function.
+unsafe fn real<F>(address: &AtomicUsize) -> F {
+    // SAFETY: a stand-in is only bound once the real function's address is stored.
+    unsafe { core::mem::transmute_copy(&address.load(SeqCst)) }
+}
+
 /// A stand-in that runs `$before` on the [`Call`], and then goes on to the real function.
 macro_rules! preamble {
     ($name:literal, $before:expr $(, gap = $gap:expr)?) => {{

@@ -4,11 +4,10 @@
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::SeqCst;
 
 use libc::FILE;
 
-use super::endings;
+use super::{endings, real};
 use crate::base::hosts::announced_death;
 use crate::handler::{cpu, os, vm_stderr};
 
@@ -25,19 +24,11 @@ pub(crate) static REAL: [AtomicUsize; STAND_INS.len()] =
 /// A line that Erlang code prints comes whole.
 const LONGEST_LAST_PIECE: usize = 4;
 
-/// # Safety
-/// `F` is the type of the function at `index` of [`STAND_INS`].
-unsafe fn real<F>(index: usize) -> F {
-    let address = REAL.get(index).map_or(0, |real| real.load(SeqCst));
-    // SAFETY: a stand-in is only bound once the real function's address is stored.
-    unsafe { core::mem::transmute_copy(&address) }
-}
-
 /// The VM's signal handlers call this too, for other descriptors. A cancelled thread unwinds through it.
 unsafe extern "C-unwind" fn write(fd: c_int, bytes: *const c_void, count: usize) -> isize {
     // SAFETY: the caller's arguments, to the function that it meant.
     let written: isize =
-        unsafe { real::<crate::handler::host_fn!((_, _, _) -> _)>(0)(fd, bytes, count) };
+        unsafe { real::<crate::handler::host_fn!((_, _, _) -> _)>(&REAL[0])(fd, bytes, count) };
     if fd == libc::STDERR_FILENO && written > 0 {
         // SAFETY: the kernel has just read these bytes.
         heard(unsafe { core::slice::from_raw_parts(bytes.cast(), written as usize) });
@@ -62,14 +53,14 @@ fn heard(text: &[u8]) {
 macro_rules! define_fprintf {
     ($($skipped:ident)*; $($word:ident)*; $($float:ident)*) => {
         /// `FLAGS` words come between the stream and the format.
-        #[allow(clippy::too_many_arguments)]
+        #[allow(clippy::too_many_arguments, clippy::indexing_slicing, reason = "`N` is a constant")]
         unsafe extern "C" fn fprintf<const N: usize, const FLAGS: usize>(
             stream: *mut FILE, first: usize, $($skipped: usize,)* $($word: usize,)* $($float: f64,)*
         ) -> c_int {
             // SAFETY: the caller's arguments, to the function that it meant. Those that it did not
             // pass are read from registers or from its own frame, and are never used.
             unsafe {
-                let result = real::<unsafe extern "C" fn(_, _, ...) -> _>(N)(stream, first, $($word,)* $($float,)*);
+                let result = real::<unsafe extern "C" fn(_, _, ...) -> _>(&REAL[N])(stream, first, $($word,)* $($float,)*);
                 if let Some(&[format, file, line, function, test, ..]) = [first, $($word),*].get(FLAGS..) {
                     heard_assertion(format as _, [file, line, function, test]);
                 }

@@ -62,8 +62,8 @@ fn small_vm() -> Vec<u64> {
 }
 
 fn read(vm: &[u64]) -> Option<String> {
-    let mut memory = Regions::default();
-    memory.insert(Address(BASE), vm.iter().flat_map(|word| word.to_le_bytes()).collect());
+    let memory =
+        Regions::of(Address(BASE), vm.iter().flat_map(|word| word.to_le_bytes()).collect());
     let globals = Globals {
         atoms: Some(Address(at(ATOM_TABLE))),
         code_ranges: vec![Address(at(RANGES))],
@@ -95,8 +95,8 @@ fn a_scheduler_is_found_above_its_stack_and_another_threads_is_passed_over() {
         (words[data + 4], words[data + 21], words[data + 23]) = (pthread, number, number);
     }
     (words[above_stack + 1], words[above_stack + 2]) = (at(other), at(own));
-    let mut memory = Regions::default();
-    memory.insert(Address(BASE), words.iter().flat_map(|word| word.to_le_bytes()).collect());
+    let memory =
+        Regions::of(Address(BASE), words.iter().flat_map(|word| word.to_le_bytes()).collect());
     let scheduler = Scheduler::above_stack(&memory, Address(at(above_stack))).unwrap();
     assert_eq!(scheduler.process, Some(Address(2)));
 }

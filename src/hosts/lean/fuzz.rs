@@ -45,8 +45,8 @@ fn small_heap() -> Vec<u64> {
 }
 
 fn read(heap: &[u64]) -> Vec<String> {
-    let mut memory = Regions::default();
-    memory.insert(Address(at(0)), heap.iter().flat_map(|word| word.to_le_bytes()).collect());
+    let memory =
+        Regions::of(Address(at(0)), heap.iter().flat_map(|word| word.to_le_bytes()).collect());
     let frames = [STACK, WORDS]
         .map(|word| Address(at(word)))
         .map(|sp| RawFrame::new(sp, sp, sp, FoundBy::UnwindTable));

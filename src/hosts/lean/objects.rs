@@ -133,8 +133,7 @@ mod tests {
         let words = [0x0102 << 48, prefix, 0x1020, HASH, u64::from(STRING_TAG) << 56, 12, 12, 11];
         let mut bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
         bytes.extend(text.iter().chain(&[0]));
-        let mut memory = Regions::default();
-        memory.insert(Address(0x1000), bytes);
+        let memory = Regions::of(Address(0x1000), bytes);
         Object::new(&memory, 0x1000).name()
     }
 

@@ -98,11 +98,7 @@ pub(crate) fn rebind_own_imports(replace: impl Fn(&CStr) -> Option<usize>) {
 
 /// The first module that exports `name`.
 pub(crate) fn module_defining(name: &CStr) -> Option<ElfImage> {
-    let mut found = None;
-    loaded::each(|_, image| {
-        found = found.or_else(|| imports::defined_in(image, name).map(|_| *image))
-    });
-    found
+    loaded::find_map(|_, image| imports::defined_in(image, name).map(|_| *image))
 }
 
 /// Stores what `replace` gives for the name of each of a module's imports. It allocates nothing.

@@ -23,19 +23,21 @@ pub(crate) fn each(mut visit: impl FnMut(&OsStr, &ElfImage)) {
     });
 }
 
+/// The first answer that `pick` gives, in load order.
+pub(super) fn find_map<T>(mut pick: impl FnMut(&OsStr, &ElfImage) -> Option<T>) -> Option<T> {
+    let mut found = None;
+    each(|path, image| found = found.take().or_else(|| pick(path, image)));
+    found
+}
+
 /// The path that the loader knows our library by; `None` when we are part of the executable.
 pub(crate) fn own_library() -> Option<OsString> {
-    let (own, mut name) = (modules::own().filter(|image| image.base != executable())?, None);
-    each(|path, image| {
-        name = name.take().or_else(|| (image.base == own.base).then(|| path.into()))
-    });
-    name
+    let own = modules::own().filter(|image| image.base != executable())?;
+    find_map(|path, image| (image.base == own.base).then(|| path.into()))
 }
 
 fn executable() -> Address {
-    let mut first = None;
-    each(|_, image| first = first.or(Some(image.base)));
-    first.unwrap_or_default()
+    find_map(|_, image| Some(image.base)).unwrap_or_default()
 }
 
 /// Keeps our code in memory for good: handlers, hooks and threads point into it.
@@ -119,10 +121,9 @@ pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Opti
             options(nomem, nostack, preserves_flags),
         );
     }
-    let (mut elect, mut elected) = (Some(elect), None);
+    let mut elect = Some(elect);
     // glibc holds the loader's lock, which is recursive, through the outer visit.
-    each(|_, _| {
-        let Some(elect) = elect.take() else { return };
+    find_map(|_, _| {
         let mut copies = Vec::new();
         each(|_, image| {
             let notes = image.notes(&Mapped, b"LGP\0", NOTE_TYPE);
@@ -131,14 +132,11 @@ pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Opti
             // SAFETY: the note leads to a copy's `Notes`, whose layout is the same in every version.
             copies.extend(addresses.map(|address| unsafe { &*(address.0 as *const Notes) }));
         });
-        elected = Some(elect(&copies));
-    });
-    elected
+        elect.take().map(|elect| elect(&copies))
+    })
 }
 
 /// The address and size of a function that the host exports.
 pub(crate) fn exported(name: &CStr) -> Option<(Address, u64)> {
-    let mut found = None;
-    each(|_, image| found = found.or_else(|| imports::defined_in(image, name)));
-    found
+    find_map(|_, image| imports::defined_in(image, name))
 }

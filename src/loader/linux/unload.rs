@@ -39,10 +39,9 @@ pub(super) fn prepare(executable: Address) -> bool {
     if modules::permanent(executable.as_ref()).any(|entry| is_ours(&entry)) {
         return true;
     }
-    let mut entry = None;
     // The list holds still meanwhile.
-    super::loaded::each(|_, _| {
-        entry = entry.or_else(|| modules::link_maps(&Mapped, executable.as_ref()).find(is_ours))
+    let entry = super::loaded::find_map(|_, _| {
+        modules::link_maps(&Mapped, executable.as_ref()).find(is_ours)
     });
     // The fields are private, so they are found by their values.
     let end = image.base.0 + image.size;

@@ -1,13 +1,14 @@
 //! What to try first, for each kind of crash.
 
 use crate::report::abort::FailedCheck;
-use crate::report::{Frame, Kind, Language, Report, Rung};
+use crate::report::{Frame, Kind, Language, Report, WrittenBy};
 
 const NEAR_NULL: u64 = 64 << 10;
 
 /// At most two lines.
 pub(super) fn advice(report: &Report, lead: Option<&Frame>) -> Vec<String> {
-    if report.written_by == Rung::Handler && lead.is_none_or(|frame| frame.function.is_none()) {
+    if report.written_by == WrittenBy::Handler && lead.is_none_or(|frame| frame.function.is_none())
+    {
         return vec!["Run `lastgasp show` on this report to name its frames.".to_owned()];
     }
     let mut advice = vec![for_cause(report, lead).to_owned()];

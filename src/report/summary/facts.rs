@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Page, Style};
 use crate::process::Arch;
-use crate::report::{Fact, Report, Rung, Thread, fact_value, frame_place, lead_index, source};
+use crate::report::{Fact, Report, Thread, WrittenBy, fact_value, frame_place, lead_index, source};
 
 const REGISTERS_A_LINE: usize = 4;
 
@@ -67,10 +67,10 @@ pub(super) fn process(page: &mut Page, report: &Report) {
     });
     let arguments = &report.process.command_line;
     let written_by = match report.written_by {
-        Rung::Exec => "the reporter, in a fresh address space",
-        Rung::Fork => "the reporter, in a fork of the process",
-        Rung::Handler => "the signal handler alone",
-        Rung::Dump => "the command line, from a minidump",
+        WrittenBy::Exec => "the reporter, in a fresh address space",
+        WrittenBy::Fork => "the reporter, in a fork of the process",
+        WrittenBy::Handler => "the signal handler alone",
+        WrittenBy::Dump => "the command line, from a minidump",
     };
     let rows = [
         ("executable", report.process.executable.clone()),

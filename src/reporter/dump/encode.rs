@@ -89,7 +89,7 @@ impl Dump {
             }
             let path = module.path.as_os_str().as_encoded_bytes();
             let code_view = os::code_view(&module.build_id, path);
-            let code_view = (!module.build_id.is_empty()).then(|| code_view.as_bytes());
+            let code_view = if module.build_id.is_empty() { &[] } else { code_view.as_bytes() };
             entries.push(dump.module(module.base, module.size, path, code_view));
         }
         dump.module_list(&entries);

@@ -4,14 +4,15 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use super::threads::{Tasks, thread_name};
+use super::Target;
+use super::threads::thread_name;
 use crate::handler::kernel_files::{number, stat_field};
 
 const WATCHED_FOR: Duration = Duration::from_millis(20);
 
 /// Of the host's threads, the running one that works hardest; if none runs, the one that has worked most.
-pub(super) fn busiest_thread(tasks: &Tasks) -> Option<u64> {
-    let mut threads = tasks.list();
+pub(crate) fn busiest_thread(target: &Target) -> Option<u64> {
+    let mut threads = target.tasks.as_ref()?.list();
     threads.retain(|(_, dir)| !thread_name(dir).is_some_and(|name| name.starts_with("lastgasp-")));
     let before: Vec<_> = threads.iter().map(|(_, dir)| activity(dir).1).collect();
     std::thread::sleep(WATCHED_FOR);

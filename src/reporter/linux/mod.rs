@@ -1,6 +1,6 @@
 //! How the reporter starts on Linux, and reads a process through ptrace and `/proc`.
 
-mod busiest;
+pub(super) mod busiest;
 mod maps;
 pub(crate) mod memory;
 pub(super) mod pressure;

@@ -13,7 +13,7 @@ use crate::handler::own_file::{self, OwnFile};
 use crate::handler::{Launcher, machine, os, program};
 use crate::loader::{imports, loaded};
 use crate::process::Address;
-use crate::report::Rung;
+use crate::report::WrittenBy;
 use crate::reporter::steps;
 
 /// Where a static executable becomes the reporter. It is first, so that none of the user's run there.
@@ -82,7 +82,7 @@ fn run_for(address: &[u8]) -> ! {
             Some((incident, read_value::<Plan>(&MemoryFile, incident.plan)?))
         }
     };
-    os::exit(read().map_or(EXIT_UNABLE, |(incident, plan)| run(&incident, &plan, Rung::Exec)))
+    os::exit(read().map_or(EXIT_UNABLE, |(incident, plan)| run(&incident, &plan, WrittenBy::Exec)))
 }
 
 fn run_forked(incident: &Incident) -> i32 {
@@ -93,13 +93,13 @@ fn run_forked(incident: &Incident) -> i32 {
     const DISABLE: i32 = 1;
     // SAFETY: it only sets a flag of this thread, which would else act on the host's `pthread_cancel`.
     unsafe { pthread_setcancelstate(DISABLE, &mut 0) };
-    PLAN.get().map_or(EXIT_UNABLE, |plan| run(incident, plan, Rung::Fork))
+    PLAN.get().map_or(EXIT_UNABLE, |plan| run(incident, plan, WrittenBy::Fork))
 }
 
-fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
+fn run(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> i32 {
     os::set_thread_name(c"lastgasp");
     crate::watch::memory::own::limit_own_growth(
         incident.budget.saturating_add(steps::STACK as u64),
     );
-    steps::run(incident, plan, rung)
+    steps::run(incident, plan, written_by)
 }

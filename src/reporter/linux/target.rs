@@ -3,16 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::maps;
 use super::remote::{Cached, MemoryFile, is_lethal};
 use super::threads::{Stopped, Tasks};
-use super::{busiest, maps};
 use crate::handler::cause::Fault;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::kernel_files::status_field;
 use crate::handler::{modules, os, signals, tracing};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
-use crate::report::Rung;
+use crate::report::WrittenBy;
 
 pub(crate) struct Target {
     memory: Cached,
@@ -20,7 +20,7 @@ pub(crate) struct Target {
     is_live: bool,
     /// `None` where `/proc` is not mounted.
     pub proc_dir: Option<PathBuf>,
-    tasks: Option<Tasks>,
+    pub(super) tasks: Option<Tasks>,
     pub maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
@@ -30,13 +30,13 @@ pub(crate) struct Target {
 impl Target {
     pub const OS: Os = Os::Linux;
 
-    /// `None` if this rung cannot see the process, and the next should try.
-    pub fn open(incident: &Incident, plan: &Plan, rung: Rung) -> Option<Self> {
+    /// `None` if this reporter cannot see the process, and a fork should try.
+    pub fn open(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> Option<Self> {
         let proc_dir =
             Some(PathBuf::from(incident.proc_dir.to_string())).filter(|dir| dir.is_dir());
         let maps = proc_dir.as_ref().and_then(|dir| fs::read(dir.join("maps")).ok());
         let maps = maps.or_else(|| {
-            (rung == Rung::Fork).then(|| fs::read("/proc/self/maps").unwrap_or_default())
+            (written_by == WrittenBy::Fork).then(|| fs::read("/proc/self/maps").unwrap_or_default())
         })?;
         let is_live = MemoryFile.read_u32(incident.plan).is_some();
         let is_renumbered = incident.proc_dir.to_string() != format!("/proc/{}", incident.thread);
@@ -57,7 +57,7 @@ impl Target {
             proc_dir,
             maps,
         };
-        if rung == Rung::Fork {
+        if written_by == WrittenBy::Fork {
             target.missing.push("a fresh address space for the reporter: exec was denied or failed, so it ran in a fork".into());
         }
         target.forget_memory();
@@ -89,10 +89,6 @@ impl Target {
                 }))
             }
         }
-    }
-
-    pub fn busiest_thread(&self) -> Option<u64> {
-        busiest::busiest_thread(self.tasks.as_ref()?)
     }
 
     pub fn memory(&self) -> &dyn Memory {

@@ -5,10 +5,10 @@ mod target;
 pub(crate) use target::{Stopped, Target};
 
 use crate::handler::Launcher;
-use crate::report::Rung;
+use crate::report::WrittenBy;
 
 pub(crate) fn launcher() -> Launcher {
-    Launcher { run_forked: |incident, plan| super::steps::run(incident, plan, Rung::Fork) }
+    Launcher { run_forked: |incident, plan| super::steps::run(incident, plan, WrittenBy::Fork) }
 }
 
 /// Tells a running process from any other that had or will have its id.

@@ -23,7 +23,7 @@ use crate::loader::sysctl;
 use crate::process::{
     Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread, path_from,
 };
-use crate::report::Rung;
+use crate::report::WrittenBy;
 
 const LONGEST_NAME: usize = 4096;
 
@@ -46,7 +46,7 @@ pub(crate) struct Stopped {
 impl Target {
     pub const OS: Os = Os::MacOs;
 
-    pub fn open(incident: &Incident, plan: &Plan, _rung: Rung) -> Option<Self> {
+    pub fn open(incident: &Incident, plan: &Plan, _written_by: WrittenBy) -> Option<Self> {
         let loaded = modules::loaded(&OwnMemory, &plan.landmarks).map(|(image, path)| Module {
             base: image.base,
             size: image.size,
@@ -60,11 +60,6 @@ impl Target {
         let refusal = "the memory map: Mach refused to list it";
         let missing = Vec::from_iter(mappings.is_empty().then(|| refusal.into()));
         Some(Self { pid: incident.pid, maps: Vec::new(), mappings, modules, missing })
-    }
-
-    /// Only a snapshot by signal asks, and there is none here.
-    pub fn busiest_thread(&self) -> Option<u64> {
-        None
     }
 
     pub fn memory(&self) -> &dyn Memory {

@@ -73,9 +73,7 @@ impl Sample {
     }
 
     pub fn stack(&self) -> Regions {
-        let mut regions = Regions::default();
-        regions.insert(self.stack_start, self.stack.clone());
-        regions
+        Regions::of(self.stack_start, self.stack.clone())
     }
 }
 

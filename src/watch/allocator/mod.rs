@@ -4,6 +4,8 @@
 //! thread's life, and a crash or a `fork` can leave nothing held.
 
 #[cfg(backend)]
+mod count;
+#[cfg(backend)]
 mod pace;
 #[cfg(backend)]
 mod sampler;
@@ -11,8 +13,6 @@ mod sampler;
 pub(crate) mod table;
 #[cfg(backend)]
 pub(crate) mod trace;
-#[cfg(backend)]
-mod watch;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
@@ -52,37 +52,37 @@ impl<A: GlobalAlloc> Allocator<A> {
 }
 
 // SAFETY: each call goes to the wrapped allocator once, with the same arguments, and its result comes
-// back unchanged. `watch` neither touches the blocks nor unwinds.
+// back unchanged. `count` neither touches the blocks nor unwinds.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for Allocator<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are the ones that the wrapped allocator needs.
-        watch::allocated(unsafe { self.0.alloc(layout) }, layout.size())
+        count::allocated(unsafe { self.0.alloc(layout) }, layout.size())
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        watch::allocated(unsafe { self.0.alloc_zeroed(layout) }, layout.size())
+        count::allocated(unsafe { self.0.alloc_zeroed(layout) }, layout.size())
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: as in `alloc`.
-        watch::free(block, layout, |block, layout| unsafe { self.0.dealloc(block, layout) });
+        count::free(block, layout, |block, layout| unsafe { self.0.dealloc(block, layout) });
     }
 
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         // SAFETY: as in `alloc`.
         let resize = move || unsafe { self.0.realloc(block, layout, new_size) };
-        watch::allocated(watch::resize(block, layout.size(), resize), new_size)
+        count::allocated(count::resize(block, layout.size(), resize), new_size)
     }
 }
 
 /// Without a back end no report could show a profile.
 #[cfg(not(backend))]
-mod watch {
+mod count {
     use std::alloc::Layout;
 
     pub fn allocated(block: *mut u8, _size: usize) -> *mut u8 {

@@ -1,11 +1,11 @@
 //! When the watcher must leave. Finding out opens nothing, since that may be what the host has forbidden.
 
-use crate::handler::kernel_files::{Buffer, FixedPath, Kept, field, stat_field};
+use crate::handler::kernel_files::{Buffer, FixedPath, OpenFile, field, stat_field};
 
 #[derive(Default)]
 pub(crate) struct Host {
-    own_status: Kept,
-    process_stat: Kept,
+    own_status: OpenFile,
+    process_stat: OpenFile,
     /// The watcher's seccomp mode and count of filters, when it started.
     filters: Option<[Option<u64>; 2]>,
     /// No thread of the host's is left.

@@ -1,9 +1,7 @@
 //! The size of this process.
 
 use crate::base::text::Text;
-use crate::handler::kernel_files::{
-    Buffer, FixedPath, Kept, field, number, stat_field, sum, words,
-};
+use crate::handler::kernel_files::{FixedPath, OpenFile, field, number, stat_field, sum, words};
 use crate::handler::os;
 
 /// `/proc/self` would read zero once the main thread ends.
@@ -12,14 +10,14 @@ const STATUS: &str = "/proc/thread-self/status";
 /// What this process holds that the kernel cannot drop.
 #[derive(Default)]
 pub(crate) struct Footprint {
-    status: Kept,
-    statm: Kept,
+    status: OpenFile,
+    statm: OpenFile,
 }
 
 impl Footprint {
     /// Anonymous, shared and swapped bytes.
     pub fn held(&mut self) -> Option<u64> {
-        let mut buffer: Buffer = [0; 4096];
+        let mut buffer = [0; 4096];
         let status = self.status.read(|| FixedPath::new(STATUS), &mut buffer)?;
         Some(sum(status, &["RssAnon", "RssShmem", "VmSwap"]))
     }
@@ -43,8 +41,7 @@ pub(crate) fn resident(status: &[u8]) -> impl Iterator<Item = (&'static str, u64
 }
 
 pub(crate) fn own_resident() -> impl Iterator<Item = (&'static str, u64)> {
-    let mut buffer: Buffer = [0; 4096];
-    resident(FixedPath::new(STATUS).read(&mut buffer).unwrap_or_default())
+    resident(FixedPath::new(STATUS).read(&mut [0; 4096]).unwrap_or_default())
 }
 
 /// As [`instance_from`] gives it.
@@ -54,10 +51,8 @@ pub(crate) fn own_instance() -> Option<Text<64>> {
 
 /// Makes this process's allocations fail after `bytes` more, before the kernel has to kill for them.
 pub(crate) fn limit_own_growth(bytes: u64) {
-    let mut buffer: Buffer = [0; 4096];
-    if let Some(data) =
-        FixedPath::new(STATUS).read(&mut buffer).and_then(|text| field(text, "VmData"))
-    {
+    let status = FixedPath::new(STATUS);
+    if let Some(data) = status.read(&mut [0; 4096]).and_then(|text| field(text, "VmData")) {
         let [soft, hard] = os::limit(libc::RLIMIT_DATA as _);
         os::set_limit(libc::RLIMIT_DATA as _, [soft.min(data.saturating_add(bytes)), hard]);
     }

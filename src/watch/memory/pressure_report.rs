@@ -3,14 +3,12 @@
 use std::array;
 use std::time::{Duration, Instant};
 
-use super::census::Census;
-use super::gauge::Gauge;
-use super::history::History;
+use super::watcher::Watcher;
 use super::{grower, own};
 use crate::base::text::Text;
 use crate::base::time::Utc;
 use crate::handler::hold::{self, Hold};
-use crate::handler::incident::{Incident, Plan};
+use crate::handler::incident::Incident;
 use crate::handler::pressure::Pressure;
 use crate::handler::provisional::PRESSURE;
 use crate::handler::turn::{self, Turn};
@@ -38,61 +36,52 @@ pub(super) struct Standing {
     thread: u32,
 }
 
-pub(super) struct PressureReport<'a> {
-    pub limit: Limit,
-    pub gauge: &'a mut Gauge,
-    pub census: &'a mut Census,
-    pub history: &'a mut History,
-    pub standing: &'a mut Option<Standing>,
-    pub started: Instant,
-    pub plan: &'a Plan,
-}
-
-impl PressureReport<'_> {
+impl Watcher {
     /// At the ceiling, this ends the process.
-    pub fn raise(mut self) {
-        let is_fatal = matches!(self.limit, Limit::Ceiling(_));
+    pub(super) fn report_pressure(&mut self, limit: Limit) {
+        let is_fatal = matches!(limit, Limit::Ceiling(_));
         if !is_fatal && self.standing.is_some_and(|standing| standing.written.elapsed() < FRESH) {
             return;
         }
         // The turn comes first, or we might hold still the thread that has it.
         let Some(turn) = Turn::take() else { return own_threads::sleep(FRESH) };
         let choose = |it: &mut Self, hold: &mut Hold| {
-            grower::catch(it.census, it.gauge, it.history.rate(), hold)
+            grower::catch(&mut it.census, &mut it.gauge, it.history.rate(), hold)
         };
         let longest = turn::longest_report(self.plan);
-        hold::while_holding(longest, &mut self, choose, |it, thread, hold| {
-            it.report(&turn, thread.unwrap_or_else(os::process_id), hold);
+        hold::while_holding(longest, self, choose, |it, thread, hold| {
+            it.report(limit, &turn, thread.unwrap_or_else(os::process_id), hold);
         });
         turn.give_back();
     }
 
-    fn report(&mut self, turn: &Turn, thread: u32, hold: &Hold) {
+    fn report(&mut self, limit: Limit, turn: &Turn, thread: u32, hold: &Hold) {
         self.gauge.survey();
         self.history.record(self.started.elapsed(), self.gauge.own);
-        if let Limit::Ceiling(_) = self.limit {
+        if let Limit::Ceiling(_) = limit {
             turn.keep_until_death();
             PRESSURE.withdraw();
-            self.write(turn, thread, hold);
+            self.write(limit, turn, thread, hold);
             os::set_default_action(libc::SIGABRT);
             std::process::abort();
         }
         let is_same = self.standing.is_some_and(|standing| standing.thread == thread);
         if !(is_same && PRESSURE.is_full() && self.gauge.headroom() < ROOM_TO_REPLACE) {
-            PRESSURE.replace(|| self.write(turn, thread, hold));
-            *self.standing = Some(Standing { written: Instant::now(), thread });
+            PRESSURE.replace(|| self.write(limit, turn, thread, hold));
+            self.standing = Some(Standing { written: Instant::now(), thread });
         }
     }
 
     #[inline(never)]
-    fn write(&self, turn: &Turn, thread: u32, hold: &Hold) -> Option<Utc> {
-        let describe = |incident: &mut Incident, _: &_| self.describe(incident, thread, hold);
+    fn write(&self, limit: Limit, turn: &Turn, thread: u32, hold: &Hold) -> Option<Utc> {
+        let describe =
+            |incident: &mut Incident, _: &_| self.describe(limit, incident, thread, hold);
         turn.report_provisionally(&cpu::current_registers(), describe)
     }
 
-    fn describe(&self, incident: &mut Incident, thread: u32, hold: &Hold) {
+    fn describe(&self, cause: Limit, incident: &mut Incident, thread: u32, hold: &Hold) {
         let mut name = Text::<300>::EMPTY;
-        let (limit, used) = match self.limit {
+        let (limit, used) = match cause {
             Limit::Kernel(scope) => {
                 name.print(format_args!("{}", self.gauge.limits.name(scope)));
                 let reading = self.gauge.readings[scope].unwrap_or_default();
@@ -103,7 +92,7 @@ impl PressureReport<'_> {
                 (limit, self.gauge.own)
             }
         };
-        let (kind, outlook) = match self.limit {
+        let (kind, outlook) = match cause {
             Limit::Kernel(_) => (Kind::MemoryPressure, "the kernel may soon kill the process"),
             Limit::Ceiling(_) => (Kind::OutOfMemory, "the process was aborted"),
         };

@@ -8,9 +8,9 @@ use super::gauge::Gauge;
 use super::history::History;
 use super::host::Host;
 use super::pace::{Pace, REST};
-use super::pressure_report::{Limit, PressureReport, Standing};
+use super::pressure_report::{Limit, Standing};
 use crate::handler::incident::Plan;
-use crate::handler::limits::SCOPES;
+use crate::handler::limits::{Reading, SCOPES};
 use crate::handler::provisional::PRESSURE;
 use crate::handler::{own_threads, stuck};
 
@@ -28,31 +28,27 @@ const FIRST_COUNT: u64 = 4;
 const CALM: f64 = 10.0;
 
 pub(crate) struct Watcher {
-    plan: &'static Plan,
+    pub(super) plan: &'static Plan,
     pub host: Host,
-    watch_kernel: bool,
-    ceiling: Option<u64>,
-    started: Instant,
+    pub(super) started: Instant,
     next_refresh: Duration,
-    gauge: Gauge,
+    pub(super) gauge: Gauge,
     dangers: [Danger; SCOPES],
-    history: History,
-    census: Census,
+    pub(super) history: History,
+    pub(super) census: Census,
     /// The nearness at the last census, while the process is near a limit.
     counted_at: Option<u64>,
     pace: Pace,
-    standing: Option<Standing>,
+    pub(super) standing: Option<Standing>,
 }
 
 impl Watcher {
     pub fn new(plan: &'static Plan) -> Self {
-        let (settings, mut host) = (&plan.settings, Host::default());
+        let mut host = Host::default();
         host.wants_us_gone();
         Self {
             plan,
             host,
-            watch_kernel: settings.watch_memory,
-            ceiling: settings.memory_limit,
             started: Instant::now(),
             next_refresh: FIRST_REFRESH,
             pace: Pace::default(),
@@ -102,6 +98,11 @@ impl Watcher {
         PRESSURE.withdraw();
     }
 
+    /// The scope and reading of each of the kernel's limits, unless the user wants none watched.
+    fn watched(&self) -> impl Iterator<Item = (usize, Reading)> + use<> {
+        self.gauge.all().take(if self.plan.settings.watch_memory { SCOPES } else { 0 })
+    }
+
     fn refresh_limits(&mut self) {
         if self.gauge.limits.refresh() {
             self.pace.forget_threshold();
@@ -112,9 +113,8 @@ impl Watcher {
         let now = self.started.elapsed();
         self.next_refresh = now + (now * 2).min(LAST_REFRESH);
         self.refresh_limits();
-        let nearest = self.gauge.all().skip(1).min_by_key(|(_, reading)| reading.headroom);
+        let nearest = self.watched().skip(1).min_by_key(|(_, reading)| reading.headroom);
         if let Some((scope, reading)) = nearest
-            && self.watch_kernel
             && !self.gauge.limits.has_swap()
             && self.history.rate() * CALM < reading.headroom as f64
         {
@@ -126,11 +126,17 @@ impl Watcher {
     fn nearness(&self) -> Option<u64> {
         let quarters = |slack: u64, limit| slack.div_ceil((margin(limit) / 4).max(1));
         let own = self.gauge.own;
-        let kernel =
-            self.gauge.all().filter(|_| self.watch_kernel).filter_map(|(scope, reading)| {
-                Some(quarters(self.dangers[scope].slack(&reading, own)?, reading.limit))
-            });
-        kernel.chain(self.ceiling.map(|limit| quarters(limit.saturating_sub(own), limit))).min()
+        let kernel = self.watched().filter_map(|(scope, reading)| {
+            Some(quarters(self.dangers[scope].slack(&reading, own)?, reading.limit))
+        });
+        kernel
+            .chain(
+                self.plan
+                    .settings
+                    .memory_limit
+                    .map(|limit| quarters(limit.saturating_sub(own), limit)),
+            )
+            .min()
     }
 
     /// Faults are counted a few times over the last stretch, so that recent growth weighs the most.
@@ -154,7 +160,7 @@ impl Watcher {
     fn judge(&mut self) -> bool {
         let (now, own) = (self.started.elapsed(), self.gauge.own);
         let mut due = None;
-        for (scope, reading) in self.gauge.all().filter(|_| self.watch_kernel) {
+        for (scope, reading) in self.watched() {
             if self.dangers[scope].update(&reading, own, now) {
                 due = due.or(Some(Limit::Kernel(scope)));
             }
@@ -163,30 +169,30 @@ impl Watcher {
             self.standing = None;
             PRESSURE.withdraw();
         }
-        let Some(limit) = self.ceiling.filter(|&limit| own >= limit).map(Limit::Ceiling).or(due)
+        let Some(limit) = self
+            .plan
+            .settings
+            .memory_limit
+            .filter(|&limit| own >= limit)
+            .map(Limit::Ceiling)
+            .or(due)
         else {
             return false;
         };
-        let Self { gauge, census, history, standing, .. } = self;
-        PressureReport {
-            limit,
-            gauge,
-            census,
-            history,
-            standing,
-            started: self.started,
-            plan: self.plan,
-        }
-        .raise();
+        self.report_pressure(limit);
         self.counted_at = None;
         true
     }
 
     fn sleep(&mut self) {
         let own = self.gauge.own;
-        let ceiling = self.ceiling.map(|limit| limit.saturating_sub(own) + CEILING_OVERSHOOT);
+        let ceiling = self
+            .plan
+            .settings
+            .memory_limit
+            .map(|limit| limit.saturating_sub(own) + CEILING_OVERSHOOT);
         let mut allowances = [ceiling.unwrap_or(u64::MAX); 2];
-        for (scope, reading) in self.gauge.all().filter(|_| self.watch_kernel) {
+        for (scope, reading) in self.watched() {
             let allowance = self.dangers[scope].allowance(&reading, own).unwrap_or(u64::MAX);
             allowances[0] = allowances[0].min(allowance);
             if !self.pace.is_delegated(scope, &reading) {

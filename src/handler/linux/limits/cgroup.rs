@@ -4,7 +4,7 @@
 //! cgroup-v1/memory.rst, Linux 6.1.
 
 use super::Reading;
-use crate::handler::kernel_files::{Buffer, FixedPath, Kept, field, number, sum, words};
+use crate::handler::kernel_files::{Buffer, FixedPath, OpenFile, field, number, sum, words};
 
 /// How many limited cgroups are followed, from the process's own upwards.
 pub(super) const LEVELS: usize = 4;
@@ -88,9 +88,9 @@ struct Level {
     limit: Option<u64>,
     /// Of swap in version 2; of memory and swap together in version 1.
     swap_limit: Option<u64>,
-    usage: Kept,
-    swap_usage: Kept,
-    stat: Kept,
+    usage: OpenFile,
+    swap_usage: OpenFile,
+    stat: OpenFile,
 }
 
 impl Cgroup {

@@ -5,7 +5,7 @@ mod cgroup;
 use core::fmt;
 
 use self::cgroup::{Cgroup, LEVELS, Membership};
-use super::kernel_files::{Buffer, FixedPath, Kept, field, sum};
+use super::kernel_files::{Buffer, FixedPath, OpenFile, field, sum};
 use super::os::File;
 
 /// Scope 0 is the machine. The rest are cgroups, innermost first.
@@ -30,7 +30,7 @@ pub(crate) struct Limits {
     root: FixedPath,
     process: FixedPath,
     cgroup: Option<Cgroup>,
-    meminfo: Kept,
+    meminfo: OpenFile,
     has_swap: bool,
 }
 
@@ -41,7 +41,7 @@ impl Limits {
 
     pub fn at(root: FixedPath, process: FixedPath) -> Self {
         let mut limits =
-            Self { root, process, cgroup: None, meminfo: Kept::default(), has_swap: false };
+            Self { root, process, cgroup: None, meminfo: OpenFile::default(), has_swap: false };
         limits.refresh();
         limits
     }
