@@ -25,4 +25,22 @@ pub(crate) trait Memory {
     fn read_address(&self, address: Address) -> Option<Address> {
         self.read_u64(address).map(Address)
     }
+
+    /// Copies a C string, or as much as fits, and returns its length.
+    fn read_string(&self, address: Address, room: &mut [u8]) -> usize {
+        let mut len = 0usize;
+        // Aligned reads stay out of the page after the string. A fault there would stop a debugger.
+        let misaligned = (address.0.wrapping_neg() % 256) as usize;
+        let (first, rest) =
+            room.split_at_mut_checked(misaligned.min(room.len())).unwrap_or_default();
+        for chunk in [first].into_iter().chain(rest.chunks_mut(256)) {
+            let read = self.read_some(address + len as u64, chunk);
+            let text = chunk.iter().take(read).take_while(|&&byte| byte != 0).count();
+            len = len.wrapping_add(text);
+            if text < chunk.len() {
+                break;
+            }
+        }
+        len
+    }
 }

@@ -112,4 +112,10 @@ impl Layout {
     /// The caller's fp, then its pc, at fp.
     pub const FRAME_RECORD: Self =
         Self { from_fp: true, size: 16, pc_at: Some(-8), fp_at: Some(-16) };
+
+    /// Of a function that has not touched the stack.
+    pub fn on_entry(arch: Arch) -> Self {
+        let (size, pc_at) = if arch == Arch::X86_64 { (8, Some(-8)) } else { (0, None) };
+        Self { from_fp: false, size, pc_at, fp_at: None }
+    }
 }

@@ -3,6 +3,8 @@
 use core::ffi::CStr;
 use core::fmt::{self, Write};
 
+use super::{Address, Memory};
+
 /// Up to `N - 1` bytes, always followed by a NUL. What does not fit is dropped. All zeros is empty.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -17,6 +19,13 @@ impl<const N: usize> Text<N> {
     pub fn of(bytes: &[u8]) -> Self {
         let mut text = Self::EMPTY;
         text.push(bytes);
+        text
+    }
+
+    /// The C string at `address`, or as much of it as fits.
+    pub fn read(memory: &dyn Memory, address: Address) -> Self {
+        let mut text = Self::EMPTY;
+        text.fill(usize::MAX, |room| memory.read_string(address, room));
         text
     }
 

@@ -21,7 +21,8 @@ pub(crate) static REAL_SIGACTION: AtomicUsize = AtomicUsize::new(0);
 /// The BEAM ignores SIGFPE, and a NIF that divides by zero dies of it all the same. So there we stay in front.
 pub(crate) static IS_BEAM: AtomicBool = AtomicBool::new(false);
 
-static TABLE: [Entry; FATAL_SIGNALS.len()] = [const { Entry::new() }; FATAL_SIGNALS.len()];
+// SAFETY: an entry is atomic integers only.
+static TABLE: [Entry; FATAL_SIGNALS.len()] = unsafe { core::mem::zeroed() };
 
 /// The flags that the kernel may have differently from the host.
 const OUR_FLAGS: i32 = SA_SIGINFO | SA_ONSTACK | SA_RESETHAND | SA_RESTART | SA_NODEFER;
@@ -76,10 +77,6 @@ impl Disposition {
 }
 
 impl Entry {
-    const fn new() -> Self {
-        Self { disposition: AtomicU64::new(0), flags: AtomicI32::new(0), mask: AtomicU64::new(0) }
-    }
-
     fn of(signal: i32) -> Option<&'static Self> {
         TABLE.get(FATAL_SIGNALS.iter().position(|&fatal| fatal == signal)?)
     }

@@ -3,7 +3,6 @@
 use super::guard::OwnMemory;
 use super::incident::{Incident, Landmarks, Plan};
 use super::notes::{NotesAt, Panic};
-use super::privacy::read_string;
 use crate::base::Memory;
 use crate::base::report::Kind;
 
@@ -55,7 +54,7 @@ pub(crate) fn explain_c_library(
     let Some(text) = super::modules::abort_text(memory, landmarks) else { return };
     incident.message.truncate(0);
     incident.message.fill(usize::MAX, |room| {
-        let len = read_string(memory, text, room);
+        let len = memory.read_string(text, room);
         room.get(..len).unwrap_or_default().trim_ascii_end().len()
     });
 }

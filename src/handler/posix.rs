@@ -96,11 +96,6 @@ pub(crate) unsafe fn unmap_pages(start: usize, size: usize) {
     unsafe { either!(SYS_munmap, munmap, start as *mut c_void, size) }.ok();
 }
 
-/// Raises `SIGVTALRM` after this much CPU time, or never if it is zero.
-pub(crate) fn set_cpu_timer(time: Duration) {
-    os::set_timer(libc::ITIMER_VIRTUAL, time);
-}
-
 /// An open descriptor.
 pub(crate) struct File(pub i32);
 

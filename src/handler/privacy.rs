@@ -125,8 +125,7 @@ impl Secrets {
         // If a fault ends this early, the set is left incomplete.
         (self.count, self.is_complete) = (0, false);
         let has_all_strings = self.read_strings(memory, landmarks);
-        let mut path = Text::<512>::EMPTY;
-        path.fill(usize::MAX, |room| read_string(memory, landmarks.startup_strings.1, room));
+        let path = Text::<512>::read(memory, landmarks.startup_strings.1);
         let program = path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
 
         let (strings, mut count) = (self.strings.as_bytes(), 0usize);
@@ -162,7 +161,7 @@ impl Secrets {
             start.0 != 0 && self.strings.fill(size, |room| memory.read_some(start, room)) == size;
         self.strings.push(&[0]);
         let mut add = |string| {
-            let len = self.strings.fill(usize::MAX, |room| read_string(memory, string, room));
+            let len = self.strings.fill(usize::MAX, |room| memory.read_string(string, room));
             self.strings.push(&[0]);
             (self.strings.room() > 0).then_some(len as u64)
         };
@@ -281,23 +280,6 @@ fn filter_bit(bytes: &[u8]) -> Option<(usize, u8)> {
     let start = bytes.first_chunk::<SHORTEST_NAMED_SECRET>().filter(|start| !start.contains(&0))?;
     let hash = u32::from_le_bytes(*start).wrapping_mul(0x9e37_79b9);
     Some(((hash >> 17) as usize, 1u8.wrapping_shl(hash >> 14 & 7)))
-}
-
-/// Copies a C string, or as much as fits, and returns its length.
-pub(crate) fn read_string(memory: &dyn Memory, address: Address, room: &mut [u8]) -> usize {
-    let mut len = 0usize;
-    // Aligned reads stay out of the page after the string. A fault there would stop a debugger.
-    let misaligned = (address.0.wrapping_neg() % 256) as usize;
-    let (first, rest) = room.split_at_mut_checked(misaligned.min(room.len())).unwrap_or_default();
-    for chunk in [first].into_iter().chain(rest.chunks_mut(256)) {
-        let read = memory.read_some(address + len as u64, chunk);
-        let text = chunk.iter().take(read).take_while(|&&byte| byte != 0).count();
-        len = len.wrapping_add(text);
-        if text < chunk.len() {
-            break;
-        }
-    }
-    len
 }
 
 /// Zeroes every word of a copy of a stack for which `is_address` is false.

@@ -110,8 +110,7 @@ pub(super) fn explain_abort(incident: &mut Incident, plan: &Plan) {
             tail.line
         })
     });
-    incident.message.truncate(0);
-    incident.message.push(b"the Erlang VM aborted");
+    incident.message = Text::of(b"the Erlang VM aborted");
     if let Some(line) = last_line.filter(|line| !line.is_empty()) {
         incident.message.push(b" after printing: ");
         incident.message.push(line.as_bytes());

@@ -5,9 +5,8 @@
 
 use super::guard::{self, OwnMemory};
 use super::mapped::Mapped;
-use super::tables::Tables;
 use super::{cpu, os};
-use crate::base::{Address, Arch, Layout, Memory, Registers};
+use crate::base::{Address, Layout, Memory, Registers};
 
 /// No frame is believed to be larger.
 const LARGEST_FRAME: u64 = 64 << 20;
@@ -21,11 +20,6 @@ pub(crate) enum Reach {
     /// Anything, with guesses. The walk must run inside [`guard::attempt`].
     Guarded,
 }
-
-const AT_FIRST_INSTRUCTION: Layout = match cpu::ARCH {
-    Arch::X86_64 => Layout { from_fp: false, size: 8, pc_at: Some(-8), fp_at: None },
-    Arch::Aarch64 => Layout { from_fp: false, size: 0, pc_at: None, fp_at: None },
-};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Frame {
@@ -41,24 +35,39 @@ pub(crate) struct Frame {
 pub(crate) fn frames(registers: &Registers, reach: Reach) -> impl Iterator<Item = Frame> + use<> {
     let (pc, sp, fp, link) = (registers.pc(), registers.sp(), registers.fp(), Some(registers.lr()));
     let memory: &dyn Memory = if reach == Reach::Safe { &Mapped } else { &OwnMemory };
-    let (mut tables, mut last) = (Tables::new(reach), None);
+    #[cfg(backend = "linux")]
+    let mut layouts = super::tables::layouts(reach);
+    // A Mac's unwind tables are left to the reporter.
+    #[cfg(backend = "macos")]
+    let layouts = |_| None;
+    let mut last = None::<Frame>;
     // A caller is only looked for when it is asked for, since looking may fault.
     core::iter::from_fn(move || {
         last = Some(match last {
             None => Frame { pc, sp, fp, link, is_guess: false },
-            Some(callee) => caller(&callee, &mut tables, memory, reach)?,
+            Some(callee) => caller(
+                &callee,
+                layouts(callee.pc - u64::from(callee.link.is_none())),
+                memory,
+                reach,
+            )?,
         });
         last
     })
 }
 
-fn caller(frame: &Frame, tables: &mut Tables, memory: &dyn Memory, reach: Reach) -> Option<Frame> {
+fn caller(
+    frame: &Frame,
+    layout: Option<Layout>,
+    memory: &dyn Memory,
+    reach: Reach,
+) -> Option<Frame> {
     let is_innermost = frame.link.is_some();
     let is_bad_call =
         || is_innermost && reach == Reach::Guarded && memory.read_u32(frame.pc).is_none();
-    let (rule, is_guess) = match tables.rule(frame.pc - u64::from(!is_innermost)) {
+    let (rule, is_guess) = match layout {
         Some(rule) => (rule, false),
-        None if is_bad_call() => (AT_FIRST_INSTRUCTION, false),
+        None if is_bad_call() => (Layout::on_entry(cpu::ARCH), false),
         // Every function on a Mac keeps the frame pointer.
         None if reach == Reach::Guarded || cfg!(backend = "macos") => (Layout::FRAME_RECORD, true),
         None => return None,

@@ -2,15 +2,12 @@
 #![forbid(unsafe_code)]
 
 mod isolation;
-mod maps;
-mod memory_ext;
-mod serialize;
 
 use std::ops::Range;
 use std::path::PathBuf;
 
 pub(crate) use isolation::Isolation;
-pub(crate) use memory_ext::MemoryExt;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 #[cfg(test)]
 pub(crate) use crate::base::Regions;
@@ -92,6 +89,60 @@ pub(crate) struct Mapping {
     pub file_offset: u64,
     /// A path, a label such as `[stack]`, or empty.
     pub name: PathBuf,
+}
+
+impl Mapping {
+    /// Reads a line of `/proc/PID/maps`: `START-END PERMISSIONS OFFSET DEVICE INODE NAME WITH SPACES`.
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut field = || str::from_utf8(fields.next()?).ok();
+        let number = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = field()?.split_once('-')?;
+        let permissions = field()?;
+        Some(Self {
+            range: Address(number(start)?)..Address(number(end)?),
+            readable: permissions.contains('r'),
+            writable: permissions.contains('w'),
+            executable: permissions.contains('x'),
+            file_offset: number(field()?)?,
+            name: path_from(fields.nth(2).unwrap_or_default().trim_ascii_start()),
+        })
+    }
+}
+
+/// The reads of [`Memory`] that allocate.
+pub(crate) trait MemoryExt: Memory {
+    /// Up to `limit` bytes: fewer where readable memory ends.
+    fn read_up_to(&self, address: Address, limit: usize) -> Vec<u8> {
+        let mut bytes = vec![0; limit];
+        let count = self.read_some(address, &mut bytes);
+        bytes.truncate(count);
+        bytes
+    }
+
+    /// The bytes before the first NUL, if there is one within `limit` bytes.
+    fn read_c_string(&self, address: Address, limit: usize) -> Option<Vec<u8>> {
+        let mut bytes = self.read_up_to(address, limit);
+        bytes.truncate(bytes.iter().position(|&byte| byte == 0)?);
+        Some(bytes)
+    }
+}
+
+impl<T: Memory + ?Sized> MemoryExt for T {}
+
+/// As a hexadecimal string, since many readers of JSON round integers above 2^53.
+impl Serialize for Address {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        let value = u64::from_str_radix(text.trim_start_matches("0x"), 16);
+        value.map(Self).map_err(de::Error::custom)
+    }
 }
 
 /// The module that holds `address`, among modules sorted by address.

@@ -13,8 +13,6 @@ mod source;
 pub(crate) mod store;
 pub(crate) mod summary;
 
-use std::path::Path;
-
 pub(crate) use display::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
@@ -42,11 +40,6 @@ pub(crate) fn lead_index(frames: &[Frame]) -> Option<usize> {
 /// The text of `summary.txt`.
 pub(crate) fn summary(report: &Report) -> String {
     summary::page(report, summary::Options::default()).text(summary::NO_MARKS)
-}
-
-/// What standard error gets: the cause, the top frames, and where the report is, if anywhere.
-pub(crate) fn brief(report: &Report, dir: Option<&Path>) -> String {
-    summary::brief(report, dir).text(summary::NO_MARKS)
 }
 
 /// The text of `report.json`.

@@ -77,12 +77,9 @@ pub(super) fn restore_unwound_frames(stack: &mut Stack, incident: &Incident, mem
     let mut frames: Vec<_> =
         pairs.map(|&[pc, sp]| RawFrame::new(pc, sp, Address(0), FoundBy::UnwindTable)).collect();
     // The two stacks meet at the first frame that both have. If they do not, the record was too short.
-    let meeting = frames.iter().enumerate().find_map(|(seen, frame)| {
-        Some((
-            seen,
-            stack.frames.iter().position(|live| (live.pc, live.sp) == (frame.pc, frame.sp))?,
-        ))
-    });
+    let live =
+        |it: &RawFrame| stack.frames.iter().position(|live| (live.pc, live.sp) == (it.pc, it.sp));
+    let meeting = frames.iter().enumerate().find_map(|(seen, frame)| Some((seen, live(frame)?)));
     let Some(last) = frames.last().copied() else { return };
     let (seen, live) = meeting
         .unwrap_or_else(|| (frames.len(), stack.frames.partition_point(|live| live.sp <= last.sp)));

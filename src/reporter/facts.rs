@@ -76,7 +76,7 @@ fn process_facts(target: &Target, incident: &Incident, plan: &Plan) -> ProcessFa
     let memory = target.memory();
     let mut buffer = vec![0; LONGEST_VARIABLE];
     let environment = privacy::variables(memory, &plan.landmarks).filter_map(|string| {
-        let len = privacy::read_string(memory, string, &mut buffer);
+        let len = memory.read_string(string, &mut buffer);
         let (name, value) = privacy::split_variable(&buffer[..len])?;
         (plan.settings.keep_environment || privacy::is_allowed(name))
             .then(|| (text(name), text(value)))

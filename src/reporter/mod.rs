@@ -88,7 +88,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy)
     }
     let Some((report, dir)) = written else { panic!("no frame could be named") };
     if incident.announce {
-        terminal::announce(&report::brief(&report, dir.as_deref()));
+        terminal::announce(&report::summary::brief(&report, dir.as_deref()));
     }
     if let Some(root) = dir.as_deref().and_then(Path::parent) {
         let Settings { max_reports, max_total_size, .. } = plan.settings;

@@ -41,12 +41,14 @@ pub(super) fn run(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> i3
 /// Runs one step of the reporter. `None` if it crashed, panicked, or spun for `budget` of CPU time.
 pub(crate) fn isolate<T>(budget: Duration, step: impl FnOnce() -> T) -> Option<T> {
     let (mut step, mut result) = (Some(step), None);
+    // It raises `SIGVTALRM` after this much CPU time, or never if that is zero.
+    let set_cpu_timer = |time| os::set_timer(libc::ITIMER_VIRTUAL, time);
     guard::attempt(|| {
-        os::set_cpu_timer(budget);
+        set_cpu_timer(budget);
         let value = step.take().map(|step| step());
-        os::set_cpu_timer(Duration::ZERO);
+        set_cpu_timer(Duration::ZERO);
         result = value;
     });
-    os::set_cpu_timer(Duration::ZERO);
+    set_cpu_timer(Duration::ZERO);
     result
 }

@@ -160,16 +160,9 @@ impl Symbolizer {
         let sound = modules.values().filter(|it| it.unfinished.get().is_none());
         let abandoned = modules.values().filter_map(|known| {
             let what = if known.unfinished.get()? == Detail::Names { "names" } else { "lines" };
-            let (modules, why) = (
-                vec![known.lookup.files.module.name()],
-                "reading its symbols failed or took too long".into(),
-            );
-            Some(Missing::Symbols(SymbolGap {
-                what: what.into(),
-                modules,
-                why,
-                ..SymbolGap::default()
-            }))
+            let modules = vec![known.lookup.files.module.name()];
+            let (what, why) = (what.into(), "reading its symbols failed or took too long".into());
+            Some(Missing::Symbols(SymbolGap { what, modules, why, ..SymbolGap::default() }))
         });
         advice::missing(sound.map(|it| &it.lookup)).into_iter().chain(abandoned).collect()
     }

@@ -81,7 +81,8 @@ impl Compact {
         let is_stub = linked.wrapping_sub(self.stubs.0) < self.stubs.1;
         let Some(entry) = entry.filter(|_| !is_stub) else {
             let is_leaf = interrupted && (is_stub || self.follows_system_call(binary, linked));
-            return is_leaf.then(|| Found::Row(self.leaf(linked)));
+            return is_leaf
+                .then(|| Found::Row(Row::of(self.arch, linked, Layout::on_entry(self.arch))));
         };
         let mode = match (self.arch, entry.mode()) {
             (Arch::X86_64, 1) | (Arch::Aarch64, 4) => Mode::Frame,
@@ -183,10 +184,5 @@ impl Compact {
         let call = darwin::system_call(self.arch);
         let before = binary.read(linked.wrapping_sub(call.len() as u64), call.len() as u64);
         before.is_some_and(|before| *before.bytes == *call)
-    }
-
-    fn leaf(&self, linked: u64) -> Row {
-        let (size, pc_at) = if self.arch == Arch::X86_64 { (8, Some(-8)) } else { (0, None) };
-        Row::of(self.arch, linked, Layout { from_fp: false, size, pc_at, fp_at: None })
     }
 }

@@ -5,7 +5,6 @@ use crate::base::text::Text;
 use crate::base::{Address, Memory};
 use crate::handler::incident::{Landmarks, PathText};
 use crate::handler::notes::read_value;
-use crate::handler::privacy::read_string;
 
 // In `dyld_all_image_infos` (dyld 1378, include/mach-o/dyld_images.h).
 const COUNT_AT: u64 = 4;
@@ -31,9 +30,7 @@ pub(crate) fn loaded<'a>(
     };
     let others = (0..count).map_while(entry).filter(move |[header, _]| *header != dyld);
     others.chain([[dyld, word(DYLD_PATH_AT)]]).filter_map(move |[header, name]| {
-        let mut path = Text::EMPTY;
-        path.fill(usize::MAX, |room| read_string(memory, name, room));
-        Some((MachOImage::at(memory, header)?, path))
+        Some((MachOImage::at(memory, header)?, Text::read(memory, name)))
     })
 }
 
@@ -58,8 +55,7 @@ pub(crate) fn abort_text(memory: &dyn Memory, landmarks: &Landmarks) -> Option<A
     loaded(memory, landmarks).filter(|(_, path)| is_fatal(path)).find_map(|(image, _)| {
         let section = image.section(memory, b"__crash_info")?;
         let text = memory.read_address(section.start + 8)?;
-        let mut start = Text::<32>::EMPTY;
-        start.fill(usize::MAX, |room| read_string(memory, text, room));
+        let start = Text::<32>::read(memory, text);
         (!start.is_empty() && !start.as_bytes().ends_with(NO_REASON)).then_some(text)
     })
 }

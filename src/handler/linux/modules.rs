@@ -9,7 +9,6 @@ use crate::base::{Address, Memory};
 use crate::handler::incident::{Landmarks, PLAN, PathText};
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::read_value;
-use crate::handler::privacy::read_string;
 
 /// Bounds every list here, since a wreck may have made one circular.
 const MOST_ENTRIES: usize = 4096;
@@ -261,8 +260,7 @@ pub(crate) fn loaded<'a>(
 /// The path at `name`. A relative one is taken from the working directory, which may have changed
 /// since; readers check the build id.
 fn absolute_path(memory: &dyn Memory, name: Address) -> PathText {
-    let (mut given, mut path) = (PathText::EMPTY, PathText::EMPTY);
-    given.fill(usize::MAX, |room| read_string(memory, name, room));
+    let (given, mut path) = (PathText::read(memory, name), PathText::EMPTY);
     let given = given.as_bytes();
     let is_relative = given.contains(&b'/') && !given.starts_with(b"/");
     if is_relative && path.fill(usize::MAX, os::working_directory) > 0 {

@@ -21,7 +21,6 @@ use crate::handler::failure::EXIT_UNABLE;
 use crate::handler::incident::Incident;
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::read_value;
-use crate::handler::privacy::read_string;
 
 /// The reporter's variable, which holds the address of the [`Incident`].
 pub(crate) const MARKER: &CStr = c"LASTGASP_REPORTER";
@@ -218,11 +217,9 @@ impl EditedCopy {
 
     /// `name` is an offset in the string table.
     fn is_named(&self, name: u64, starts: &[&[u8]]) -> bool {
-        let mut text = Text::<16>::EMPTY;
-        if let Some(strings) = self.image.table(DT_STRTAB) {
-            text.fill(usize::MAX, |room| read_string(&Mapped, strings + name, room));
-        }
-        starts.iter().any(|start| text.as_bytes().starts_with(start))
+        let text =
+            self.image.table(DT_STRTAB).map(|strings| Text::<16>::read(&Mapped, strings + name));
+        text.is_some_and(|text| starts.iter().any(|start| text.as_bytes().starts_with(start)))
     }
 
     fn store<T: ?Sized>(&self, address: Address, value: &T) -> Option<()> {

@@ -20,12 +20,6 @@ impl UnwindContextStorage<usize> for OnStack {
     type Stack = [UnwindTableRow<usize, Self>; 4];
 }
 
-pub(in crate::handler) struct Tables {
-    reach: Reach,
-    /// The module of the last frame, which is mostly the next one's too.
-    last: Option<Sections>,
-}
-
 #[derive(Clone, Copy)]
 struct Sections {
     image: ElfImage,
@@ -33,19 +27,18 @@ struct Sections {
     entries: &'static [u8],
 }
 
-impl Tables {
-    pub fn new(reach: Reach) -> Self {
-        Self { reach, last: None }
-    }
-
-    /// `None` where no table covers `address`, and for a rule that takes an expression.
-    pub fn rule(&mut self, address: Address) -> Option<Layout> {
-        let is_safe = self.reach == Reach::Safe;
-        let memory: &dyn Memory = if is_safe { &Mapped } else { &OwnMemory };
-        if self.last.as_ref().is_none_or(|last| !last.image.contains(address)) {
-            self.last = Sections::of(modules::containing(memory, address, is_safe)?, memory);
+/// Looks up how to leave the function at an address: `None` where no table covers it, and for a rule
+/// that takes an expression.
+pub(in crate::handler) fn layouts(reach: Reach) -> impl FnMut(Address) -> Option<Layout> {
+    let is_safe = reach == Reach::Safe;
+    let memory: &dyn Memory = if is_safe { &Mapped } else { &OwnMemory };
+    // The module of the last frame is mostly the next one's too.
+    let mut last = None::<Sections>;
+    move |address| {
+        if last.as_ref().is_none_or(|last| !last.image.contains(address)) {
+            last = Sections::of(modules::containing(memory, address, is_safe)?, memory);
         }
-        self.last.as_ref()?.rule(address)
+        last.as_ref()?.rule(address)
     }
 }
 

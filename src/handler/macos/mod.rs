@@ -6,7 +6,6 @@ pub(crate) mod mach;
 pub(crate) mod machine;
 pub(crate) mod os;
 pub(crate) mod signals;
-pub(crate) mod tables;
 
 pub(crate) use launch::Launcher;
 

@@ -92,12 +92,9 @@ mod linux {
         dispositions::restore_ignored();
     }
 
-    pub(crate) fn before_raise(call: &Call) {
-        before_signal(call.arguments[0] as i32, call, || true);
-    }
-
-    pub(crate) fn before_pthread_kill(call: &Call) {
-        before_signal(call.arguments[1] as i32, call, || true);
+    /// For `raise` and `pthread_kill`, whose signal is the argument numbered `NTH`.
+    pub(crate) fn before_raise<const NTH: usize>(call: &Call) {
+        before_signal(call.arguments.get(NTH).map_or(0, |&signal| signal as i32), call, || true);
     }
 
     pub(crate) fn before_kill(call: &Call) {

@@ -96,8 +96,8 @@ mod linux {
         preamble!(c"sigprocmask", |_| masks::make_real()),
         // The other ways in which a handler can end the process.
         preamble!(c"quick_exit", endings::before_immediate_exit),
-        preamble!(c"raise", endings::before_raise),
-        preamble!(c"pthread_kill", endings::before_pthread_kill),
+        preamble!(c"raise", endings::before_raise::<0>),
+        preamble!(c"pthread_kill", endings::before_raise::<1>),
         preamble!(c"kill", endings::before_kill),
         preamble!(c"execve", endings::before_exec),
         preamble!(c"execv", endings::before_exec),

@@ -61,7 +61,8 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
     page
 }
 
-pub(super) fn brief(report: &Report, dir: Option<&Path>) -> Page {
+/// What standard error gets: the cause, the top frames, and where the report is, if anywhere.
+pub(crate) fn brief(report: &Report, dir: Option<&Path>) -> String {
     let mut page = Page::default();
     head::write(&mut page, report);
     page.sections[0].topic = "lastgasp:";
@@ -78,5 +79,5 @@ pub(super) fn brief(report: &Report, dir: Option<&Path>) -> Page {
     for entry in report.missing.iter().filter(|_| dir.is_none()) {
         head::row(&mut page, "Missing").add(Style::Normal, &entry.to_string());
     }
-    page
+    page.text(NO_MARKS)
 }

@@ -76,7 +76,7 @@ fn a_null_write_in_a_nif() {
 #[test]
 fn what_standard_error_gets() {
     let dir = Path::new("/var/crash/20260304T050607.123456Z-4700");
-    assert_snapshot("standard_error", &brief(&null_write(), Some(dir)));
+    assert_snapshot("standard_error", &super::brief(&null_write(), Some(dir)));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The process under report, as the reporter reaches it.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::maps;
 use super::remote::{Cached, MemoryFile, is_lethal};
@@ -130,7 +130,7 @@ impl Target {
 
     pub fn instance(&self) -> Option<String> {
         let status = self.proc_file("status")?;
-        super::instance_at(&Path::new("/proc").join(status_field(&status, "Tgid")?))
+        super::process_instance(status_field(&status, "Tgid")?.parse().ok()?)
     }
 
     pub fn os_version(&self) -> Option<String> {

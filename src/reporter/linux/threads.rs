@@ -50,11 +50,8 @@ impl Tasks {
 }
 
 pub(crate) fn id_in_namespace(dir: &Path) -> Option<u64> {
-    status_field(&fs::read(dir.join("status")).ok()?, "NSpid")?
-        .split_ascii_whitespace()
-        .last()?
-        .parse()
-        .ok()
+    let status = fs::read(dir.join("status")).ok()?;
+    status_field(&status, "NSpid")?.split_ascii_whitespace().last()?.parse().ok()
 }
 
 pub(super) fn thread_name(dir: &Path) -> Option<String> {

@@ -9,6 +9,7 @@ use crate::base::text::Text;
 use crate::base::time::Utc;
 use crate::handler::hold::{self, Hold};
 use crate::handler::incident::Incident;
+use crate::handler::limits::Reading;
 use crate::handler::pressure::Pressure;
 use crate::handler::provisional::PRESSURE;
 use crate::handler::turn::{self, Turn};
@@ -80,17 +81,17 @@ impl Watcher {
     }
 
     fn describe(&self, cause: Limit, incident: &mut Incident, thread: u32, hold: &Hold) {
-        let mut name = Text::<300>::EMPTY;
-        let (limit, used) = match cause {
+        let (name, limit, used) = match cause {
             Limit::Kernel(scope) => {
-                name.print(format_args!("{}", self.gauge.limits.name(scope)));
-                let reading = self.gauge.readings[scope].unwrap_or_default();
-                (reading.limit, reading.limit.saturating_sub(reading.headroom))
+                let Reading { limit, headroom, .. } =
+                    self.gauge.readings[scope].unwrap_or_default();
+                (
+                    Text::of(self.gauge.limits.name(scope).as_bytes()),
+                    limit,
+                    limit.saturating_sub(headroom),
+                )
             }
-            Limit::Ceiling(limit) => {
-                name.push(b"LASTGASP_MEMORY_LIMIT");
-                (limit, self.gauge.own)
-            }
+            Limit::Ceiling(limit) => (Text::of(b"LASTGASP_MEMORY_LIMIT"), limit, self.gauge.own),
         };
         let (kind, outlook) = match cause {
             Limit::Kernel(_) => (Kind::MemoryPressure, "the kernel may soon kill the process"),

@@ -2,11 +2,10 @@
 
 mod cgroup;
 
-use core::fmt;
-
 use self::cgroup::{Cgroup, LEVELS, Membership};
 use super::kernel_files::{Buffer, FixedPath, OpenFile, field, sum};
 use super::os::File;
+use crate::base::text::Text;
 
 /// Scope 0 is the machine. The rest are cgroups, innermost first.
 pub(crate) const SCOPES: usize = 1 + LEVELS;
@@ -108,8 +107,13 @@ impl Limits {
     }
 
     /// A scope's name in reports.
-    pub fn name(&self, scope: usize) -> impl fmt::Display {
-        Name(self.level(scope).map(|(cgroup, level)| cgroup.name(level)))
+    pub fn name(&self, scope: usize) -> Text<1024> {
+        let Some((cgroup, level)) = self.level(scope) else {
+            return Text::of(b"the machine's memory");
+        };
+        let mut name = Text::of(b"cgroup ");
+        cgroup.name(level).utf8_chunks().for_each(|chunk| name.push(chunk.valid().as_bytes()));
+        name
     }
 
     /// The scope with the least headroom.
@@ -130,18 +134,6 @@ impl Limits {
 
     fn level(&self, scope: usize) -> Option<(&Cgroup, usize)> {
         self.cgroup.as_ref().zip(scope.checked_sub(1))
-    }
-}
-
-struct Name<'a>(Option<&'a [u8]>);
-
-impl fmt::Display for Name<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(cgroup) = self.0 else {
-            return f.write_str("the machine's memory");
-        };
-        f.write_str("cgroup ")?;
-        cgroup.utf8_chunks().try_for_each(|chunk| f.write_str(chunk.valid()))
     }
 }
 
