@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::render::{self, Colour};
 use super::{Context, Failure, Progress, Result, input, load, locate, warn};
 use crate::report::summary::{self, Page, Style};
-use crate::report::{Frame, Kind, ProcessFacts, Report, clock, counted, lead_index, shortened};
+use crate::report::{Frame, Kind, Report, clock, counted, lead_index, shortened};
 
 const REPORTS_OF_A_GROUP: usize = 3;
 
@@ -144,25 +144,20 @@ fn entry(path: &Path, report: Report) -> Entry {
 }
 
 fn state(report: &Report) -> State {
+    #[cfg_attr(not(backend), allow(unused_variables))]
     let gone = match report.kind {
         Kind::MemoryPressure => State::Killed,
         Kind::Snapshot => State::Ended,
         _ => return State::Crashed,
     };
-    is_running(&report.process)
-        .map_or(State::Unknown, |runs| if runs { State::Running } else { gone })
-}
-
-#[cfg(backend)]
-fn is_running(process: &ProcessFacts) -> Option<bool> {
-    let now = crate::reporter::process_instance(process.id);
-    // A raw record has no instance, so another process may have its id by now.
-    now.map_or(Some(false), |now| Some(now == *process.instance.as_ref()?))
-}
-
-#[cfg(not(backend))]
-fn is_running(_process: &ProcessFacts) -> Option<bool> {
-    None
+    #[cfg(backend)]
+    match (crate::reporter::process_instance(report.process.id), &report.process.instance) {
+        // A raw record has no instance, so another process may have its id by now.
+        (Some(_), None) => {}
+        (Some(now), Some(then)) if now == *then => return State::Running,
+        _ => return gone,
+    }
+    State::Unknown
 }
 
 fn page(entries: &[Entry], most: usize) -> Page {

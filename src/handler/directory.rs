@@ -22,16 +22,13 @@ pub(crate) const FOREIGN: i32 = libc::EREMOTE;
 /// directory, and why the first root was passed over if it was.
 pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathText, Option<i32>)> {
     let mut first_error = None;
-    for (index, path) in roots(plan).enumerate() {
+    for path in roots(plan) {
         match make_root(&path).and_then(|root| publish_in(&root, id, files)) {
             Ok(()) => {
                 // One report only: an earlier, smaller version may have fitted somewhere else.
-                let others = roots(plan)
-                    .enumerate()
-                    .filter(|(other, root)| *other != index && root.as_bytes() != path.as_bytes());
-                others
-                    .filter_map(|(_, other)| open(AT_FDCWD, other.as_c_str()).ok())
-                    .for_each(|root| remove(&root, id.as_c_str()));
+                let others = roots(plan).filter(|root| root.as_bytes() != path.as_bytes());
+                let others = others.filter_map(|other| open(AT_FDCWD, other.as_c_str()).ok());
+                others.for_each(|root| remove(&root, id.as_c_str()));
                 return Ok((join(path, id.as_bytes()), first_error));
             }
             Err(error) => first_error = first_error.or(Some(error)),

@@ -2,7 +2,6 @@
 //!
 //! The structures are those of minidump-common 0.26, src/format.rs.
 
-use super::context;
 use crate::base::text::{Text, characters, copy};
 use crate::base::{Address, Arch, Registers};
 
@@ -118,7 +117,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn thread(&mut self, id: u64, registers: &Registers, stack: Region) -> Thread {
-        Thread { id: id as u32, stack, context: self.bytes(context::encode(registers).as_bytes()) }
+        Thread { id: id as u32, stack, context: self.bytes(context(registers).as_bytes()) }
     }
 
     /// `record` is the CodeView record that holds the build id, or empty.
@@ -130,7 +129,9 @@ impl<'a> Writer<'a> {
 
     pub fn system_info(&mut self, arch: Arch, platform: u32, os_version: &[u8]) {
         const ONE_PROCESSOR: u32 = 1 << 16;
-        let (arch, os_version) = (context::architecture(arch).into(), self.string(os_version));
+        // The `processor_architecture` that goes with `context`.
+        let arch = if arch == Arch::X86_64 { 9 } else { 0x8003 };
+        let os_version = self.string(os_version);
         self.stream(stream::SYSTEM_INFO, |dump| {
             dump.words(&[arch, ONE_PROCESSOR, 0, 0, 0, platform, os_version.offset, 0]);
             dump.words(&[0; 6]); // The CPU's details.
@@ -239,4 +240,36 @@ impl<'a> Writer<'a> {
     fn set_word(&mut self, at: usize, word: u32) {
         copy(self.sink.written().get_mut(at..).unwrap_or_default(), &word.to_le_bytes());
     }
+}
+
+/// `CONTEXT_AMD64` or `CONTEXT_ARM64_OLD`.
+/// Vector registers are left out: string functions leave the text they last touched in them.
+fn context(registers: &Registers) -> Text<1233> {
+    /// From `rax` to `rip`, as indexes of [`Registers::values`].
+    const X86_64_ORDER: [usize; 17] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15, 16];
+    let value = |index: usize| registers.values.get(index).copied().unwrap_or(0);
+    let mut context = Text::EMPTY;
+    context.fill(usize::MAX, |bytes| {
+        let mut put = |offset: usize, index: usize, word: u64| {
+            let at = offset.wrapping_add(index.wrapping_mul(8));
+            copy(bytes.get_mut(at..).unwrap_or_default(), &word.to_le_bytes());
+        };
+        match registers.arch {
+            Arch::X86_64 => {
+                put(0x30, 0, 0x10_0003); // Control and integer registers.
+                put(0x44, 0, value(17));
+                X86_64_ORDER
+                    .into_iter()
+                    .enumerate()
+                    .for_each(|(at, index)| put(0x78, at, value(index)));
+                1232
+            }
+            Arch::Aarch64 => {
+                put(0, 0, 0x8000_0002); // Integer registers.
+                (0..34).for_each(|index| put(8, index, value(index)));
+                796
+            }
+        }
+    });
+    context
 }

@@ -17,7 +17,6 @@
 
 pub(crate) mod cause;
 pub(crate) mod chain;
-mod context;
 pub(crate) mod cpu;
 #[cfg(any(backend = "macos", test))]
 pub(crate) mod darwin;

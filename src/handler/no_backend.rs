@@ -1,7 +1,6 @@
 //! All of `handler` that a platform without a back end has.
 
 pub(crate) mod cause;
-mod context;
 pub(crate) mod mach_codes;
 pub(crate) mod minidump;
 pub(crate) mod notes;

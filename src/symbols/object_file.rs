@@ -145,11 +145,8 @@ impl ObjectFile {
 
     /// How many bytes reading this section would have to decompress.
     pub(super) fn cost_of(&self, name: &str) -> u64 {
-        let compressed = self
-            .stored(name)
-            .map(|section| section.data)
-            .filter(|data| data.format != CompressionFormat::None);
-        compressed.map_or(0, |data| data.uncompressed_size)
+        let compressed = self.stored(name).filter(|it| it.data.format != CompressionFormat::None);
+        compressed.map_or(0, |section| section.data.uncompressed_size)
     }
 
     #[cfg(feature = "cli")]
