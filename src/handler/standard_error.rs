@@ -19,11 +19,16 @@ pub(crate) fn remember() {
 
 /// It is what it was at `init`, or it was opened as a log is.
 pub(crate) fn is_for_messages() -> bool {
-    let is_log = |flags| {
-        flags as i32 & (libc::O_ACCMODE | libc::O_APPEND) == libc::O_WRONLY | libc::O_APPEND
+    let mode = || {
+        let flags = os::open_flags(STDERR_FILENO).ok()? as i32;
+        Some(flags & (libc::O_ACCMODE | libc::O_APPEND))
     };
-    identity() == Some(AT_INIT.each_ref().map(|word| word.load(SeqCst)))
-        || os::open_flags(STDERR_FILENO).is_ok_and(is_log)
+    match identity() {
+        Some(now) if now == AT_INIT.each_ref().map(|word| word.load(SeqCst)) => true,
+        Some(_) => mode() == Some(libc::O_WRONLY | libc::O_APPEND),
+        // A filter refuses to say, and then no file can be written either.
+        None => mode().is_some_and(|mode| mode & libc::O_ACCMODE == libc::O_WRONLY),
+    }
 }
 
 pub(crate) fn announce(text: &[u8]) {
