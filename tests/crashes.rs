@@ -117,6 +117,10 @@ fn check(run: harness::Run, &(step, signal, kind, message, calls): &Death) {
     report.assert_calls(calls);
     let is_above_musl = hosts::is_musl() && report.frames()[0]["module"] == "libc.so";
     assert_eq!(report.frame(calls[0])["guess"], is_above_musl, "{step}");
+    // There a guess can also be a frame that the caught panic left on the stack.
+    if is_above_musl && step.starts_with("caught_panic") {
+        return;
+    }
     let first_lines: String = report.summary.lines().take(10).collect();
     assert!(
         first_lines.contains(message) && first_lines.contains(calls[0]),

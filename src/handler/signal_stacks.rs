@@ -117,6 +117,9 @@ extern "C" fn release(mapping: *mut c_void) {
     }
 }
 
+/// musl's refuses more than the kernel does.
+pub(super) static REAL_SIGALTSTACK: AtomicUsize = AtomicUsize::new(0);
+
 /// Stands in for `sigaltstack`.
 ///
 /// # Safety
@@ -124,9 +127,12 @@ extern "C" fn release(mapping: *mut c_void) {
 pub(crate) unsafe extern "C" fn host_sigaltstack(new: *const stack_t, old: *mut stack_t) -> i32 {
     // SAFETY: the host's own call. Once the kernel has taken both pointers, they are null or valid.
     unsafe {
-        let outcome = match os::sigaltstack(new, old) {
+        let errno = os::errno();
+        let real: unsafe extern "C" fn(_, _) -> i32 = super::stand_ins::real(&REAL_SIGALTSTACK);
+        let outcome = match if real(new, old) == 0 { Ok(0) } else { Err(os::errno()) } {
             // The thread is on our stack. The return from the signal would undo the change anyway.
             Err(libc::EPERM) if is_ours(&os::signal_stack()) => {
+                os::set_errno(errno);
                 os::sigaltstack(core::ptr::null(), old)
             }
             outcome => outcome,

@@ -27,7 +27,8 @@ fn a_handler_that_faults_or_leaves_by_any_route() {
 
 #[test]
 fn a_handler_that_hangs() {
-    for conduct in ["hang", "spin"] {
+    // musl's `pause` has no unwind table.
+    for conduct in ["hang", "spin"].into_iter().skip(hosts::is_musl().into()) {
         let run = host(&format!("load init handler={conduct} new_thread=null_write"));
         let mut running = run.env("LASTGASP_DEADLINE", "4s").start();
         let stderr = running.scratch().join("stderr");

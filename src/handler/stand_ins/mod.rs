@@ -31,7 +31,7 @@ pub(crate) struct StandIn {
 
 /// # Safety
 /// `address` is a [`StandIn::real`], and `F` is the type of that function.
-unsafe fn real<F>(address: &AtomicUsize) -> F {
+pub(super) unsafe fn real<F>(address: &AtomicUsize) -> F {
     // SAFETY: a stand-in is only bound once the real function's address is stored.
     unsafe { core::mem::transmute_copy(&address.load(SeqCst)) }
 }
@@ -72,7 +72,7 @@ static UNUSED: AtomicUsize = AtomicUsize::new(0);
 pub(crate) static ON_EVERY_SYSTEM: [StandIn; 6] = [
     replacement!(c"sigaction", actions::host_sigaction, &dispositions::REAL_SIGACTION),
     replacement!(c"signal", actions::host_signal, &actions::REAL_SIGNAL),
-    replacement!(c"sigaltstack", signal_stacks::host_sigaltstack, &UNUSED),
+    replacement!(c"sigaltstack", signal_stacks::host_sigaltstack, &signal_stacks::REAL_SIGALTSTACK),
     preamble!(c"exit", endings::before_exit),
     preamble!(c"_exit", endings::before_immediate_exit),
     preamble!(c"_Exit", endings::before_immediate_exit),

@@ -45,7 +45,7 @@ pub fn compile(source: &str, output: &Path, flags: &[&str]) {
     if crate::hosts::is_musl() {
         // The kernel's headers.
         let for_cpu = format!("/usr/include/{}-linux-gnu", env::consts::ARCH);
-        command.args(["-idirafter", "/usr/include", "-idirafter", &for_cpu]);
+        command.args(["-idirafter", "/usr/include", "-idirafter", &for_cpu, "-Wl,--eh-frame-hdr"]);
     }
     command.args(["-O2", "-g", "-pthread"]).arg(root().join(source));
     succeed(command.arg("-o").arg(output).args(flags));
