@@ -87,9 +87,10 @@ fn start_both(plan: &Plan, takes_snapshots: bool) -> io::Result<()> {
 /// Starts a detached thread that gets none of the host's signals. `std::thread` would allocate on it.
 fn spawn(main: extern "C" fn(*mut c_void) -> *mut c_void) -> io::Result<()> {
     // A fatal signal sent to the process must stop a thread of the host's, which could else exit first.
-    // The C library's own two stay open, and under a filter so does seccomp's, which the host may answer.
+    // The C library's own stay open, or `setuid` would hang, and under a filter so does seccomp's, which the host may answer.
     let seccomp = if os::has_seccomp_filter() { os::bit(libc::SIGSYS) } else { 0 };
-    let before = os::mask_signals(libc::SIG_BLOCK, !(os::bit(32) | os::bit(33) | seccomp));
+    let reserved: u64 = (32..libc::SIGRTMIN()).map(os::bit).sum();
+    let before = os::mask_signals(libc::SIG_BLOCK, !(reserved | seccomp));
     HOSTS_MASK.store(before, SeqCst);
     let mut error = libc::EINVAL;
     // SAFETY: the attributes are initialised before they are used.
