@@ -1,6 +1,6 @@
 //! The first ten lines: what happened, in whose code, called from where, and what to try.
 
-use super::advice::advice;
+use super::diagnosis::Diagnosis;
 use super::{Page, Style, memory, stack, threads};
 use crate::report::{
     Frame, Kind, Language, Report, clock, counted, fact_value, frame_name, lead_index, shortened,
@@ -12,6 +12,10 @@ const LONGEST_CAUSE: usize = 400;
 pub(super) fn write(page: &mut Page, report: &Report) {
     page.section("", &title(report));
     row(page, "Cause").add(Style::Cause, &cause(report));
+    let Diagnosis { cause: deeper_cause, advice } = Diagnosis::of(report);
+    if let Some(cause) = deeper_cause {
+        row(page, "").add(Style::Cause, &shortened(&cause, LONGEST_CAUSE));
+    }
     let thread = report.crashed_thread();
     let frames = report.crashed_frames();
     let lead = lead_index(frames);
@@ -23,7 +27,6 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         Kind::OutOfMemory | Kind::MemoryPressure => memory::headline(page, &report.memory),
         _ => {}
     }
-    let advice = advice(report, lead.map(|lead| &frames[lead]));
     if let Some(thread) = thread {
         row(page, "Thread").add(Style::Normal, &threads::label(thread));
         let used = 1 + page.sections[0].lines.len() + advice.len();

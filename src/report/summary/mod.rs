@@ -1,10 +1,11 @@
 //! What a person reads: the cause first, then the crashed thread, then the rest.
 
-mod advice;
+mod diagnosis;
 mod facts;
 mod head;
 mod memory;
 mod page;
+mod rules;
 mod stack;
 #[cfg(test)]
 mod tests;

@@ -1,0 +1,98 @@
+//! What a rule reads, what it concludes, and how the table is applied.
+
+use super::rules::RULES;
+use crate::process::Address;
+use crate::report::abort::FailedCheck;
+use crate::report::{Frame, Kind, Language, Report, Rung, lead_index};
+
+/// What the rules look at.
+pub(super) struct Crash<'a> {
+    pub report: &'a Report,
+    /// Those of the crashed thread.
+    pub frames: &'a [Frame],
+    /// The frame that the head leads with.
+    pub lead: Option<&'a Frame>,
+    pub check: Option<FailedCheck>,
+    /// The address that faulted.
+    pub address: Option<Address>,
+}
+
+/// A row of the table.
+pub(super) struct Rule {
+    pub when: fn(&Crash<'_>) -> bool,
+    pub then: fn(&Crash<'_>) -> Diagnosis,
+}
+
+pub(super) struct Diagnosis {
+    /// What the evidence shows beyond the report's message. It goes on the line below that.
+    pub cause: Option<String>,
+    /// One line or two.
+    pub advice: Vec<String>,
+}
+
+pub(super) fn advise(advice: impl Into<String>) -> Diagnosis {
+    Diagnosis { cause: None, advice: vec![advice.into()] }
+}
+
+impl Diagnosis {
+    pub fn because(self, cause: impl Into<String>) -> Self {
+        Self { cause: Some(cause.into()), ..self }
+    }
+
+    /// The conclusion of the first rule that applies.
+    pub fn of(report: &Report) -> Self {
+        let crash = Crash::of(report);
+        if report.written_by == Rung::Handler && crash.lead.is_none_or(|it| it.function.is_none()) {
+            return advise("Run `lastgasp show` on this report to name its frames.");
+        }
+        let mut found = match RULES.iter().find(|rule| (rule.when)(&crash)) {
+            Some(rule) => (rule.then)(&crash),
+            None => advise("The evidence does not decide the cause. Start from the stack below."),
+        };
+        let lacks_line =
+            |f: &&Frame| f.own_code && f.language == Language::Native && f.line.is_none();
+        if let Some(module) = crash.lead.filter(lacks_line).and_then(|it| it.module.as_ref()) {
+            found.advice.push(format!(
+                "For a file and line, give `lastgasp show --symbols DIR` the debug info of {module}."
+            ));
+        }
+        found.advice.truncate(2);
+        found
+    }
+}
+
+impl<'a> Crash<'a> {
+    fn of(report: &'a Report) -> Self {
+        let frames = report.crashed_frames();
+        Self {
+            report,
+            frames,
+            lead: lead_index(frames).map(|lead| &frames[lead]),
+            check: FailedCheck::of(report),
+            address: report.signal.as_ref().and_then(|signal| signal.address),
+        }
+    }
+
+    pub fn is(&self, kind: Kind) -> bool {
+        self.report.kind == kind
+    }
+
+    /// `si_code` is at most zero when a process sent the signal, not the CPU.
+    pub fn was_sent(&self) -> bool {
+        self.report.signal.as_ref().is_some_and(|it| it.code <= 0 && it.address.is_none())
+    }
+
+    pub fn is_bad_jump(&self) -> bool {
+        self.address.is_some() && self.frames.first().is_some_and(|top| top.address == self.address)
+    }
+
+    pub fn leads_with(&self, language: Language) -> bool {
+        self.lead.is_some_and(|frame| frame.language == language)
+    }
+
+    /// Under a host, with none of the user's native code on the stack.
+    pub fn is_in_runtime(&self) -> bool {
+        let is_users = |frame: &Frame| frame.own_code && frame.language == Language::Native;
+        !self.report.hosts.is_empty() && !self.frames.iter().any(is_users)
+    }
+}

@@ -1,0 +1,136 @@
+//! The diagnosis: one table, from evidence to cause and advice.
+
+use super::diagnosis::{Crash, Rule, advise};
+use crate::report::abort::FailedCheck;
+use crate::report::{Kind, Language};
+
+const NEAR_NULL: u64 = 64 << 10;
+
+/// The first rule that applies decides, so one with stronger evidence goes above a general one.
+pub(super) const RULES: &[Rule] = &[
+    Rule {
+        when: |c| c.is(Kind::Snapshot),
+        then: |_| advise("Take another snapshot and compare: a stack that has not moved is stuck."),
+    },
+    Rule {
+        when: |c| c.is(Kind::StackOverflow) && c.frames.iter().all(|frame| frame.repeat == 1),
+        then: |_| {
+            advise("Move large local variables to the heap, or give the thread a larger stack.")
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::StackOverflow) && c.leads_with(Language::Lean),
+        then: |_| {
+            advise(
+                "Check that the recursion ends; if it does, make it tail-recursive or raise `lean --tstack`.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::StackOverflow),
+        then: |_| advise("Check that the recursion ends; if it does, turn it into a loop."),
+    },
+    Rule {
+        when: |c| lacks_memory(c) && !c.report.memory.heap.is_empty(),
+        then: |_| {
+            advise("See who holds the memory under Heap below, or draw it with `lastgasp heap`.")
+        },
+    },
+    Rule {
+        when: lacks_memory,
+        then: |_| {
+            advise("Look for something in this code that grows without bound, or raise the limit.")
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Panic),
+        then: |_| {
+            advise("Handle this case, or stop the panic with `catch_unwind` before it leaves Rust.")
+        },
+    },
+    Rule {
+        when: |c| c.check == Some(FailedCheck::Heap),
+        then: |_| {
+            advise("Run the same input under valgrind or ASan.")
+                .because("The heap was damaged before this point.")
+        },
+    },
+    Rule {
+        when: |c| c.check == Some(FailedCheck::StackCanary),
+        then: |_| advise("Look for a write past the end of a local array."),
+    },
+    Rule {
+        when: |c| c.is_in_runtime() && (!c.was_sent() || c.is(Kind::Abort)),
+        then: |_| {
+            advise(
+                "No native code of yours is on this stack. Suspect earlier damage, or a bug in the runtime.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.check == Some(FailedCheck::Assertion),
+        then: |_| advise("Find out why the asserted condition was false."),
+    },
+    Rule {
+        when: |c| c.is(Kind::Abort),
+        then: |_| advise("Read what the process wrote to standard error just before it ended."),
+    },
+    Rule {
+        when: |c| c.was_sent(),
+        then: |_| {
+            advise("The signal was sent, not caused by an instruction. Find out who sent it.")
+        },
+    },
+    Rule {
+        when: |c| (c.is(Kind::Segfault) || c.is(Kind::BusError)) && c.is_bad_jump(),
+        then: |_| {
+            advise(
+                "Look for a function pointer that is null or stale, or an overwritten return address.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Segfault) && c.address.is_some_and(|address| address.0 < NEAR_NULL),
+        then: |_| {
+            advise(
+                "Look for a null pointer here. A small address is the offset of a field or an element.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Segfault),
+        then: |_| {
+            advise(
+                "Look for a dangling pointer or an index out of bounds; valgrind or ASan can find it.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::BusError),
+        then: |_| advise("Check whether a mapped file was truncated, or its disk is full."),
+    },
+    Rule {
+        when: |c| c.is(Kind::IllegalInstruction),
+        then: |_| {
+            advise(
+                "Look for code marked unreachable, or a build that needs a newer CPU than this one.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Arithmetic),
+        then: |_| advise("Look for an integer division by zero, or of the least integer by -1."),
+    },
+    Rule {
+        when: |c| c.is(Kind::Trap),
+        then: |_| advise("Look for a breakpoint left in the code, or a check that ends in a trap."),
+    },
+    Rule {
+        when: |c| c.is(Kind::BadSyscall),
+        then: |_| advise("Allow this system call in the seccomp filter, or avoid it."),
+    },
+];
+
+fn lacks_memory(crash: &Crash<'_>) -> bool {
+    crash.is(Kind::OutOfMemory) || crash.is(Kind::MemoryPressure)
+}
