@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::{Evidence, allocation};
+use super::{Evidence, allocation, exception};
 use crate::hosts::{HostOptions, Inspection, Inspectors};
 use crate::process::{Address, Isolation, Process, Registers, Thread};
 use crate::report::{self, Kind, Missing, Report};
@@ -70,6 +70,10 @@ impl<'a> Analyzer<'a> {
         });
         if let Some(message) = failure {
             (facts.kind, facts.message) = (Kind::OutOfMemory, message.to_owned());
+        }
+        if aborted.is_some() && facts.kind == Kind::Abort {
+            let uncaught = || exception::uncaught(&process, stacks.first()?, symbols);
+            facts.message = isolation.run(uncaught).flatten().unwrap_or_default();
         }
         let (process, kind) = (&process, facts.kind);
         let inspection = Inspection {

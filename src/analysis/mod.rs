@@ -4,7 +4,9 @@
 
 mod allocation;
 mod examine;
+mod exception;
 pub(crate) mod heap;
+pub(crate) mod instruction;
 mod memory;
 
 use std::collections::BTreeMap;

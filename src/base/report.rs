@@ -25,6 +25,7 @@ pub(crate) enum Kind {
     StackOverflow,
     OutOfMemory,
     MemoryPressure,
+    Exit,
     #[default]
     Snapshot,
 }
@@ -44,6 +45,7 @@ impl Kind {
             Self::StackOverflow => "stack_overflow",
             Self::OutOfMemory => "out_of_memory",
             Self::MemoryPressure => "memory_pressure",
+            Self::Exit => "exit",
             Self::Snapshot => "snapshot",
         }
     }

@@ -54,5 +54,8 @@ pub(crate) fn json(report: &Report) -> Vec<u8> {
     terminal_safe_json(serde_json::to_string(report).unwrap_or_default()).into_bytes()
 }
 
+/// How the message begins when a C++ exception ended the process.
+pub(crate) const UNCAUGHT_EXCEPTION: &str = "uncaught C++ exception";
+
 /// The name of the module that holds the handlers, once its library has been unloaded.
 pub(crate) const UNLOADED_COPY: &str = "lastgasp (in an unloaded library)";

@@ -22,6 +22,8 @@ pub(crate) struct Report {
     pub time: Option<String>,
     #[serde(default)]
     pub signal: Option<Signal>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instruction: Option<Instruction>,
     #[serde(default)]
     pub written_by: Rung,
     #[serde(default)]
@@ -84,6 +86,35 @@ pub(crate) struct Signal {
     pub code: i32,
     /// The address that faulted, where the kernel gave one.
     pub address: Option<Address>,
+}
+
+/// The instruction that faulted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Instruction {
+    /// In hexadecimal. On x86 they run on into the next instructions, until `disassembly` is set.
+    pub bytes: String,
+    /// Only the command line has a disassembler.
+    pub disassembly: Option<String>,
+    /// The register that held the bad address.
+    pub register: Option<String>,
+    /// The bad pointer itself, which the signal may not give.
+    pub value: Option<Address>,
+    pub pattern: Option<Pattern>,
+    /// The instruction exists to fault.
+    pub trap: bool,
+    /// The extension that an illegal instruction belongs to.
+    pub family: Option<String>,
+    pub cpu_has_family: Option<bool>,
+}
+
+/// What a bad pointer looks like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pattern {
+    Text,
+    Freed,
+    Uninitialized,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,11 @@
 //! Everything in a report but its frames.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 
 use super::Target;
+use crate::analysis::instruction;
 use crate::base::report::FORMAT;
 use crate::base::time::Utc;
 use crate::handler::incident::{Incident, Plan};
@@ -74,6 +77,16 @@ pub(super) fn add(
     ];
     report.versions.extend(build.map(|(name, version)| (name.to_owned(), version.to_owned())));
     report.versions.extend(target.os_version().map(|version| ("os".to_owned(), version)));
+}
+
+/// Comes after [`add`], whose message it adds to.
+pub(super) fn add_instruction(report: &mut Report, target: &Target, incident: &Incident) {
+    // One CPU's entry is enough, and the kernel is slow to describe hundreds.
+    let cpu_info = || {
+        let lines = BufReader::new(File::open("/proc/cpuinfo").ok()?).lines().map_while(Result::ok);
+        Some(lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n"))
+    };
+    instruction::explain(report, target.memory(), &target.mappings, &incident.registers, cpu_info);
 }
 
 fn process_facts(target: &Target, incident: &Incident, plan: &Plan) -> ProcessFacts {

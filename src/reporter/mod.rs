@@ -60,6 +60,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
     let secrets = redact::collect_secrets(target, plan);
     dump.redact(&secrets, target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, rung);
+    isolation.run(|| facts::add_instruction(&mut evidence.facts, target, &incident));
     #[cfg(backend = "linux")]
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
     if cfg!(backend = "macos")
@@ -160,7 +161,7 @@ impl Reporter<'_> {
         };
         let mut evidence = analyzer.examine(&stopped.threads, request);
         let Evidence { facts, stacks, .. } = &mut evidence;
-        if facts.kind != incident.kind {
+        if !facts.message.is_empty() {
             (incident.kind, incident.message) = (facts.kind, Text::of(facts.message.as_bytes()));
         }
         let dump = Dump::capture(&process, &stopped.threads, stacks, incident, plan, target);

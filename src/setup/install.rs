@@ -68,6 +68,8 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     system::prepare_signal_stacks();
     interpose::install(plan.landmarks.abort);
     beam::listen_to_stderr();
+    #[cfg(backend = "linux")]
+    crate::handler::stand_ins::guest_exit::watch();
     system::serve_running_threads();
     // `atexit` would tie the hook to our library, and run it when that is unloaded.
     // SAFETY: our code stays in memory for good.

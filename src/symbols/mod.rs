@@ -26,6 +26,7 @@ use std::time::Instant;
 
 use files::Files;
 use lookup::Lookup;
+pub(crate) use names::demangle;
 use search::Search;
 #[cfg(feature = "cli")]
 pub(crate) use {

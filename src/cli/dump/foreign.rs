@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use minidump::format::MINIDUMP_STREAM_TYPE;
 use minidump::{
     MinidumpAnnotation, MinidumpCrashpadInfo, MinidumpException, MinidumpLinuxProcStatus,
     MinidumpMacCrashInfo, MinidumpMiscInfo,
@@ -9,7 +10,7 @@ use minidump::{
 
 use super::exception::{self, Event};
 use super::file::Dump;
-use crate::analysis::list_threads;
+use crate::analysis::{instruction, list_threads};
 use crate::base::report::FORMAT;
 use crate::base::time::Utc;
 use crate::handler::cause::{Cause, SEGV_ACCERR, SIGSEGV};
@@ -93,6 +94,11 @@ fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'
                 code: record.exception_flags as i32,
                 address: fault.known_address(),
             });
+            let cpu_info = || {
+                let text = dump.stream(MINIDUMP_STREAM_TYPE::LinuxCpuInfo as u32)?;
+                Some(String::from_utf8_lossy(text).into_owned())
+            };
+            instruction::explain(report, &dump.memory, &dump.mappings, &registers, cpu_info);
         }
     }
     // Where `abort` and `assert` leave their text on macOS.

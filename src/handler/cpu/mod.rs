@@ -28,6 +28,7 @@ pub(crate) trait Preamble {
 }
 
 /// A call, as [`after_preamble`] has saved it on the stack.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Call {
     pub arguments: [usize; 6],

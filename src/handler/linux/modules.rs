@@ -222,6 +222,15 @@ pub(crate) fn permanent(executable: Option<&Image>) -> impl Iterator<Item = Link
     })
 }
 
+/// Whether `address` is in the executable or in a [`permanent`] library.
+pub(crate) fn is_permanent(address: Address) -> bool {
+    let executable = executable(&Mapped);
+    let biases = permanent(executable.as_ref()).map(|it| it.bias).filter(|bias| bias.0 != 0);
+    let nearest = biases.filter(|&bias| bias <= address).max();
+    let mut images = executable.into_iter().chain(nearest.and_then(|it| Image::at(&Mapped, it)));
+    images.any(|image| image.contains(address))
+}
+
 /// The module that holds `address`. With `only_permanent`, nothing that can go away is read.
 pub(super) fn containing(
     memory: &dyn Memory,

@@ -20,6 +20,8 @@ pub(crate) static LEAN_PANIC: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 pub(crate) extern "C" fn at_exit(_: usize) {
     if owner::is_this_process() {
         leave(&cpu::current_registers());
+        #[cfg(backend = "linux")]
+        super::guest_exit::begin_exit();
         provisional::withdraw_at_exit();
     }
 }
@@ -31,12 +33,16 @@ pub(super) fn before_exit(call: &Call) {
         if call.arguments[0] as i32 == 1 && is_lean_panic(call.caller().pc()) {
             report(Kind::Abort, FATAL_ERROR, &call.caller());
         }
+        #[cfg(backend = "linux")]
+        super::guest_exit::report_if_guest(call);
     }
 }
 
 pub(super) fn before_immediate_exit(call: &Call) {
     if owner::is_this_process() {
         leave(&call.caller());
+        #[cfg(backend = "linux")]
+        super::guest_exit::report_if_guest(call);
         provisional::withdraw_at_exit();
     }
 }
@@ -108,7 +114,11 @@ mod linux {
     pub(crate) fn before_syscall(number: libc::c_long, arguments: &[usize; 5], call: &Call) {
         let &[first, second, third, ..] = arguments;
         match number {
-            libc::SYS_exit_group => before_immediate_exit(call),
+            libc::SYS_exit_group => {
+                let mut exit = *call;
+                exit.arguments[0] = first;
+                before_immediate_exit(&exit);
+            }
             libc::SYS_execve | libc::SYS_execveat => before_exec(call),
             libc::SYS_kill => before_signal(second as i32, call, || is_this_process(first)),
             libc::SYS_tgkill => before_signal(third as i32, call, || is_this_process(first)),

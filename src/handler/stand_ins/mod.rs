@@ -9,6 +9,8 @@ mod actions;
 pub(crate) mod assertions;
 pub(crate) mod endings;
 #[cfg(backend = "linux")]
+pub(crate) mod guest_exit;
+#[cfg(backend = "linux")]
 mod sandbox;
 pub(crate) mod threads;
 pub(crate) mod vm_stdio;

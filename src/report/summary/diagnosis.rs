@@ -3,7 +3,7 @@
 use super::rules::RULES;
 use crate::process::Address;
 use crate::report::abort::FailedCheck;
-use crate::report::{Frame, Kind, Language, Report, Rung, lead_index};
+use crate::report::{Frame, Instruction, Kind, Language, Pattern, Report, Rung, lead_index};
 
 /// What the rules look at.
 pub(super) struct Crash<'a> {
@@ -80,6 +80,25 @@ impl<'a> Crash<'a> {
     /// `si_code` is at most zero when a process sent the signal, not the CPU.
     pub fn was_sent(&self) -> bool {
         self.report.signal.as_ref().is_some_and(|it| it.code <= 0 && it.address.is_none())
+    }
+
+    pub fn instruction(&self, test: impl FnOnce(&Instruction) -> bool) -> bool {
+        self.report.instruction.as_ref().is_some_and(test)
+    }
+
+    /// In the user's code, that is. In the runtime's it only shows that memory was damaged earlier.
+    pub fn pointer_looks(&self, pattern: Pattern) -> bool {
+        self.instruction(|it| it.pattern == Some(pattern)) && !self.is_in_runtime()
+    }
+
+    /// The id of another thread that is inside the C library's `exit`.
+    pub fn exiting_thread(&self) -> Option<u64> {
+        let is_exit = |frame: &Frame| {
+            let name = frame.function.as_deref().unwrap_or_default();
+            matches!(name, "exit" | "__GI_exit" | "__run_exit_handlers") && frame.machinery
+        };
+        let mut others = self.report.threads.iter().filter(|thread| !thread.crashed);
+        others.find(|thread| thread.frames.iter().any(is_exit)).map(|thread| thread.id)
     }
 
     pub fn is_bad_jump(&self) -> bool {

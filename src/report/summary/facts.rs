@@ -36,6 +36,17 @@ pub(super) fn optional_rows(page: &mut Page, rows: &[(&str, Option<String>)]) {
     page.table(&rows.collect::<Vec<_>>());
 }
 
+pub(super) fn instruction(page: &mut Page, report: &Report) {
+    let Some(instruction) = &report.instruction else { return };
+    let pairs = instruction.bytes.as_bytes().chunks(2).map(String::from_utf8_lossy);
+    let bytes = pairs.collect::<Vec<_>>().join(" ");
+    page.section("Instruction", "");
+    optional_rows(
+        page,
+        &[("bytes", Some(bytes)), ("disassembly", instruction.disassembly.clone())],
+    );
+}
+
 pub(super) fn registers(page: &mut Page, thread: &Thread) {
     page.section("Registers", "");
     let arch = if thread.registers.contains_key("rip") { Arch::X86_64 } else { Arch::Aarch64 };

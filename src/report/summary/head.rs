@@ -74,6 +74,7 @@ fn title(report: &Report) -> String {
         Kind::StackOverflow => "Stack overflow in",
         Kind::OutOfMemory => "Out of memory in",
         Kind::MemoryPressure => "Memory nearly exhausted in",
+        Kind::Exit => "Unexpected exit of",
         Kind::Snapshot => "Snapshot of",
     };
     let program = report.process.executable.as_deref().and_then(|path| path.rsplit('/').next());

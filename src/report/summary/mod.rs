@@ -49,6 +49,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
     if memory_first {
         memory::write(&mut page, &report.memory);
     }
+    facts::instruction(&mut page, report);
     if let Some(thread) = crashed {
         facts::registers(&mut page, thread);
     }

@@ -2,7 +2,7 @@
 
 use super::diagnosis::{Crash, Rule, advise};
 use crate::report::abort::FailedCheck;
-use crate::report::{Kind, Language};
+use crate::report::{Kind, Language, Pattern};
 
 const NEAR_NULL: u64 = 64 << 10;
 
@@ -47,6 +47,52 @@ pub(super) const RULES: &[Rule] = &[
         then: |_| {
             advise("Handle this case, or stop the panic with `catch_unwind` before it leaves Rust.")
         },
+    },
+    Rule {
+        when: |c| c.is(Kind::Exit),
+        then: |_| advise("Return an error to the caller instead: `exit` ends the whole host."),
+    },
+    Rule {
+        when: |c| c.report.message.starts_with(crate::report::UNCAUGHT_EXCEPTION),
+        then: |_| advise("Catch it before it leaves your C++ code, and return an error instead."),
+    },
+    Rule {
+        when: |c| c.instruction(|it| it.family.is_some()),
+        then: |_| {
+            advise(
+                "Rebuild for the CPU that runs it, without `-C target-cpu=native` or `-march=native`.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.exiting_thread().is_some() && !c.was_sent(),
+        then: |c| {
+            let id = c.exiting_thread().unwrap_or_default();
+            advise("Stop and join this thread before the exit, or never destroy the statics that it uses.")
+                .because(format!("The process was exiting: thread {id} is in `exit`, which destroys statics."))
+        },
+    },
+    Rule {
+        when: |c| c.instruction(|it| it.trap) && !c.is_in_runtime(),
+        then: |_| {
+            advise("Look for a failed check, an abort, or code marked unreachable at this line.")
+        },
+    },
+    Rule {
+        when: |c| c.pointer_looks(Pattern::Text),
+        then: |_| {
+            advise("Look for a string copied past the end of its buffer, or into freed memory.")
+        },
+    },
+    Rule {
+        when: |c| c.pointer_looks(Pattern::Freed),
+        then: |_| {
+            advise("Look for a use after free of the object that this pointer was read from.")
+        },
+    },
+    Rule {
+        when: |c| c.pointer_looks(Pattern::Uninitialized),
+        then: |_| advise("Look for a pointer that is read before it is set."),
     },
     Rule {
         when: |c| c.check == Some(FailedCheck::Heap),
