@@ -6,6 +6,7 @@ mod fake_dump;
 mod foreign;
 mod forms;
 mod list;
+mod loading;
 mod ours;
 
 use std::ffi::OsStr;

@@ -2,6 +2,10 @@
 
 mod library;
 #[cfg(backend = "linux")]
+mod linkage;
+#[cfg(backend = "linux")]
+mod loading;
+#[cfg(backend = "linux")]
 mod machine;
 
 use std::io::Write;
@@ -71,6 +75,8 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
         let _progress = Progress::start("Reading the library", None);
         let file = symbolizer.open(path, args.arch.as_deref());
         let findings = library::examine(path, &file.about(path)?).about(path)?;
+        #[cfg(backend = "linux")]
+        let findings = findings.into_iter().chain(loading::examine(path)).collect::<Vec<_>>();
         parts.push((path.display().to_string(), findings));
     }
     #[cfg(backend = "linux")]
