@@ -4,8 +4,9 @@
 mod c_api;
 #[cfg(target_os = "linux")]
 mod preload;
+mod start;
 
-use std::io::Write;
+use start::start;
 
 /// The `IO` result `.ok ()`, as lean.h (4.33) lays it out: a header that says one field and no
 /// reference count, then `()`. A constant needs no symbol from Lean, which other hosts lack.
@@ -16,11 +17,4 @@ static IO_SUCCESS: [u64; 2] = [1 << 48, 1];
 pub extern "C" fn initialize_lastgasp_plugin(_builtin: u8) -> *const [u64; 2] {
     start(lastgasp::Config::new());
     &IO_SUCCESS
-}
-
-/// There is no caller to take an error, and the host must run all the same.
-fn start(config: lastgasp::Config) {
-    if let Err(error) = config.init() {
-        writeln!(std::io::stderr(), "lastgasp: no crash reports: {error}").ok();
-    }
 }

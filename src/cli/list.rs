@@ -98,6 +98,7 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
 
 /// Newest first. A report that cannot be read is named on standard error.
 fn entries(paths: &[PathBuf]) -> Vec<Entry> {
+    crate::symbols::share_files();
     let progress = Progress::start("Reading reports", Some(paths.len() as u64));
     let (mut entries, mut problems) = (Vec::new(), Vec::new());
     for path in paths {

@@ -2,6 +2,7 @@
 
 mod completions;
 mod debuginfod;
+mod disassemble;
 mod doctor;
 mod dump;
 mod failure;

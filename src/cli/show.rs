@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use super::render::{self, Colour};
-use super::{Context, Result, input, load, locate, output, warn};
+use super::{Context, Result, disassemble, input, load, locate, output, warn};
 use crate::report::summary::{self, Options};
 
 const SOURCE_CONTEXT: u32 = 3;
@@ -51,7 +51,10 @@ pub(super) struct Args {
 pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
     let path = locate::report(args.path.as_deref())?;
     let output = output::file(args.output, [&path])?;
-    let load::Loaded { report, was_raw } = load::open(&path, &args.symbols)?;
+    let load::Loaded { mut report, was_raw } = load::open(&path, &args.symbols)?;
+    if !args.json {
+        disassemble::add(&mut report);
+    }
     if was_raw {
         warn(load::RAW_RECORD);
     }

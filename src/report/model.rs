@@ -92,9 +92,10 @@ pub(crate) struct Signal {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Instruction {
-    /// In hexadecimal. On x86 they run on into the next instructions, until `disassembly` is set.
+    /// In hexadecimal. On x86 they run on into the next instructions.
     pub bytes: String,
-    /// Only the command line has a disassembler.
+    /// For the page alone: only the command line has a disassembler.
+    #[serde(skip)]
     pub disassembly: Option<String>,
     /// The register that held the bad address.
     pub register: Option<String>,

@@ -192,7 +192,8 @@ fn publish(
 ) -> Option<PathBuf> {
     loop {
         let json = report::json(report);
-        let (minidump, left_out) = dump.encode(evidence, &json, plan.settings.max_dump_size);
+        let cap = plan.settings.max_dump_size;
+        let (minidump, left_out) = dump.encode(evidence, report, &json, cap);
         let summary = report::summary(report);
         let files = [(DUMP, &*minidump), (SUMMARY, summary.as_bytes()), (JSON, json.as_slice())];
         let (dir, passed_over) = directory::publish(plan, &incident.id(), &files).ok()?;

@@ -139,6 +139,17 @@ impl Config {
         super::install(self.resolve(&lookup)?, &lookup)
     }
 
+    /// For the plugin, which has no caller to mend an unusable directory. Returns the one it took.
+    #[doc(hidden)]
+    pub fn init_in_default_dir(self) -> Result<PathBuf, Error> {
+        let lookup = |name: &str| std::env::var_os(name);
+        #[cfg(backend)]
+        let lookup = |name: &str| lookup(name).filter(|_| !super::system::is_setuid());
+        let config = Self { dir: None, ..self.resolve(&lookup)? };
+        let dir = super::report_dir(&config, &lookup)?;
+        super::install(config, &lookup).map(|()| dir)
+    }
+
     /// Lays the environment's settings over these, and checks the result.
     pub(crate) fn resolve(mut self, lookup: Lookup<'_>) -> Result<Self, Error> {
         let environment = Environment(lookup);

@@ -47,7 +47,6 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
 }
 
 /// The directory that `init` would choose, and create.
-#[cfg(feature = "cli")]
 pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::path::PathBuf, Error> {
     let [root, ..] = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
     Ok(std::ffi::OsStr::from_bytes(root.resolve().as_bytes()).into())

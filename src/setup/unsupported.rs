@@ -9,6 +9,10 @@ pub(crate) fn install(_config: Config, _lookup: Lookup<'_>) -> Result<(), Error>
     Err(Error::Unsupported)
 }
 
+pub(crate) fn report_dir(_config: &Config, _lookup: Lookup<'_>) -> Result<PathBuf, Error> {
+    Err(Error::Unsupported)
+}
+
 pub(crate) fn snapshot(_reason: &str) -> Result<PathBuf, Error> {
     Err(Error::Unsupported)
 }

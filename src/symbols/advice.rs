@@ -94,6 +94,9 @@ fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
         return None;
     } else if let Err(reason) = files.embedded() {
         reason.into()
+    } else if is_system && is_apples(&module.path) {
+        "Apple's libraries have no file to read; pass copies from that release of macOS to `--symbols`"
+            .into()
     } else if is_system {
         "install the system's debug packages, or set DEBUGINFOD_URLS, then run `lastgasp show`"
             .into()
@@ -112,6 +115,12 @@ fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
         format!("no debug info; {fix}, or pass its debug file to `lastgasp show --symbols`")
     };
     Some(((what, why), refused_file(lookup, is_system).is_some()))
+}
+
+fn is_apples(system_library: &Path) -> bool {
+    system_library.starts_with("/System")
+        || system_library.ends_with("dyld")
+        || system_library.extension().is_some_and(|it| it == "dylib")
 }
 
 fn is_vdso(path: &Path) -> bool {

@@ -2,6 +2,8 @@
 
 use object::{CompressedData, CompressionFormat};
 
+use super::kept::{self, Source};
+
 /// The most that one section may expand to.
 const MAX_SIZE: u64 = 4 << 30;
 /// No deflate stream expands further (zlib's technical notes), so a larger claim is damage.
@@ -11,6 +13,14 @@ const DAMAGED: &str = "a compressed section is damaged";
 
 /// The plain bytes of a section. Like the file's mapping, they are kept until the process ends.
 pub(super) fn expand(section: CompressedData<'static>) -> Result<&'static [u8], &'static str> {
+    kept::once(source(section.data), || expand_anew(section))
+}
+
+fn source(data: &'static [u8]) -> Source {
+    Source::Compressed(data.as_ptr() as usize, data.len())
+}
+
+fn expand_anew(section: CompressedData<'static>) -> Result<&'static [u8], &'static str> {
     let bytes = match section.format {
         CompressionFormat::None => return Ok(section.data),
         _ if section.uncompressed_size > MAX_SIZE => Err("a compressed section is over 4 GiB"),
@@ -54,10 +64,12 @@ fn zstd(_: &[u8], _: u64) -> Result<Vec<u8>, &'static str> {
 
 /// The object file inside a `.gnu_debugdata` section (MiniDebugInfo).
 #[cfg(feature = "cli")]
-pub(super) fn xz(mut data: &[u8]) -> Result<&'static [u8], &'static str> {
-    let mut bytes = Vec::new();
-    lzma_rs::xz_decompress(&mut data, &mut bytes).map_err(|_| DAMAGED)?;
-    Ok(bytes.leak())
+pub(super) fn xz(mut data: &'static [u8]) -> Result<&'static [u8], &'static str> {
+    kept::once(source(data), || {
+        let mut bytes = Vec::new();
+        lzma_rs::xz_decompress(&mut data, &mut bytes).map_err(|_| DAMAGED)?;
+        Ok(bytes.leak())
+    })
 }
 
 #[cfg(not(feature = "cli"))]

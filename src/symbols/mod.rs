@@ -8,6 +8,7 @@ mod dwarf;
 mod files;
 #[cfg(all(test, feature = "cli", backend = "linux"))]
 mod fuzz;
+mod kept;
 mod lookup;
 mod names;
 mod object_file;
@@ -31,6 +32,7 @@ use search::Search;
 #[cfg(feature = "cli")]
 pub(crate) use {
     audit::Audit,
+    kept::share_files,
     lookup::Located,
     search::Role,
     standalone::{Standalone, has_build_id},

@@ -12,6 +12,7 @@ use object::{
 };
 
 use super::compression;
+use super::kept::{self, Source};
 use super::table::SymbolTable;
 use crate::process::READS_MACH_O;
 
@@ -55,7 +56,7 @@ pub(crate) struct ObjectFile {
 impl ObjectFile {
     /// From a universal file, takes the architecture with `build_id`, or else the first.
     pub fn open(path: &Path, build_id: &[u8]) -> Result<Self, String> {
-        let slices = architectures(Box::leak(Box::new(map(path)?)));
+        let slices = architectures(map_for_good(path)?);
         let has_id = |slice: &&&[u8]| identity(slice).is_some_and(|(_, id)| id == build_id);
         let wanted = slices.iter().filter(|_| slices.len() > 1).find(has_id);
         Self::parse(path, wanted.or(slices.first()).copied().unwrap_or_default())
@@ -181,6 +182,12 @@ impl ObjectFile {
 pub(super) fn identities(path: &Path) -> Vec<(&'static str, Vec<u8>)> {
     let Ok(bytes) = map(path) else { return Vec::new() };
     architectures(&bytes).into_iter().filter_map(identity).collect()
+}
+
+fn map_for_good(path: &Path) -> Result<&'static [u8], String> {
+    let file = fs::metadata(path).map_err(|error| error.to_string())?;
+    let source = Source::File(path.to_owned(), file.len(), file.modified().ok());
+    kept::once(source, || Ok(&Box::leak(Box::new(map(path)?))[..]))
 }
 
 fn map(path: &Path) -> Result<Mmap, String> {

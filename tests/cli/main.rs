@@ -8,6 +8,7 @@ mod forms;
 mod list;
 mod loading;
 mod ours;
+mod preloaded;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -133,6 +133,9 @@ fn process_id(dump: &Dump<'_>) -> Option<u32> {
 fn annotations(dump: &Dump<'_>) -> BTreeMap<String, String> {
     let Ok(info) = dump.file.get_stream::<MinidumpCrashpadInfo>() else { return BTreeMap::new() };
     let mut all = info.simple_annotations;
+    let listed = info.module_list.iter().flat_map(|module| &module.list_annotations);
+    // They have no keys.
+    all.extend((1..).zip(listed).map(|(number, text)| (format!("note {number}"), text.clone())));
     for module in info.module_list {
         all.extend(module.simple_annotations);
         all.extend(module.annotation_objects.into_iter().filter_map(|(key, value)| match value {

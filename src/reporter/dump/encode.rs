@@ -3,10 +3,11 @@
 //! minidump-writer cannot do this on Linux: it stops the process with SIGSTOP, which the parent sees,
 //! and it copies the whole environment and stacks of any size.
 
-use super::Dump;
+use super::{Dump, annotations};
 use crate::analysis::Evidence;
 use crate::handler::minidump::{Region, Sink, Writer, stream};
 use crate::handler::os;
+use crate::report::Report;
 
 impl Sink for Vec<u8> {
     fn append(&mut self, bytes: &[u8]) {
@@ -23,7 +24,8 @@ impl Dump {
     pub fn encode(
         &self,
         evidence: &Evidence,
-        report: &[u8],
+        report: &Report,
+        json: &[u8],
         cap: u64,
     ) -> (Vec<u8>, Option<String>) {
         let mut file = Vec::with_capacity(256 << 10);
@@ -41,7 +43,7 @@ impl Dump {
         }
 
         let evidence = serde_json::to_vec(evidence).unwrap_or_default();
-        let ours = [(stream::EVIDENCE, evidence.as_slice()), (stream::REPORT, report)];
+        let ours = [(stream::EVIDENCE, evidence.as_slice()), (stream::REPORT, json)];
         let texts = self.texts.iter().map(|(kind, text)| (*kind, text.as_slice()));
         for (kind, bytes) in ours.into_iter().chain(texts) {
             const MOST_PADDING: u64 = 8;
@@ -50,6 +52,7 @@ impl Dump {
                 false => is_whole = false,
             }
         }
+        annotations::write(dump, report, cap);
         let left_out = "part of crash.dmp: it would have passed LASTGASP_MAX_DUMP_SIZE";
         (file, (!is_whole).then(|| left_out.into()))
     }

@@ -1,5 +1,6 @@
 //! The memory that goes into the full minidump.
 
+mod annotations;
 mod encode;
 
 use std::collections::BTreeMap;
