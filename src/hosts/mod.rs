@@ -15,8 +15,6 @@ use crate::unwind::{Bridge, Stack};
 #[derive(Clone, Copy, Default)]
 pub(crate) struct HostOptions {
     pub keep_nif_arguments: bool,
-    /// Reads any version of Lean as if it were the known one.
-    pub any_lean_version: bool,
 }
 
 /// A stopped process, as a host may read it.

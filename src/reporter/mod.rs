@@ -128,7 +128,7 @@ impl Reporter<'_> {
         stopped: Option<Stopped>,
     ) -> (Evidence, Dump, Stopped) {
         let Self { target, plan, symbols, started, isolation } = *self;
-        let Settings { deadline: time, keep_nif_arguments, any_lean_version, .. } = plan.settings;
+        let Settings { deadline: time, keep_nif_arguments, .. } = plan.settings;
         let memory = target.memory();
         let process = Process {
             os: Target::OS,
@@ -157,7 +157,7 @@ impl Reporter<'_> {
             stacks: [(stopped.threads[0].id, own_stack)].into(),
             deadline: started + time / 3,
             aborted: has_aborted.then_some(plan.landmarks.allocation_error),
-            options: HostOptions { keep_nif_arguments, any_lean_version },
+            options: HostOptions { keep_nif_arguments },
         };
         let mut evidence = analyzer.examine(&stopped.threads, request);
         let Evidence { facts, stacks, .. } = &mut evidence;

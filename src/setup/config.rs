@@ -93,7 +93,7 @@ impl Config {
         self
     }
 
-    /// Looks for Lean frames in a release of Lean that lastgasp was not tested on
+    /// Has no effect, since Lean frames are looked for in every release
     /// (`LASTGASP_ANY_LEAN_VERSION`).
     pub fn any_lean_version(mut self, any: bool) -> Self {
         self.settings.any_lean_version = any;

@@ -152,17 +152,14 @@ partial def walk (n : Nat) : Nat :=
 }
 
 #[test]
-fn an_unknown_release_gives_native_frames_and_says_so() {
+fn an_unknown_release_is_read_by_its_shapes() {
     let source = "def caller (n : Nat) : Nat := ffi n + 1\n#eval caller 0";
     let Some(run) = lean_with_ffi("ffi_crash_as_lean_5", source) else { return };
     let report = run.finish().report();
-    assert!(report.frames().iter().all(|frame| frame["language"] == "native"));
-    report.assert_calls(&["ffi_", "lean_eval_const"]);
-    assert!(report.missing().contains("this is Lean 5.33"), "{}", report.missing());
-
-    let run = lean_with_ffi("ffi_crash_as_lean_5", source).unwrap();
-    let report = run.env("LASTGASP_ANY_LEAN_VERSION", "1").finish().report();
-    assert!(own_calls(&report).contains(&"caller"));
+    assert!(fact(&report.json["hosts"][0], "version").starts_with("5."));
+    assert!(own_calls(&report).contains(&"caller"), "{}", report.summary);
+    assert_eq!(fact(report.crashed(), "position"), "Test.lean:3:0");
+    assert!(!report.missing().contains("Lean frames"), "{}", report.missing());
 }
 
 #[test]

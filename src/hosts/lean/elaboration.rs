@@ -1,7 +1,7 @@
 //! What a thread is elaborating, read from the monads' contexts that its frames point to.
 //!
-//! The layouts are those of `Core.Context`, `Command.Context`, `Term.Context`, `FileMap`, `Syntax`
-//! and `SourceInfo` in Lean 4.33.
+//! `Core.Context`, `Command.Context` and `Term.Context` gain and lose fields between releases, so each is
+//! known by what it holds. `FileMap`, `Syntax`, `SourceInfo` and `Message` are as in Lean 4.33.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -11,15 +11,15 @@ use crate::process::Memory;
 use crate::report::Fact;
 use crate::unwind::RawFrame;
 
-/// The number of object fields, and the index of `ref`. Both start with `fileName` and `fileMap`.
-const CORE_CONTEXT: (u8, u64) = (14, 5);
-const COMMAND_CONTEXT: (u8, u64) = (10, 7);
-const TERM_CONTEXT_FIELDS: u8 = 8;
+/// How many object fields a context may have.
+const CONTEXT_FIELDS: Range<u8> = 2..32;
+const FEWEST_TERM_CONTEXT_FIELDS: u8 = 7;
 
 const SEARCHED_PER_FRAME: u64 = 1024;
 const MOST_POINTERS: usize = 4096;
 const LARGEST_SOURCE: u64 = 16 << 20;
 const MOST_SYNTAX_NODES: u32 = 256;
+pub(super) const GUESS: &str = " (a guess)";
 
 #[derive(Default)]
 pub(super) struct Elaboration {
@@ -30,14 +30,13 @@ pub(super) struct Elaboration {
 impl Elaboration {
     pub fn read(memory: &dyn Memory, frames: &[RawFrame]) -> Self {
         let mut seen = HashSet::new();
-        let slots = frames.windows(2).flat_map(|pair| {
-            words(memory, pair[0].sp, (pair[1].sp - pair[0].sp).min(SEARCHED_PER_FRAME))
-        });
-        let (mut spans, mut declarations) = (Vec::new(), Vec::new());
-        for word in slots.filter(|&word| word % 8 == 0 && seen.insert(word)).take(MOST_POINTERS) {
+        let (mut spans, mut declarations, mut message) = (Vec::new(), Vec::new(), None);
+        let pointers = slots(memory, frames).filter(|&word| word % 8 == 0 && seen.insert(word));
+        for word in pointers.take(MOST_POINTERS) {
             let object = Object::new(memory, word);
             spans.extend(span_of_ref(object).map(|span| (object, span)));
             declarations.extend(declaration(object));
+            message = message.or_else(|| message_position(object));
         }
 
         let mut found = Self::default();
@@ -49,12 +48,21 @@ impl Elaboration {
         {
             found.facts.push(Fact::new("position", format!("{file}:{line}:{column}{mark}")));
             found.file = Some(file);
+        } else if let Some(position) = message {
+            found.facts.push(Fact::new("position", format!("{position}{GUESS}")));
         }
         if let Some((name, mark)) = innermost(&declarations, String::eq) {
             found.facts.push(Fact::new("elaborating", format!("{name}{mark}")));
         }
         found
     }
+}
+
+/// The words of `frames`, innermost first.
+pub(super) fn slots(memory: &dyn Memory, frames: &[RawFrame]) -> impl Iterator<Item = u64> {
+    frames.windows(2).flat_map(move |pair| {
+        words(memory, pair[0].sp, (pair[1].sp - pair[0].sp).min(SEARCHED_PER_FRAME))
+    })
 }
 
 /// A slot may be left over from earlier work, so a context is believed if one further out agrees
@@ -64,25 +72,50 @@ fn innermost<T>(contexts: &[T], agree: impl Fn(&T, &T) -> bool) -> Option<(&T, &
         .iter()
         .enumerate()
         .find(|&(index, inner)| contexts[index + 1..].iter().any(|outer| agree(inner, outer)));
-    believed.map(|(_, inner)| (inner, "")).or_else(|| Some((contexts.first()?, " (a guess)")))
+    believed.map(|(_, inner)| (inner, "")).or_else(|| Some((contexts.first()?, GUESS)))
 }
 
 /// File, line and column. As in Lean's messages, the column is in characters and from zero.
 fn position(context: Object<'_>, offset: u64) -> Option<(String, usize, usize)> {
-    let file = context.field(0)?.string(4096)?;
-    let source = context.field(1)?.constructor(0, 2)?.field(0)?.string(LARGEST_SOURCE)?;
+    let (file, source) = file_of(context)?;
+    let source = source.string(LARGEST_SOURCE)?;
     let before = source.get(..offset as usize)?;
     let column = before.chars().rev().take_while(|&c| c != '\n').count();
     Some((file, 1 + before.matches('\n').count(), column))
 }
 
-/// The bytes of the file that a context's `ref` covers.
+/// The place that a `Message` is about.
+fn message_position(message: Object<'_>) -> Option<String> {
+    let position = message.constructor(0, 5)?.field(1)?.constructor(0, 2)?;
+    let (line, column) = (position.field(0)?.number()?, position.field(1)?.number()?);
+    let (file, _caption) = (message.field(0)?.string(4096)?, message.field(3)?.string(4096)?);
+    Some(format!("{file}:{line}:{column}"))
+}
+
+fn field_count(context: Object<'_>) -> Option<u8> {
+    let (tag, count) = context.shape()?;
+    (tag == 0 && CONTEXT_FIELDS.contains(&count)).then_some(count)
+}
+
+/// The name and the text of a context's file. A context starts with `fileName` and `fileMap`, or,
+/// after 4.33, with a parent structure that holds them.
+fn file_of(context: Object<'_>) -> Option<(String, Object<'_>)> {
+    [context, context.field(0)?].into_iter().find_map(|holder| {
+        field_count(holder)?;
+        let map = holder.field(1)?.constructor(0, 2)?;
+        map.field(1)?.length()?;
+        Some((holder.field(0)?.string(4096)?, map.field(0)?))
+    })
+}
+
+/// The bytes of the file that a context's `ref` covers. No other field of it is syntax.
 fn span_of_ref(context: Object<'_>) -> Option<Range<u64>> {
-    let shape = context.shape()?;
-    let (_, index) =
-        [CORE_CONTEXT, COMMAND_CONTEXT].into_iter().find(|known| shape == (0, known.0))?;
-    let token = |last| outer_token(context.field(index)?, last, &mut { MOST_SYNTAX_NODES });
-    Some(token(false)?.start..token(true)?.end)
+    let count = field_count(context)?;
+    file_of(context)?;
+    (1..count.into()).find_map(|index| {
+        let token = |last| outer_token(context.field(index)?, last, &mut { MOST_SYNTAX_NODES });
+        Some(token(false)?.start..token(true)?.end)
+    })
 }
 
 /// The span of the first, or the `last`, part of `syntax` that has one.
@@ -110,10 +143,11 @@ fn outer_token(syntax: Object<'_>, last: bool, budget: &mut u32) -> Option<Range
     }
 }
 
+/// A `Term.Context` starts with `declName?`. Its fourth or fifth field is `autoBoundImplicitForbidden`.
 fn declaration(context: Object<'_>) -> Option<String> {
-    let context = context.constructor(0, TERM_CONTEXT_FIELDS)?;
+    field_count(context).filter(|&count| count >= FEWEST_TERM_CONTEXT_FIELDS)?;
     let name = context.field(0)?.constructor(1, 1)?.field(0)?.name()?;
-    (context.field(3)?.is_closure() && context.field(7)?.length().is_some())
+    (context.field(3)?.is_closure() || context.field(4)?.is_closure())
         .then(|| name.origin().declaration)
         .filter(|name| name != "_eval")
 }

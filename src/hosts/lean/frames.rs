@@ -10,7 +10,7 @@ use crate::process::Address;
 use crate::report::{Frame, Language};
 
 /// Prefixes of the runtime's functions that only pass a call on.
-const FORWARDERS: [&str; 12] = [
+const FORWARDERS: [&str; 14] = [
     "lean_apply_",
     "lean_eval_const",
     "lean_internal_panic",
@@ -23,6 +23,9 @@ const FORWARDERS: [&str; 12] = [
     "lean::task_manager::",
     "std::_Function_handler<lean_object* (lean::ir::",
     "std::_Function_handler<void (), lean_run_main",
+    // The same two under libc++.
+    "std::__1::__function::__func<lean::ir::",
+    "std::__1::__function::__func<lean_run_main",
 ];
 
 /// Renames compiled Lean functions and marks the runtime's forwarding functions.
@@ -47,6 +50,12 @@ pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address
         (frame.file, frame.line) = (None, None);
         set_origin(frame, origin, in_toolchain);
     }
+}
+
+/// Whether symbols show the interpreter at work. A stripped library has none for it.
+pub(super) fn is_interpreting(frames: &[Frame]) -> bool {
+    let mut names = frames.iter().filter_map(|frame| frame.function.as_deref());
+    names.any(|name| name.starts_with("lean::ir::interpreter::eval_body"))
 }
 
 fn set_origin(frame: &mut Frame, origin: Origin, in_toolchain: bool) {

@@ -1,6 +1,7 @@
 //! From the symbols of compiled Lean code back to names: Lean/Compiler/NameMangling.lean (4.33).
 //!
-//! A name is accepted only if mangling it gives the symbol again.
+//! A name is accepted only if mangling it gives the symbol again. The symbols of releases from before
+//! late 2025 lack the `00` that marks an unclear start of a part, so it is put in first.
 
 use std::fmt::Write;
 
@@ -15,7 +16,7 @@ pub(super) fn demangle(symbol: &str) -> Option<(Name, bool)> {
         return Some((Name(vec![Part::Text("main".into())]), true));
     }
     if let Some(mangled) = symbol.strip_prefix("l_") {
-        return Some((checked(mangled)?, false));
+        return Some((checked(&with_marks(mangled)).or_else(|| checked(mangled))?, false));
     }
     // The package's name is escaped like a part, so take the first split where both sides parse.
     let qualified = symbol.strip_prefix("lp_")?;
@@ -25,6 +26,23 @@ pub(super) fn demangle(symbol: &str) -> Option<(Name, bool)> {
         (at > 0 && escape(&take_text(&mut rest).0) == package).then_some(())?;
         Some((checked(mangled)?, true))
     })
+}
+
+/// An older release's symbol as it would be spelled today, for the unclear parts that are common.
+fn with_marks(mangled: &str) -> String {
+    // The `_@` that starts macro scopes.
+    let mut marked = mangled.replace("____x40_", "_00___x40_");
+    // The part after `_at_`. The compiler before that wrote `_at` and `_spec_1`, which are clear.
+    if marked.contains("_spec__") && !marked.contains("___spec__") && !marked.contains("_at___00") {
+        marked = marked.replace("___at___", "___at___00");
+    }
+    // A part that starts with a Greek letter. One that follows a number is left as it is.
+    let greek = marked.rmatch_indices("__u03").map(|(at, _)| at);
+    let greek: Vec<_> = greek.filter(|&at| !marked[..at].ends_with('_') && at > 0).collect();
+    for at in greek {
+        marked.insert_str(at + 1, "00");
+    }
+    marked
 }
 
 fn checked(mangled: &str) -> Option<Name> {
@@ -183,6 +201,26 @@ mod tests {
                 let symbol = format!("{prefix}{}", mangle(&name));
                 assert_eq!(demangle(&symbol), Some((name.clone(), prefix != "l_")), "{symbol}");
             }
+        }
+    }
+
+    /// Spelled as in public backtraces and generated C files of the older releases.
+    #[test]
+    fn the_symbols_of_older_releases_read_the_same() {
+        for (symbol, declaration, specialized_in) in [
+            ("l_Lean_profileitIOUnsafe___rarg___lambda__1___boxed", "Lean.profileitIOUnsafe", None),
+            ("l_List_firstM___at_My_delabFor___spec__1", "List.firstM", Some("My.delabFor")),
+            ("l_List_map___at___private_A_0__My_f___spec__1___rarg", "List.map", Some("My.f")),
+            ("l_List_map___at___My_f_spec__0___redArg___lam__0", "List.map", Some("My.f")),
+            ("l_List_map___at_____private_A_0__My_f_x3f_spec__0", "List.map", Some("My.f?")),
+            ("l_List_map___at___My_g___at___My_f_spec__0_spec__0", "List.map", Some("My.f")),
+            ("l_List_map___at___00My_f_spec__0", "List.map", Some("My.f")),
+            ("l_My_initFn____x40_My_File___hyg_123____lambda__2", "My.initFn", None),
+            ("l_My__u03b1Rule___elambda__1", "My.αRule", None),
+        ] {
+            let origin = demangle(symbol).expect(symbol).0.origin();
+            assert_eq!(origin.declaration, declaration);
+            assert_eq!(origin.specialized_in.as_deref(), specialized_in, "{symbol}");
         }
     }
 

@@ -24,7 +24,7 @@ use self::death::Death;
 use self::elaboration::Elaboration;
 use self::interleave::{Interleaved, interleave};
 use self::interpreter::{Function, THREAD_LOCAL_REACH};
-use self::runtime::{KNOWN_RELEASE, Runtime};
+use self::runtime::Runtime;
 use super::Inspection;
 use crate::process::{Address, Memory, Module};
 use crate::report::{Fact, HostFacts, Kind, Report};
@@ -43,7 +43,7 @@ impl Inspector {
         let (runtime, process) = (&self.runtime, inspection.process);
         let mut findings = Findings {
             version: runtime.version.clone(),
-            readable: runtime.is_known() || inspection.options.any_lean_version,
+            readable: true,
             interpreter: runtime.interpreter.as_ref().map(|code| code.range.clone()),
             file: file_argument(process.command_line),
             ..Findings::default()
@@ -53,7 +53,7 @@ impl Inspector {
             if crashed && inspection.kind == Kind::Abort {
                 findings.death = Death::read(process, &stack.frames, runtime);
             }
-            let Some(code) = runtime.interpreter.as_ref().filter(|_| findings.readable) else {
+            let Some(code) = runtime.interpreter.as_ref() else {
                 continue;
             };
             let read_name = |address| Function::read(process, address);
@@ -86,7 +86,7 @@ fn file_argument(command_line: &[String]) -> Option<String> {
 #[serde(default)]
 pub(super) struct Findings {
     version: Option<String>,
-    /// Whether this version's memory and symbols may be read as those of the known one.
+    /// False in a dump from a lastgasp that read the memory of one release of Lean only.
     readable: bool,
     interpreter: Option<Range<Address>>,
     file: Option<String>,
@@ -120,15 +120,8 @@ impl Findings {
             (report.kind, report.message) = (death.kind, death.message.clone());
         }
         if !self.readable {
-            let version = self.version.as_deref().unwrap_or("of an unknown version");
-            report.missing.push(
-                format!(
-                    "Lean frames: this is Lean {version}, and lastgasp knows Lean {KNOWN_RELEASE}; \
-                 LASTGASP_ANY_LEAN_VERSION=1 reads it as if it were"
-                )
-                .into(),
-            );
-            return;
+            let reason = "the lastgasp that wrote this dump did not read this release of Lean";
+            report.missing.push(format!("interpreted Lean frames: {reason}").into());
         }
         for thread in &mut report.threads {
             frames::translate(&mut thread.frames, self.interpreter.as_ref());
@@ -140,6 +133,7 @@ impl Findings {
             }
             frames::fold_elaborator(&mut thread.frames);
             if found.is_some_and(|found| found.failed)
+                || interleaved.is_none() && frames::is_interpreting(&thread.frames)
                 || interleaved
                     .is_some_and(|interleaved| interleaved.guess || interleaved.unnamed > 0)
             {

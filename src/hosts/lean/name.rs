@@ -23,14 +23,21 @@ impl Part {
     }
 
     fn is_lambda(&self) -> bool {
-        self.is_indexed("_lam_") || self.is_indexed("_elam_")
+        ["_lam_", "_elam_", "_lambda_", "_elambda_"].iter().any(|stem| self.is_indexed(stem))
     }
 
-    /// What the passes in Lean/Compiler/LCNF (4.33) append to the name of a declaration.
+    /// Marks the copy of a function that lacks its unused arguments.
+    fn is_reduced(&self) -> bool {
+        self.is("_redArg") || self.is("_rarg")
+    }
+
+    /// What the passes in Lean/Compiler/LCNF (4.33) append to the name of a declaration, and what
+    /// the C++ compiler before them did.
     fn is_compiler_suffix(&self) -> bool {
         self.is_lambda()
-            || ["_boxed", "_redArg", "_override", "_unsafe_rec"].iter().any(|text| self.is(text))
-            || ["_closed_", "_boxed_const_"].iter().any(|stem| self.is_indexed(stem))
+            || self.is_reduced()
+            || ["_boxed", "_override", "_unsafe_rec"].iter().any(|text| self.is(text))
+            || ["_closed_", "_boxed_const_", "_spec_"].iter().any(|stem| self.is_indexed(stem))
     }
 }
 
@@ -55,12 +62,12 @@ pub(super) struct Origin {
 impl Name {
     /// Whether this function only drops its unused arguments and calls `callee`.
     pub fn forwards_to(&self, callee: &Self) -> bool {
-        callee.0.split_last().is_some_and(|(last, stem)| last.is("_redArg") && stem == self.0)
+        callee.0.split_last().is_some_and(|(last, stem)| last.is_reduced() && stem == self.0)
     }
 
     pub fn origin(&self) -> Origin {
         // `f._at_.g._at_.h.spec_1.spec_2` is `f`, specialized in a `g` that was specialized in `h`.
-        let mut names = self.0.split(|part| part.is("_at_"));
+        let mut names = self.0.split(|part| part.is("_at_") || part.is("_at"));
         let own = names.next().unwrap_or_default();
         Origin {
             declaration: as_written(own, false),

@@ -8,8 +8,6 @@ use crate::base::hosts::LEAN_INTERNAL_PANIC;
 use crate::process::{Address, Memory, Module};
 use crate::symbols::Symbolizer;
 
-/// The release whose source was read and on which the tests run.
-pub(super) const KNOWN_RELEASE: &str = "4.33";
 /// Prefixes of the names of the toolchain's shared libraries.
 const LIBRARIES: [&str; 3] = ["libleanshared", "libInit_shared", "libLake_shared"];
 /// Where the toolchain keeps its `.olean` and `.ir` files. No package may use these roots.
@@ -77,10 +75,5 @@ impl Runtime {
                 curry,
             }),
         })
-    }
-
-    pub fn is_known(&self) -> bool {
-        let patch = self.version.as_ref().and_then(|version| version.strip_prefix(KNOWN_RELEASE));
-        patch.is_some_and(|patch| patch.starts_with('.'))
     }
 }
