@@ -54,3 +54,29 @@ fn stacks_too_slow_for_the_deadline_cost_only_their_outer_frames() {
         assert!(says_so || slow_threads == 0, "{}", report.summary);
     }
 }
+
+#[test]
+fn a_function_without_a_table_costs_one_guess_whatever_is_far_above_it() {
+    let dir = harness::tempdir().unwrap();
+    let (leaf, program) = (dir.path().join("leaf.o"), dir.path().join("program"));
+    let no_table = ["-c", "-O0", "-g0", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"];
+    build::compile("tests/support/fixtures/unwind/no_table.c", &leaf, &no_table);
+    for start in [&[][..], &["-nostartfiles", "-DOWN_START"]] {
+        let flags = [start, &[leaf.to_str().unwrap()]].concat();
+        build::compile("tests/support/fixtures/unwind/own_start.c", &program, &flags);
+        let run = Run::new(&program).env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so"));
+        let report = run.finish().report();
+        assert_eq!(report.functions()[..3], ["leaf", "middle", "outer"], "{}", report.summary);
+        assert_eq!(report.functions().last(), Some(&"_start"), "{}", report.summary);
+        let guesses = report.frames().iter().filter(|frame| frame["guess"] == true);
+        assert_eq!(guesses.collect::<Vec<_>>(), [report.frame("middle")], "{}", report.summary);
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_walk_that_ends_early_says_so() {
+    let report = crash("tests/support/fixtures/unwind/lost_callers.c", &[]).report();
+    assert_eq!(report.frames().len(), 2, "{}", report.summary);
+    assert!(report.missing().contains("no unwind table covers program+"), "{}", report.summary);
+}

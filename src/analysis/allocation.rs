@@ -1,7 +1,7 @@
 //! Whether an abort came of a failed allocation.
 
 use super::memory::{DEEPEST, RUST_FAILURE, is_rust_error_handler};
-use crate::process::{self, Address, Memory, MemoryExt, Process};
+use crate::process::{self, Address, Memory, MemoryExt, Process, Thread};
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{RawFrame, Stack, Unwinder};
 
@@ -16,6 +16,7 @@ const CPP_FAILURE: &str = "an allocation failed with std::bad_alloc";
 /// `error_handler` is the `handle_alloc_error` that is linked with us, and so needs no symbol.
 pub(super) fn failure(
     process: &Process<'_>,
+    thread: &Thread,
     stack: &Stack,
     error_handler: Address,
     unwinder: &Unwinder<'_>,
@@ -37,7 +38,29 @@ pub(super) fn failure(
         return Some(RUST_FAILURE);
     }
     let is_bad_alloc = |pointer| is_bad_alloc_in_flight(memory, pointer) == Some(true);
-    pointers(memory, sp).any(is_bad_alloc).then_some(CPP_FAILURE)
+    let caught = thread.thread_pointer.into_iter().flat_map(|at| caught_exceptions(memory, at));
+    pointers(memory, sp).chain(caught).any(is_bad_alloc).then_some(CPP_FAILURE)
+}
+
+/// Where the `_Unwind_Exception` of a caught exception may be. Inside a `catch` block only the C++
+/// runtime's thread-local `__cxa_eh_globals` is sure to point to it.
+fn caught_exceptions(
+    memory: &dyn Memory,
+    thread_pointer: Address,
+) -> impl Iterator<Item = Address> {
+    /// How far it is into a `__cxa_exception`: in libstdc++, and in libc++abi since LLVM 10.
+    const HEADER_AT: [u64; 2] = [80, 96];
+    const MOST_MODULES: u64 = 128;
+    // The libraries that a program starts with have their variables beside the thread pointer.
+    let beside = (0..16).map(move |index| thread_pointer - 8 * REACH + index * REACH);
+    // Those loaded later are listed in glibc's vector, of which the length precedes the first entry.
+    let vector_at = if cfg!(target_arch = "x86_64") { thread_pointer + 8 } else { thread_pointer };
+    let vector = memory.read_address(vector_at).unwrap_or_default();
+    let count = memory.read_u64(vector - 16).unwrap_or(0).min(MOST_MODULES);
+    let blocks = (1..=count).filter_map(move |index| memory.read_address(vector + 16 * index));
+    let listed = blocks.flat_map(move |block| pointers(memory, block).take(8));
+    let words = beside.flat_map(move |start| pointers(memory, start)).chain(listed);
+    words.flat_map(|exception| HEADER_AT.map(|offset| exception + offset))
 }
 
 fn pointers(memory: &dyn Memory, start: Address) -> impl Iterator<Item = Address> {

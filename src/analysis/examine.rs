@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::{Evidence, allocation, exception};
+use super::{Evidence, allocation, exception, overflow};
 use crate::hosts::{HostOptions, Inspection, Inspectors};
 use crate::process::{Address, Isolation, Process, Registers, Thread};
 use crate::report::{self, Kind, Missing, Report};
@@ -63,9 +63,19 @@ impl<'a> Analyzer<'a> {
         let mut facts =
             Report { kind, threads: list_threads(threads, crashed_thread), ..Report::default() };
         facts.missing = [unfinished_walks(threads, &stacks, crashed_thread), missing].concat();
+        let crashed = threads.iter().zip(&stacks).find(|(thread, _)| thread.id == crashed_thread);
+        facts.threads[0].stack = crashed
+            .and_then(|(thread, stack)| overflow::stack_memory(&process, thread, stack, kind));
         let failure = aborted.and_then(|error_handler| {
             isolation.run(|| {
-                allocation::failure(&process, stacks.first()?, error_handler, &unwinder, symbols)
+                allocation::failure(
+                    &process,
+                    threads.first()?,
+                    stacks.first()?,
+                    error_handler,
+                    &unwinder,
+                    symbols,
+                )
             })?
         });
         if let Some(message) = failure {

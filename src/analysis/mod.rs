@@ -8,6 +8,7 @@ mod exception;
 pub(crate) mod heap;
 pub(crate) mod instruction;
 mod memory;
+mod overflow;
 
 use std::collections::BTreeMap;
 
@@ -72,13 +73,14 @@ impl Evidence {
             let Some(stack) = self.stacks.get(&thread.id) else {
                 continue;
             };
-            let mut guess = false;
+            let (mut guess, is_confirmed) = (false, stack.is_confirmed());
             for raw in &stack.frames {
-                guess |= raw.found_by.is_guess();
+                guess = raw.found_by.is_guess() || (guess && !is_confirmed);
                 thread.frames.extend(name_frame(raw, guess, modules, symbols, detail));
             }
         }
         heap::name(&mut report.memory.heap, modules, symbols, detail);
+        overflow::find_jumped_guard(&mut report);
         self.findings.explain(&mut report);
         memory::find_failure_in_raw_record(&mut report);
         memory::name_limit(&mut report);

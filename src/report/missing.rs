@@ -31,6 +31,10 @@ pub(crate) enum Missing {
     HeapProfile {
         text: String,
     },
+    /// A loaded library's file was written over, which replaced its pages in memory too.
+    OverwrittenLibrary {
+        path: String,
+    },
     /// Only people read it.
     Other {
         text: String,
@@ -60,6 +64,7 @@ impl Missing {
             Self::OuterFrames { why: text, .. }
             | Self::OtherThreads { text }
             | Self::HeapProfile { text }
+            | Self::OverwrittenLibrary { path: text }
             | Self::Other { text } => vec![text],
         }
     }
@@ -103,6 +108,10 @@ impl Display for Missing {
                 write!(f, "{what} in {}: {why}", modules.join(", "))
             }
             Self::Lines => f.write_str(LINES),
+            Self::OverwrittenLibrary { path } => write!(
+                f,
+                "names in {path}: it is not as the loader left it, as when its file is overwritten in place"
+            ),
             Self::OuterFrames { other_threads: None, why } => {
                 write!(f, "the outer frames of the crashed thread: {why}")
             }

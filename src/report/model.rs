@@ -142,8 +142,31 @@ pub(crate) struct Thread {
     /// Only the crashed thread has them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub registers: BTreeMap<String, Address>,
+    /// Only the crashed thread has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stack: Option<StackMemory>,
     /// Innermost first.
     pub frames: Vec<Frame>,
+}
+
+/// The mapping that a stack is in.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StackMemory {
+    pub start: Address,
+    /// For the main thread, how far it had grown.
+    pub size: u64,
+    pub owner: StackOwner,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum StackOwner {
+    MainThread,
+    Thread,
+    /// It is not the stack that the thread began on.
+    Coroutine,
+    #[serde(other)]
+    Unknown,
 }
 
 /// One call. A native frame with inlined calls becomes several, which share their addresses.

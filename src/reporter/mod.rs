@@ -172,7 +172,7 @@ impl Reporter<'_> {
         facts
             .missing
             .extend(stopped.missing.iter().cloned().map(|text| Missing::OtherThreads { text }));
-        facts.missing.extend(target.missing.iter().map(Missing::from));
+        facts.missing.extend(target.missing.iter().cloned());
         facts::add_notes(facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
         heap::read(memory, copies.filter_map(NotesAt::heap_profile), facts);

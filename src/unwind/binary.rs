@@ -58,6 +58,8 @@ pub(super) struct Binary<'a> {
     pub linked_base: u64,
     /// Where a program starts, as linked; otherwise zero.
     pub entry: u64,
+    /// How many bytes at the base are the file's and the program's headers.
+    pub headers_size: u64,
     loaded: Vec<Segment>,
     eh_frame_hdr: Option<Segment>,
 }
@@ -84,7 +86,20 @@ impl<'a> Binary<'a> {
         let linked_base = loaded.first().map(|first| first.linked_at.wrapping_sub(first.offset))?;
         let eh_frame_hdr = of_type(elf::PT_GNU_EH_FRAME).next();
         let entry = header.e_entry(LE);
-        Some(Self { file, memory, base: module.base, linked_base, entry, loaded, eh_frame_hdr })
+        // A tool that edits the file may have moved the program headers away.
+        let follow = header.e_phoff(LE) == size_of_val(header) as u64;
+        let headers_size =
+            (size_of_val(header) + if follow { size_of_val(segments) } else { 0 }) as u64;
+        Some(Self {
+            file,
+            memory,
+            base: module.base,
+            linked_base,
+            entry,
+            headers_size,
+            loaded,
+            eh_frame_hdr,
+        })
     }
 
     /// A Mach-O module, of which only the segment that starts with its header is read.
@@ -96,7 +111,16 @@ impl<'a> Binary<'a> {
         size: u64,
     ) -> Self {
         let loaded = vec![Segment { linked_at: linked_base, offset: 0, size }];
-        Self { file, memory, base: module.base, linked_base, entry: 0, loaded, eh_frame_hdr: None }
+        Self {
+            file,
+            memory,
+            base: module.base,
+            linked_base,
+            entry: 0,
+            headers_size: 0,
+            loaded,
+            eh_frame_hdr: None,
+        }
     }
 
     /// The address that the linker gave to what is now at `address`.

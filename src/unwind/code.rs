@@ -92,6 +92,30 @@ impl<'a> Code<'a> {
             && (offset.is_some_and(|it| it <= NEAR_ENTRY) || self.holds(start, MUSL_THREAD_START))
     }
 
+    pub fn is_in_entry_point(&self, frame: &RawFrame) -> bool {
+        let entry = self.tables(frame.pc).map(|tables| tables.binary.entry);
+        matches!(self.rule(frame), Rule::Table(row) if row.function != 0 && Some(row.function) == entry)
+    }
+
+    /// Whether `frame` can be a thread's first though no table says so. glibc's always have one.
+    pub fn may_be_unmarked_start(&self, frame: &RawFrame) -> bool {
+        let is_musl = |name: &str| name == "libc.so" || name.contains("musl-");
+        let is_libc = |name: &str| {
+            is_musl(name) || name.starts_with("libc.so.") || name.starts_with("libc-2")
+        };
+        let libc = self.modules.iter().find(|module| is_libc(&module.name()));
+        libc.is_none_or(|libc| is_musl(&libc.name()) && libc.range().contains(&frame.pc))
+    }
+
+    /// The auxiliary vector and the loader leave pointers to headers on a stack.
+    fn is_in_headers(&self, address: Address) -> bool {
+        const ELF_HEADER: u64 = 64;
+        process::module_at(self.modules, address).is_some_and(|module| {
+            let size = self.tables(address).map_or(0, |tables| tables.binary.headers_size);
+            address - module.base <= size.max(ELF_HEADER)
+        })
+    }
+
     fn holds(&self, address: Address, expected: &[u8]) -> bool {
         let found = &mut [0; LONGEST_CALL][..expected.len()];
         self.instructions(address, found).is_some() && found == expected
@@ -172,7 +196,7 @@ impl<'a> Code<'a> {
 
     /// The call that would return to `address`. Unreadable code counts as an indirect call.
     pub fn call_returning_to(&self, address: Address) -> Option<Call> {
-        if !self.is_executable(address - 1) {
+        if !self.is_executable(address - 1) || self.is_in_headers(address) {
             return None;
         }
         let mut before = [0; LONGEST_CALL];

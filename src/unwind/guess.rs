@@ -1,7 +1,7 @@
 //! Callers that no table proves. A guess must follow a call instruction, and the tables of the
 //! frames above it must give return addresses too.
 
-use super::code::Rule;
+use super::code::{Code, Rule};
 use super::cursor::{Cursor, Pointers};
 use super::instructions::Call;
 use super::row::Layout;
@@ -12,7 +12,9 @@ use crate::process::{self, Address, Arch, Os};
 /// How far above sp a scan looks.
 const SCAN_BYTES: u64 = 64 << 10;
 /// How many callers of a candidate are checked.
-const PROOF_DEPTH: usize = 8;
+pub(super) const PROOF_DEPTH: usize = 8;
+/// How many must hold when an odd frame further up has failed the full check.
+const SHORT_PROOF_DEPTH: usize = 2;
 /// How far into a function with no table a program counter is taken to be, at most.
 const LONGEST_FUNCTION: u64 = 64 << 10;
 /// How large a frame is searched for the call that made it, and how near that call must land.
@@ -37,23 +39,48 @@ impl Stepper<'_, '_> {
         if stop == Stop::NoTable && self.code.is_in_first_call(frame) {
             return Err(Stop::Outermost);
         }
+        let lacks_table = matches!(stop, Stop::NoTable | Stop::NotCode);
         let nearby = match stop {
-            Stop::NoTable | Stop::NotCode => self.as_leaf(callee).or_else(|| {
-                let by_record = self.by_frame_pointer(frame);
-                let size = if by_record.is_some() { frame.fp - frame.sp } else { u64::MAX };
-                self.by_own_call(frame, size.min(OWN_FRAME_BYTES)).or(by_record)
-            }),
+            _ if lacks_table => self
+                .as_leaf(callee)
+                .or_else(|| self.by_call_or_record(frame))
+                .or_else(|| self.with_short_proof(|this| this.by_call_or_record(frame))),
             _ if frame.fp.0 == 0 => self.without_frame_pointer(frame),
             _ => self.by_frame_pointer(frame),
         };
+        let scan =
+            |this: &mut Self| this.by_scan(frame.sp, SCAN_BYTES, frame.fp, &mut |_| Some(true));
         nearby
-            .or_else(|| self.by_scan(frame.sp, SCAN_BYTES, frame.fp, &mut |_| Some(true)))
+            .or_else(|| scan(self))
             .or_else(|| self.past_gap(frame))
-            .ok_or(match stop {
+            .or_else(|| lacks_table.then(|| self.with_short_proof(scan))?)
+            .ok_or_else(|| match stop {
                 // The ABIs mark a thread's first frame so, and musl's have no table.
-                Stop::NoTable if frame.fp.0 == 0 && !frame.is_interrupted() => Stop::Outermost,
+                Stop::NoTable
+                    if frame.fp.0 == 0
+                        && !frame.is_interrupted()
+                        && self.code.may_be_unmarked_start(frame) =>
+                {
+                    Stop::Outermost
+                }
                 _ => stop,
             })
+    }
+
+    fn with_short_proof(
+        &mut self,
+        guess: impl FnOnce(&mut Self) -> Option<Cursor>,
+    ) -> Option<Cursor> {
+        self.proof_depth = SHORT_PROOF_DEPTH;
+        let caller = guess(self);
+        self.proof_depth = PROOF_DEPTH;
+        caller
+    }
+
+    fn by_call_or_record(&mut self, frame: &RawFrame) -> Option<Cursor> {
+        let by_record = self.by_frame_pointer(frame);
+        let size = if by_record.is_some() { frame.fp - frame.sp } else { u64::MAX };
+        self.by_own_call(frame, size.min(OWN_FRAME_BYTES)).or(by_record)
     }
 
     fn is_last_frame_record(&mut self, fp: Address) -> bool {
@@ -61,7 +88,7 @@ impl Stepper<'_, '_> {
     }
 
     fn as_leaf(&mut self, callee: &Cursor) -> Option<Cursor> {
-        let caller = self.as_if_just_called(callee, FoundBy::Scan)?;
+        let mut caller = self.as_if_just_called(callee, FoundBy::Scan)?;
         let (pc, return_address) = (callee.frame.pc, caller.frame.pc);
         if self.code.arch == Arch::Aarch64 {
             // The link register outlives its use: it may be saved already, or be from a call since.
@@ -82,6 +109,10 @@ impl Stepper<'_, '_> {
                 return None;
             }
         }
+        let target = MachineCode { arch: self.code.arch, memory: self.code }.callee(&caller.frame);
+        if is_own_call(self.code, &callee.frame, target) {
+            caller.frame.found_by = FoundBy::OwnCall;
+        }
         self.has_plausible_callers(&caller).then_some(caller)
     }
 
@@ -100,12 +131,9 @@ impl Stepper<'_, '_> {
     fn by_own_call(&mut self, frame: &RawFrame, size: u64) -> Option<Cursor> {
         let code = self.code;
         process::module_at(code.modules, frame.pc)?;
-        self.by_call_to(frame, size, |target| {
-            target.is_some_and(|target| {
-                target.0.abs_diff(frame.pc.0) < OWN_CALL_REACH
-                    && matches!(code.rule_on_return(target + 1), Rule::Unknown)
-            })
-        })
+        let mut caller = self.by_call_to(frame, size, |target| is_own_call(code, frame, target))?;
+        caller.frame.found_by = FoundBy::OwnCall;
+        Some(caller)
     }
 
     /// Of a thread that was read without being woken, only pc and sp are known, and a table may need
@@ -239,7 +267,7 @@ impl Stepper<'_, '_> {
     /// Whether the tables, followed from `start`, give only return addresses for as long as they last.
     fn has_plausible_callers(&mut self, start: &Cursor) -> bool {
         let mut at = start.clone();
-        for depth in 0..PROOF_DEPTH {
+        for depth in 0..self.proof_depth {
             match self.proved_caller(&at) {
                 // A stale signal frame, partly overwritten, leads to no code.
                 Ok(caller)
@@ -258,4 +286,12 @@ impl Stepper<'_, '_> {
         }
         true
     }
+}
+
+/// Whether a call to `target` can be the one that made `frame`, which has no table.
+fn is_own_call(code: &Code<'_>, frame: &RawFrame, target: Option<Address>) -> bool {
+    target.is_some_and(|target| {
+        target.0.abs_diff(frame.pc.0) < OWN_CALL_REACH
+            && matches!(code.rule_on_return(target + 1), Rule::Unknown)
+    })
 }

@@ -42,6 +42,17 @@ pub(crate) struct Stack {
 }
 
 impl Stack {
+    /// Whether the frames above each guess are as good as proved: the guess had a frame record or a
+    /// call to show for it, and the tables led on from it to the thread's first frame. A scan can
+    /// land on a whole chain of calls that returned long ago, so it confirms nothing.
+    pub fn is_confirmed(&self) -> bool {
+        let is_blind =
+            |it: &RawFrame| matches!(it.found_by, FoundBy::Scan | FoundBy::PastGap { .. });
+        self.cut_short.is_none()
+            && self.frames.last().is_some_and(|last| !last.found_by.is_guess())
+            && !self.frames.iter().any(is_blind)
+    }
+
     /// How many calls it stands for.
     fn depth(&self) -> u64 {
         self.frames.iter().map(|frame| frame.repeat + frame.skipped).sum()
@@ -86,6 +97,8 @@ pub(crate) enum FoundBy {
     BadCall,
     Host,
     FramePointer,
+    /// A scan that found the call to the very code that the frame before is running.
+    OwnCall,
     Scan,
     /// A scan, after this many bytes of stack that could not be walked. Their frames are not counted.
     PastGap {
@@ -95,7 +108,7 @@ pub(crate) enum FoundBy {
 
 impl FoundBy {
     pub fn is_guess(self) -> bool {
-        matches!(self, Self::FramePointer | Self::Scan | Self::PastGap { .. })
+        matches!(self, Self::FramePointer | Self::OwnCall | Self::Scan | Self::PastGap { .. })
     }
 }
 

@@ -26,6 +26,8 @@ pub(super) struct Stepper<'w, 'a> {
     pub bridge: Option<&'w dyn Bridge>,
     /// Roughly, in ordinary steps.
     pub work: u64,
+    /// How many callers of a guess are checked.
+    pub proof_depth: usize,
 }
 
 impl Stepper<'_, '_> {
@@ -86,6 +88,8 @@ impl Stepper<'_, '_> {
         match (caller.frame.pc.0, caller.frame.fp.0) {
             // Compact unwind info has no mark for a first function, so its frame record is zeros.
             (0, 0) if self.code.os == Os::MacOs => Err(Stop::Outermost),
+            // A program's own `_start` may not be marked as the first, and `argc` is above it.
+            (..0x1_0000, _) if self.code.is_in_entry_point(&callee.frame) => Err(Stop::Outermost),
             (0, _) => Err(Stop::NullReturn),
             _ => Ok(caller),
         }

@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::code::Code;
 use super::cursor::Cursor;
 use super::deep::RecentRows;
+use super::guess::PROOF_DEPTH;
 use super::row::Row;
 use super::step::{Stepper, Stop};
 use super::window::Window;
@@ -64,7 +65,13 @@ impl<'w, 'a> Walk<'w, 'a> {
     ) -> Self {
         let first = Cursor::interrupted(registers, code.masks, FoundBy::Registers);
         Self {
-            stepper: Stepper { code, stack: Window::new(code.memory), bridge, work: 0 },
+            stepper: Stepper {
+                code,
+                stack: Window::new(code.memory),
+                bridge,
+                work: 0,
+                proof_depth: PROOF_DEPTH,
+            },
             position: Position {
                 next: Ok(first),
                 descents: Vec::new(),

@@ -71,7 +71,7 @@ fn a_handled_failure_leaves_no_report_and_labels_no_later_crash() {
 }
 
 #[test]
-fn only_an_uncaught_bad_alloc_is_out_of_memory() {
+fn only_a_bad_alloc_still_in_flight_is_out_of_memory() {
     let scratch = harness::tempdir().unwrap();
     let program = scratch.path().join("bad_alloc");
     let run = |way| {
@@ -84,6 +84,7 @@ fn only_an_uncaught_bad_alloc_is_out_of_memory() {
         if flags.is_empty() {
             report.frame("ask_for_too_much");
         }
+        out_of_memory(run("handler"));
         for way in ["throw", "abort"] {
             assert_eq!(run(way).finish().report().kind(), "abort", "{way}");
         }

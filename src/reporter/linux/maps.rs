@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::handler::modules::Image;
 use crate::process::{Mapping, Memory, Module};
+use crate::report::Missing;
 
 /// Each mapping, with the inode of its file.
 pub(super) fn parse(maps: &[u8]) -> impl Iterator<Item = (Mapping, u64)> {
@@ -22,7 +23,7 @@ pub(super) fn modules(
     maps: &[u8],
     memory: &dyn Memory,
     proc_dir: &Path,
-    missing: &mut Vec<String>,
+    missing: &mut Vec<Missing>,
 ) -> Vec<Module> {
     let named: Vec<_> = parse(maps)
         .filter(|(mapping, inode)| *inode != 0 || mapping.name == Path::new("[vdso]"))
@@ -44,8 +45,7 @@ pub(super) fn modules(
                 .filter(|image| code.range.start - image.base < image.size)
         });
         if image.is_some_and(|image| image.was_overwritten(memory)) {
-            let name = first.name.display();
-            missing.push(format!("names in {name}: it is not as the loader left it, as when its file is overwritten in place"));
+            missing.push(Missing::OverwrittenLibrary { path: first.name.display().to_string() });
         } else if let Some(image) = image {
             // The kernel leaves the holes between segments unmapped. On aarch64 the loader's is wide
             // enough for the vDSO.

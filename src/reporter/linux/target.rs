@@ -16,6 +16,7 @@ use crate::handler::machine::{Context, INFO_FROM_CONTEXT};
 use crate::handler::notes::read_value;
 use crate::handler::{modules, os, signals, tracing};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
+use crate::report::Missing;
 use crate::report::Rung;
 
 pub(crate) struct Target {
@@ -28,7 +29,7 @@ pub(crate) struct Target {
     maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
-    pub missing: Vec<String>,
+    pub missing: Vec<Missing>,
 }
 
 impl Target {

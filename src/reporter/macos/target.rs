@@ -23,6 +23,7 @@ use crate::handler::notes::read_value;
 use crate::handler::{modules, os};
 use crate::loader::sysctl;
 use crate::process::{Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread};
+use crate::report::Missing;
 use crate::report::Rung;
 
 const LONGEST_NAME: usize = 4096;
@@ -31,7 +32,7 @@ pub(crate) struct Target {
     pid: u32,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
-    pub missing: Vec<String>,
+    pub missing: Vec<Missing>,
 }
 
 /// The threads as they were at the `fork`.
