@@ -30,6 +30,9 @@ fn an_overflow_of_any_shape_shows_the_way_in() {
     for shape in ["simple", "mutual", "irregular"] {
         let report = crash("tests/support/fixtures/unwind/overflow.c", &[shape, "64"]).report();
         assert_eq!(report.kind(), "stack_overflow");
+        for text in ["The stack is 64 MiB.", "turn it into a loop", "`pthread_attr_setstacksize`"] {
+            assert!(report.summary.contains(text), "{}", report.summary);
+        }
         assert_eq!(report.frame("way_in")["guess"], false, "{}", report.summary);
         let unordered = "in no fixed order: apply, bind, irregular, match";
         assert_eq!(report.summary.contains(unordered), shape == "irregular", "{}", report.summary);

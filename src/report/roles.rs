@@ -46,7 +46,9 @@ const LEAN_RUNTIME: &str = "lean_ lean:: mi_ _mi_ __gmp";
 const ERLANG_LIBRARY: &str = "erlang erts_internal init code_server erl_eval escript shell lists \
     maps timer proc_lib gen gen_server gen_statem gen_event supervisor application_master rpc erpc \
     elixir elixir_compiler Elixir.Enum Elixir.Stream Elixir.Code Elixir.Kernel.CLI Elixir.Task \
-    Elixir.Task.Supervised Elixir.Agent.Server Elixir.Mix.Task Elixir.ExUnit.Runner";
+    Elixir.Task.Supervised Elixir.Agent.Server Elixir.Mix.Task Elixir.ExUnit.Runner \
+    Elixir.IEx Elixir.Module.ParallelChecker Elixir.Kernel.ParallelCompiler elixir_module \
+    elixir_lexical elixir_dispatch elixir_expand elixir_erl_compiler";
 
 fn words(list: &'static str) -> impl Iterator<Item = &'static str> {
     list.split_ascii_whitespace()
@@ -209,7 +211,8 @@ fn has_library_name(name: &str) -> bool {
 
 fn is_erlang_library(frame: &Frame) -> bool {
     let Some(name) = frame.function.as_deref() else { return true };
-    is_among(name.split(':').next().unwrap_or_default().trim_matches('\''), ERLANG_LIBRARY)
+    let module = name.split(':').next().unwrap_or_default().trim_matches('\'');
+    is_among(module, ERLANG_LIBRARY) || module.starts_with("Elixir.IEx.")
 }
 
 /// The names of the operating system's own libraries in one process.

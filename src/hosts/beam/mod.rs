@@ -117,6 +117,7 @@ impl Inspector {
                     terms,
                     scheduler,
                     native,
+                    mappings: inspection.process.mappings,
                     crashed,
                     keep_nif_arguments,
                 };

@@ -7,7 +7,7 @@ use super::process::ErlangProcess;
 use super::scheduler::{Scheduler, SchedulerKind};
 use super::terms::Terms;
 use super::{Inspector, arguments, jit, stack};
-use crate::process::{Address, Arch};
+use crate::process::{Address, Arch, Mapping, mapping_at};
 use crate::report::{Fact, Frame};
 use crate::unwind::{FoundBy, RawFrame, Stack};
 
@@ -23,6 +23,7 @@ pub(super) struct SchedulerThread<'a> {
     pub terms: &'a Terms<'a>,
     pub scheduler: Scheduler,
     pub native: &'a Stack,
+    pub mappings: &'a [Mapping],
     pub crashed: bool,
     pub keep_nif_arguments: bool,
 }
@@ -115,14 +116,30 @@ impl SchedulerThread<'_> {
         self.proven_frames().iter().find(|frame| {
             let on_our_stack = self.scheduler.registers - frame.sp <= JIT_STACK_USE
                 || process.is_some_and(|process| process.block().contains(&frame.sp));
-            on_our_stack && !self.vm.is_in_module(frame.code_address())
+            on_our_stack && self.may_be_jit_code(frame)
         })
+    }
+
+    /// The target of a wild call is in no module either, nor is a library that was overwritten.
+    fn may_be_jit_code(&self, frame: &RawFrame) -> bool {
+        let address = frame.code_address();
+        let is_generated = |mapping: &Mapping| {
+            mapping.executable && mapping.name.extension().is_none_or(|it| it != "so")
+        };
+        !self.vm.is_in_module(address)
+            && match self.mappings {
+                [] => !(self.scheduler.in_nif && address == frame.pc),
+                mappings => mapping_at(mappings, address).is_some_and(is_generated),
+            }
     }
 
     fn insert_at(&self, jit: Option<&RawFrame>) -> InsertAt {
         if let Some(frame) = jit {
             let bridged = self.native.frames.iter().any(|frame| frame.found_by == FoundBy::Host);
             return InsertAt::Jit { sp: frame.sp, bridged };
+        }
+        if let Some(above) = self.native.frames.iter().find(|it| it.found_by == FoundBy::Host) {
+            return InsertAt::Loop { sp: above.sp };
         }
         // From the outside, a scheduler's stack is a thread wrapper, a thread function and the loop.
         let in_vm = self.native.frames.iter().rev().filter(|frame| self.is_in_vm(frame));
@@ -146,6 +163,9 @@ impl SchedulerThread<'_> {
     }
 
     fn proven_frames(&self) -> &[RawFrame] {
+        if self.native.is_confirmed() {
+            return &self.native.frames;
+        }
         self.native.frames.split(|frame| frame.found_by.is_guess()).next().unwrap_or_default()
     }
 

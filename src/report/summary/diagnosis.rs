@@ -3,7 +3,9 @@
 use super::rules::RULES;
 use crate::process::Address;
 use crate::report::abort::FailedCheck;
-use crate::report::{Frame, Instruction, Kind, Language, Pattern, Report, Rung, lead_index};
+use crate::report::{
+    Frame, Instruction, Kind, Language, Missing, Pattern, Report, Rung, lead_index,
+};
 
 /// What the rules look at.
 pub(super) struct Crash<'a> {
@@ -28,15 +30,26 @@ pub(super) struct Diagnosis {
     pub cause: Option<String>,
     /// One line or two.
     pub advice: Vec<String>,
+    /// The user's code on this stack is a bystander, so the head does not lead with it.
+    pub leads_with_innermost: bool,
 }
 
 pub(super) fn advise(advice: impl Into<String>) -> Diagnosis {
-    Diagnosis { cause: None, advice: vec![advice.into()] }
+    Diagnosis { cause: None, advice: vec![advice.into()], leads_with_innermost: false }
 }
 
 impl Diagnosis {
     pub fn because(self, cause: impl Into<String>) -> Self {
         Self { cause: Some(cause.into()), ..self }
+    }
+
+    pub fn then(mut self, advice: impl Into<String>) -> Self {
+        self.advice.push(advice.into());
+        self
+    }
+
+    pub fn in_innermost_frame(self) -> Self {
+        Self { leads_with_innermost: true, ..self }
     }
 
     /// The conclusion of the first rule that applies.
@@ -75,6 +88,32 @@ impl<'a> Crash<'a> {
 
     pub fn is(&self, kind: Kind) -> bool {
         self.report.kind == kind
+    }
+
+    /// A bad access by an instruction, as opposed to a signal that was sent.
+    pub fn is_memory_fault(&self) -> bool {
+        (self.is(Kind::Segfault) || self.is(Kind::BusError)) && !self.was_sent()
+    }
+
+    /// The library that was written over, if the fault is where that would put it: in code that is
+    /// in no module, or in the loader.
+    pub fn overwritten_library(&self) -> Option<&'a str> {
+        let module = self.frames.first()?.module.as_deref();
+        module.is_none_or(|name| name.starts_with("ld-")).then_some(())?;
+        self.report.missing.iter().find_map(|entry| match entry {
+            Missing::OverwrittenLibrary { path } => Some(path.as_str()),
+            _ => None,
+        })
+    }
+
+    pub fn is_under(&self, host: &str) -> bool {
+        self.report.hosts.iter().any(|found| found.name == host)
+    }
+
+    /// What a host said of the crashed thread.
+    pub fn fact(&self, name: &str) -> Option<&'a str> {
+        let facts = &self.report.crashed_thread()?.facts;
+        facts.iter().find(|fact| fact.name == name).map(|fact| fact.value.as_str())
     }
 
     /// `si_code` is at most zero when a process sent the signal, not the CPU.

@@ -1,7 +1,7 @@
 //! The first ten lines: what happened, in whose code, called from where, and what to try.
 
 use super::diagnosis::Diagnosis;
-use super::{Page, Style, memory, stack, threads};
+use super::{Page, Style, beam, memory, stack, threads};
 use crate::report::{
     Frame, Kind, Language, Report, clock, counted, fact_value, frame_name, lead_index, shortened,
 };
@@ -12,13 +12,14 @@ const LONGEST_CAUSE: usize = 400;
 pub(super) fn write(page: &mut Page, report: &Report) {
     page.section("", &title(report));
     row(page, "Cause").add(Style::Cause, &cause(report));
-    let Diagnosis { cause: deeper_cause, advice } = Diagnosis::of(report);
+    let Diagnosis { cause: deeper_cause, advice, leads_with_innermost } = Diagnosis::of(report);
     if let Some(cause) = deeper_cause {
         row(page, "").add(Style::Cause, &shortened(&cause, LONGEST_CAUSE));
     }
     let thread = report.crashed_thread();
     let frames = report.crashed_frames();
-    let lead = lead_index(frames);
+    let innermost = frames.iter().position(|frame| !frame.machinery && !frame.inlined);
+    let lead = innermost.filter(|_| leads_with_innermost).or_else(|| lead_index(frames));
     if let Some(lead) = lead {
         places(page, frames, lead);
     }
@@ -104,7 +105,11 @@ fn places(page: &mut Page, frames: &[Frame], lead: usize) {
         frame.language != Language::Native && !frame.machinery && !same && !in_cycle(frame)
     });
     // A NIF's own stub has no line, and the caller after it is the one to name.
-    if let Some(caller) = callers.min_by_key(|frame| (!frame.own_code, frame.line.is_none())) {
+    let caller = callers.min_by_key(|frame| (!frame.own_code, frame.line.is_none()));
+    let has_own_caller = caller.is_some_and(|frame| frame.own_code && frame.line.is_some());
+    if let Some(prompt) = beam::prompt(frames).filter(|_| !has_own_caller) {
+        row(page, "From").add(Style::Normal, prompt);
+    } else if let Some(caller) = caller {
         stack::describe(row(page, "From"), caller, false);
     }
 }

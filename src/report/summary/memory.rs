@@ -8,10 +8,27 @@ const BAR_WIDTH: u128 = 40;
 const HEAP_STACKS: usize = 5;
 const HEAP_FRAMES: usize = 5;
 
+/// The size of a failed allocation that would not fit even if nothing else were held.
+pub(super) fn absurd_request(memory: &MemoryFacts) -> Option<u64> {
+    const BEYOND_ANY_MACHINE: u64 = 1 << 46;
+    let most = memory.limit.as_ref().map_or(BEYOND_ANY_MACHINE, |limit| limit.bytes);
+    memory.failed_allocation.filter(|&size| size >= most)
+}
+
+/// Whether an allocation of unknown size failed with most of the room still free.
+pub(super) fn is_far_from_limit(memory: &MemoryFacts) -> bool {
+    let resident = memory.resident.values().copied().reduce(u64::saturating_add);
+    memory.failed_allocation.is_none()
+        && memory
+            .limit
+            .as_ref()
+            .is_some_and(|limit| limit.used.or(resident).is_some_and(|used| used < limit.bytes / 8))
+}
+
 /// One line for the head.
 pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
     let holder = memory.heap.first().and_then(|top| Some((top, lead_index(&top.frames)?)));
-    if let Some((top, lead)) = holder {
+    if let Some((top, lead)) = holder.filter(|_| absurd_request(memory).is_none()) {
         head::row(page, "Holder").add(Style::Normal, &format!("about {} from ", Bytes(top.bytes)));
         stack::describe(page, &top.frames[lead], false);
     } else if let Some(limit) = &memory.limit {

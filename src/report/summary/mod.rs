@@ -1,9 +1,11 @@
 //! What a person reads: the cause first, then the crashed thread, then the rest.
 
+mod beam;
 mod diagnosis;
 mod facts;
 mod head;
 mod memory;
+mod overflow;
 mod page;
 mod rules;
 mod stack;

@@ -1,8 +1,9 @@
 //! The diagnosis: one table, from evidence to cause and advice.
 
 use super::diagnosis::{Crash, Rule, advise};
+use super::{beam, memory, overflow};
 use crate::report::abort::FailedCheck;
-use crate::report::{Kind, Language, Pattern};
+use crate::report::{Bytes, Kind, Pattern};
 
 const NEAR_NULL: u64 = 64 << 10;
 
@@ -12,23 +13,31 @@ pub(super) const RULES: &[Rule] = &[
         when: |c| c.is(Kind::Snapshot),
         then: |_| advise("Take another snapshot and compare: a stack that has not moved is stuck."),
     },
+    Rule { when: |c| c.is(Kind::StackOverflow), then: overflow::diagnose },
     Rule {
-        when: |c| c.is(Kind::StackOverflow) && c.frames.iter().all(|frame| frame.repeat == 1),
-        then: |_| {
-            advise("Move large local variables to the heap, or give the thread a larger stack.")
+        when: |c| !c.was_sent() && c.report.signal.is_some() && c.overwritten_library().is_some(),
+        then: |c| {
+            let path = c.overwritten_library().unwrap_or_default();
+            advise("Replace a loaded library with `mv` or `install`, which make a new file. `cp` writes into the old one.")
+                .because(format!("{path} was overwritten while it was loaded."))
+                .in_innermost_frame()
         },
     },
     Rule {
-        when: |c| c.is(Kind::StackOverflow) && c.leads_with(Language::Lean),
+        when: |c| c.is(Kind::OutOfMemory) && memory::absurd_request(&c.report.memory).is_some(),
+        then: |c| {
+            let size = Bytes(memory::absurd_request(&c.report.memory).unwrap_or_default());
+            advise("Check how this size is computed: look for a negative, overflowed or unchecked length.")
+                .because(format!("One request was for {size}, which could never fit. This is not a leak."))
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::OutOfMemory) && memory::is_far_from_limit(&c.report.memory),
         then: |_| {
-            advise(
-                "Check that the recursion ends; if it does, make it tail-recursive or raise `lean --tstack`.",
+            advise("Check the size that this code asks for.").because(
+                "The process was far from its limit, so suspect one large request, not a leak. Its size is not known.",
             )
         },
-    },
-    Rule {
-        when: |c| c.is(Kind::StackOverflow),
-        then: |_| advise("Check that the recursion ends; if it does, turn it into a loop."),
     },
     Rule {
         when: |c| lacks_memory(c) && !c.report.memory.heap.is_empty(),
@@ -79,6 +88,10 @@ pub(super) const RULES: &[Rule] = &[
         },
     },
     Rule {
+        when: |c| c.is(Kind::Segfault) && c.is_memory_fault() && beam::faulting_part(c).is_some(),
+        then: beam::earlier_damage,
+    },
+    Rule {
         when: |c| c.pointer_looks(Pattern::Text),
         then: |_| {
             advise("Look for a string copied past the end of its buffer, or into freed memory.")
@@ -96,14 +109,29 @@ pub(super) const RULES: &[Rule] = &[
     },
     Rule {
         when: |c| c.check == Some(FailedCheck::Heap),
-        then: |_| {
-            advise("Run the same input under valgrind or ASan.")
+        then: |c| {
+            let elsewhere = "Run the same input under valgrind or ASan.";
+            advise(if c.is_under("beam") { beam::USE_ASAN } else { elsewhere })
                 .because("The heap was damaged before this point.")
         },
     },
     Rule {
         when: |c| c.check == Some(FailedCheck::StackCanary),
         then: |_| advise("Look for a write past the end of a local array."),
+    },
+    Rule {
+        when: |c| c.is_memory_fault() && c.is_in_runtime() && c.fact("nif").is_some(),
+        then: |_| {
+            advise("Look at the NIF's last call and at what it returns, and for a write past a local array.")
+                .because("A NIF was running but has no frame here: it made a tail call, had just returned, or lost its return address.")
+                .in_innermost_frame()
+        },
+    },
+    Rule {
+        when: |c| {
+            c.is(Kind::Segfault) && c.is_memory_fault() && c.is_in_runtime() && c.is_under("beam")
+        },
+        then: beam::earlier_damage,
     },
     Rule {
         when: |c| c.is_in_runtime() && (!c.was_sent() || c.is(Kind::Abort)),
@@ -141,6 +169,12 @@ pub(super) const RULES: &[Rule] = &[
             advise(
                 "Look for a null pointer here. A small address is the offset of a field or an element.",
             )
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Segfault) && c.is_under("beam"),
+        then: |_| {
+            advise("Look for a dangling pointer or an index out of bounds.").then(beam::USE_ASAN)
         },
     },
     Rule {
