@@ -18,7 +18,7 @@ use std::path::Path;
 pub(crate) use display::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
-pub(crate) use roles::is_standard;
+pub(crate) use roles::{instantiates_metavariables, is_standard};
 
 pub(crate) use crate::base::report::Kind;
 

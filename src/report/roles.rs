@@ -187,6 +187,14 @@ fn is_linked_lean_runtime(frame: &Frame) -> bool {
         && frame.function.as_ref().is_some_and(|name| starts_with_any(name, LEAN_RUNTIME))
 }
 
+/// Whether the frame is in Lean's `instantiateMVars`, by its name in Lean or in C++.
+pub(crate) fn instantiates_metavariables(frame: &Frame) -> bool {
+    const STARTS: &str = "Lean.instantiateMVars Lean.instantiateExprMVars \
+        Lean.instantiateLevelMVars lean_instantiate_expr_mvars lean_instantiate_level_mvars \
+        lean::instantiate_mvars lean::instantiate_lmvars";
+    frame.function.as_ref().is_some_and(|name| starts_with_any(name, STARTS))
+}
+
 /// Whether the frame is in Rust's or C++'s standard library.
 pub(crate) fn is_standard(frame: &Frame) -> bool {
     frame.file.as_deref().is_some_and(|file| file.starts_with("/rustc/"))

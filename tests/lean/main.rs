@@ -2,6 +2,7 @@
 
 mod deaths;
 mod frames;
+mod heads;
 mod lake;
 mod server;
 mod survivals;

@@ -7,7 +7,7 @@ use super::mangling::demangle;
 use super::name::Origin;
 use super::runtime::may_hold_toolchain;
 use crate::process::Address;
-use crate::report::{Frame, Language};
+use crate::report::{Frame, Language, instantiates_metavariables};
 
 /// Prefixes of the runtime's functions that only pass a call on.
 const FORWARDERS: [&str; 14] = [
@@ -31,7 +31,7 @@ const FORWARDERS: [&str; 14] = [
 /// Renames compiled Lean functions and marks the runtime's forwarding functions.
 pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address>>) {
     let mut callee = None;
-    for frame in frames {
+    for frame in frames.iter_mut() {
         let Some(symbol) = &frame.function else {
             frame.machinery |=
                 interpreter.zip(frame.address).is_some_and(|(code, pc)| code.contains(&pc));
@@ -49,6 +49,19 @@ pub(super) fn translate(frames: &mut [Frame], interpreter: Option<&Range<Address
         // A line of the generated C file would only mislead.
         (frame.file, frame.line) = (None, None);
         set_origin(frame, origin, in_toolchain);
+    }
+    unfold_neighbour(frames);
+}
+
+/// The C++ of `instantiateMVars` lies next to the interpreter's. Without symbols, only its caller
+/// tells it apart.
+fn unfold_neighbour(frames: &mut [Frame]) {
+    let mut is_inside = false;
+    for frame in frames.iter_mut().rev() {
+        match frame.function {
+            Some(_) => is_inside = instantiates_metavariables(frame),
+            None => frame.machinery &= !is_inside,
+        }
     }
 }
 

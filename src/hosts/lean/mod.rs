@@ -9,9 +9,12 @@ mod frames;
 mod fuzz;
 mod interleave;
 mod interpreter;
+mod kernel;
 mod mangling;
 mod name;
 mod objects;
+mod oleans;
+mod phase;
 mod runtime;
 
 use std::collections::BTreeMap;
@@ -48,6 +51,10 @@ impl Inspector {
             file: file_argument(process.command_line),
             ..Findings::default()
         };
+        if matches!(inspection.kind, Kind::Segfault | Kind::BusError) {
+            findings.oleans =
+                inspection.isolation.run(|| oleans::suspects(process)).unwrap_or_default();
+        }
         for (thread, stack) in inspection.threads.iter().zip(inspection.stacks) {
             let crashed = thread.id == inspection.crashed_thread;
             if crashed && inspection.kind == Kind::Abort {
@@ -64,10 +71,13 @@ impl Inspector {
                 Some(interleave(&stack.frames, &calls, &read_name))
             });
             let (failed, interleaved) = (interleaved.is_none(), interleaved.flatten());
-            let Elaboration { file, facts } = match crashed || interleaved.is_some() {
+            let Elaboration { file, mut facts } = match crashed || interleaved.is_some() {
                 true => Elaboration::read(process.memory, &stack.frames),
                 false => Elaboration::default(),
             };
+            let checked =
+                kernel::declaration(process.memory, &stack.frames, &runtime.kernel_entries);
+            facts.extend(checked.map(|name| Fact::new("checking", name)));
             findings.threads.insert(thread.id, ThreadFindings { interleaved, facts, failed });
             findings.file = findings.file.or(file);
         }
@@ -91,6 +101,8 @@ pub(super) struct Findings {
     interpreter: Option<Range<Address>>,
     file: Option<String>,
     death: Option<Death>,
+    /// Imported files that could explain a fault.
+    oleans: Vec<Fact>,
     threads: BTreeMap<u64, ThreadFindings>,
 }
 
@@ -109,13 +121,14 @@ impl Findings {
         self.file.iter_mut().for_each(|file| visit("file", file));
         self.death.iter_mut().for_each(|death| visit("message", &mut death.message));
         let facts = self.threads.values_mut().flat_map(|thread| &mut thread.facts);
-        facts.for_each(|fact| visit(&fact.name, &mut fact.value));
+        facts.chain(&mut self.oleans).for_each(|fact| visit(&fact.name, &mut fact.value));
     }
 
     pub fn explain(&self, report: &mut Report) {
         let facts = [("version", &self.version), ("file", &self.file)];
         let facts = facts.iter().filter_map(|(name, value)| Some(Fact::new(name, value.as_ref()?)));
-        report.hosts.push(HostFacts { name: "lean".into(), facts: facts.collect() });
+        let facts = facts.chain(self.oleans.iter().cloned()).collect();
+        report.hosts.push(HostFacts { name: "lean".into(), facts });
         if let Some(death) = &self.death {
             (report.kind, report.message) = (death.kind, death.message.clone());
         }
@@ -126,6 +139,7 @@ impl Findings {
         for thread in &mut report.threads {
             frames::translate(&mut thread.frames, self.interpreter.as_ref());
             let found = self.threads.get(&thread.id);
+            thread.facts.extend(phase::of(&thread.frames).map(|it| Fact::new("phase", it)));
             thread.facts.extend(found.iter().flat_map(|found| found.facts.iter().cloned()));
             let interleaved = found.and_then(|found| found.interleaved.as_ref());
             if let Some(interleaved) = interleaved {

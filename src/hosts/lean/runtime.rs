@@ -39,6 +39,8 @@ pub(super) struct Runtime {
     pub version: Option<String>,
     pub internal_panic: Range<Address>,
     pub fixed_panics: Vec<(Address, &'static str)>,
+    /// The functions that give the kernel a declaration to check.
+    pub kernel_entries: Vec<Range<Address>>,
     /// A compiled program may have no interpreter.
     pub interpreter: Option<InterpreterCode>,
 }
@@ -69,6 +71,11 @@ impl Runtime {
             fixed_panics: FIXED_PANICS
                 .iter()
                 .filter_map(|&(name, text)| Some((find(name)?, text)))
+                .collect(),
+            kernel_entries: ["lean_elab_add_decl", "lean_add_decl"]
+                .iter()
+                .filter_map(|name| symbols.find(module, name))
+                .map(|(start, size)| start..start + size)
                 .collect(),
             interpreter: interpreter.map(|(anchor, curry)| InterpreterCode {
                 range: anchor - INTERPRETER_REACH..anchor + INTERPRETER_REACH,

@@ -1,12 +1,13 @@
 //! The first ten lines: what happened, in whose code, called from where, and what to try.
 
 use super::diagnosis::Diagnosis;
-use super::{Page, Style, beam, memory, stack, threads};
+use super::{Page, Style, beam, lean, memory, stack, threads};
 use crate::report::{
     Frame, Kind, Language, Report, clock, counted, fact_value, frame_name, lead_index, shortened,
 };
 
 const LINES: usize = 10;
+const MINOR_RECURSION: u64 = 100;
 const LONGEST_CAUSE: usize = 400;
 
 pub(super) fn write(page: &mut Page, report: &Report) {
@@ -17,21 +18,24 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         row(page, "").add(Style::Cause, &shortened(&cause, LONGEST_CAUSE));
     }
     let thread = report.crashed_thread();
-    let frames = report.crashed_frames();
+    let in_lean = lean::leading_frames(report);
+    let frames = in_lean.as_deref().unwrap_or(report.crashed_frames());
     let innermost = frames.iter().position(|frame| !frame.machinery && !frame.inlined);
     let lead = innermost.filter(|_| leads_with_innermost).or_else(|| lead_index(frames));
     if let Some(lead) = lead {
         places(page, frames, lead);
     }
     match report.kind {
-        Kind::StackOverflow => recursion(page, frames),
+        Kind::StackOverflow => recursion(page, report.crashed_frames()),
         Kind::OutOfMemory | Kind::MemoryPressure => memory::headline(page, &report.memory),
         _ => {}
     }
     if let Some(thread) = thread {
         row(page, "Thread").add(Style::Normal, &threads::label(thread));
         let used = 1 + page.sections[0].lines.len() + advice.len();
-        for fact in thread.facts.iter().take(LINES.saturating_sub(used).max(1)) {
+        let is_lean = lean::work(page, report, thread);
+        let room = if is_lean { 0 } else { LINES.saturating_sub(used).max(1) };
+        for fact in thread.facts.iter().take(room) {
             let name = format!("{}: ", fact.name.replace('_', " "));
             row(page, "")
                 .add(Style::Faint, &name)
@@ -115,7 +119,11 @@ fn places(page: &mut Page, frames: &[Frame], lead: usize) {
 }
 
 fn recursion(page: &mut Page, frames: &[Frame]) {
-    let shown = || frames.iter().filter(|frame| !frame.machinery && frame.repeat > 1);
+    // A recursion with far fewer rounds than another did not fill the stack, whoever wrote it.
+    let most = frames.iter().map(|frame| frame.repeat).max().unwrap_or(1);
+    let deep = || frames.iter().filter(|frame| frame.repeat > (most / MINOR_RECURSION).max(1));
+    let is_all_machinery = deep().all(|frame| frame.machinery);
+    let shown = || deep().filter(|frame| is_all_machinery || !frame.machinery);
     if let Some(names) = irregular_recursion(frames) {
         row(page, "Cycle").add(Style::Normal, &format!("in no fixed order: {names}"));
         return;
@@ -124,7 +132,12 @@ fn recursion(page: &mut Page, frames: &[Frame]) {
     let cycle = shown().filter(|f| f.repeat == rounds.repeat && f.own_code == rounds.own_code);
     let mut names: Vec<_> = cycle.rev().map(|frame| shortened(&frame_name(frame), 60)).collect();
     names.dedup();
-    let names = shortened(&names.join(" -> "), 240);
+    let mut names = shortened(&names.join(" -> "), 240);
+    let outward = frames.iter().skip_while(|frame| frame.repeat != rounds.repeat);
+    let named = outward.filter(|frame| !frame.guess).find(|frame| frame.function.is_some());
+    if let Some(caller) = named.filter(|frame| frame.repeat != rounds.repeat) {
+        names += &format!(" under {}", shortened(&frame_name(caller), 60));
+    }
     // After a gap in the walk come guesses, and at the end of a walk that was cut short, nothing.
     let after = frames
         .iter()

@@ -4,6 +4,7 @@ mod beam;
 mod diagnosis;
 mod facts;
 mod head;
+mod lean;
 mod memory;
 mod overflow;
 mod page;

@@ -1,7 +1,7 @@
 //! The diagnosis: one table, from evidence to cause and advice.
 
 use super::diagnosis::{Crash, Rule, advise};
-use super::{beam, memory, overflow};
+use super::{beam, lean, memory, overflow};
 use crate::report::abort::FailedCheck;
 use crate::report::{Bytes, Kind, Pattern};
 
@@ -13,6 +13,11 @@ pub(super) const RULES: &[Rule] = &[
         when: |c| c.is(Kind::Snapshot),
         then: |_| advise("Take another snapshot and compare: a stack that has not moved is stuck."),
     },
+    Rule { when: lean::overflows_on_metavariables, then: lean::cyclic_metavariable },
+    Rule {
+        when: |c| lacks_memory(c) && lean::is_in_phase(c, "kernel"),
+        then: lean::kernel_computes,
+    },
     Rule { when: |c| c.is(Kind::StackOverflow), then: overflow::diagnose },
     Rule {
         when: |c| !c.was_sent() && c.report.signal.is_some() && c.overwritten_library().is_some(),
@@ -23,6 +28,7 @@ pub(super) const RULES: &[Rule] = &[
                 .in_innermost_frame()
         },
     },
+    Rule { when: lean::faults, then: lean::fault },
     Rule {
         when: |c| c.is(Kind::OutOfMemory) && memory::absurd_request(&c.report.memory).is_some(),
         then: |c| {
