@@ -1,4 +1,4 @@
-//! Puts a report's files on disk, private and whole. Both stages use this.
+//! Puts a report's files on disk, private and whole. The handler and the reporter both use this.
 
 use core::ffi::CStr;
 
@@ -22,16 +22,13 @@ pub(crate) const FOREIGN: i32 = libc::EREMOTE;
 /// directory, and why the first root was passed over if it was.
 pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathText, Option<i32>)> {
     let mut first_error = None;
-    for (index, path) in roots(plan).enumerate() {
+    for path in roots(plan) {
         match make_root(&path).and_then(|root| publish_in(&root, id, files)) {
             Ok(()) => {
                 // One report only: an earlier, smaller version may have fitted somewhere else.
-                let others = roots(plan)
-                    .enumerate()
-                    .filter(|(other, root)| *other != index && root.as_bytes() != path.as_bytes());
-                others
-                    .filter_map(|(_, other)| open(AT_FDCWD, other.as_c_str()).ok())
-                    .for_each(|root| remove(&root, id.as_c_str()));
+                let others = roots(plan).filter(|root| root.as_bytes() != path.as_bytes());
+                let others = others.filter_map(|other| open(AT_FDCWD, other.as_c_str()).ok());
+                others.for_each(|root| remove(&root, id.as_c_str()));
                 return Ok((join(path, id.as_bytes()), first_error));
             }
             Err(error) => first_error = first_error.or(Some(error)),
@@ -68,7 +65,7 @@ pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
 
 /// Does what a reporter that failed or never ran did not, so that a crash loop stays bounded.
 pub(crate) fn tidy(plan: &Plan, id: &Id) {
-    for root in open_roots(plan) {
+    for root in roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok()) {
         remove(&root, hidden(id).as_c_str());
         if os::status(root.0, id.as_c_str()).is_ok() {
             prune(&root, plan, id);
@@ -141,10 +138,6 @@ pub(crate) fn make_root(path: &PathText) -> Outcome<File> {
 
 fn roots(plan: &Plan) -> impl Iterator<Item = PathText> {
     plan.roots.iter().filter(|root| !root.path.is_empty()).map(|root| root.resolve())
-}
-
-fn open_roots(plan: &Plan) -> impl Iterator<Item = File> {
-    roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok())
 }
 
 /// A report's name while it is being written or deleted.

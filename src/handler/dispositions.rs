@@ -21,7 +21,8 @@ pub(crate) static REAL_SIGACTION: AtomicUsize = AtomicUsize::new(0);
 /// The BEAM ignores SIGFPE, and a NIF that divides by zero dies of it all the same. So there we stay in front.
 pub(crate) static IS_BEAM: AtomicBool = AtomicBool::new(false);
 
-static TABLE: [Entry; FATAL_SIGNALS.len()] = [const { Entry::new() }; FATAL_SIGNALS.len()];
+// SAFETY: an entry is atomic integers only.
+static TABLE: [Entry; FATAL_SIGNALS.len()] = unsafe { core::mem::zeroed() };
 
 /// The flags that the kernel may have differently from the host.
 const OUR_FLAGS: i32 = SA_SIGINFO | SA_ONSTACK | SA_RESETHAND | SA_RESTART | SA_NODEFER;
@@ -76,10 +77,6 @@ impl Disposition {
 }
 
 impl Entry {
-    const fn new() -> Self {
-        Self { disposition: AtomicU64::new(0), flags: AtomicI32::new(0), mask: AtomicU64::new(0) }
-    }
-
     fn of(signal: i32) -> Option<&'static Self> {
         TABLE.get(FATAL_SIGNALS.iter().position(|&fatal| fatal == signal)?)
     }
@@ -183,7 +180,8 @@ pub(super) fn spend(signal: i32) {
 /// or through a `sigaction` of its own, as OTP 25 and 26 have.
 pub(crate) fn reclaim(signal: i32) {
     if let Some((entry, current)) = Entry::of(signal).zip(in_kernel(signal))
-        && [SIG_DFL, SIG_IGN].contains(&current.sa_sigaction)
+        && !Disposition::new(&current).is_function()
+        && is_intercepted(signal, Disposition::new(&current))
         && owner::is_this_process()
         && !turn::is_process_dying()
     {
@@ -202,10 +200,7 @@ pub(crate) fn take_over() -> Result<(), i32> {
 /// Without us the process would be dead by now. So a timer, a supervisor or a broken pipe must not
 /// end it through another thread, with a different status and half a report.
 pub(super) fn outlast_other_signals() {
-    use libc::{
-        SIGALRM, SIGHUP, SIGINT, SIGPIPE, SIGPROF, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM,
-        SIGXCPU, SIGXFSZ,
-    };
+    use libc::*;
     /// Not `SIG_IGN`, which a child that another thread starts meanwhile would inherit for good.
     extern "C" fn on_signal(signal: i32) {
         if !turn::is_process_dying() {
@@ -258,11 +253,7 @@ pub(crate) fn install(signal: i32, action: &sigaction) -> Option<()> {
 
 /// # Safety
 /// That of `sigaction`.
-pub(super) unsafe fn real_sigaction(
-    signal: i32,
-    new: *const sigaction,
-    old: *mut sigaction,
-) -> i32 {
+unsafe fn real_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction) -> i32 {
     type Function = unsafe extern "C" fn(i32, *const sigaction, *mut sigaction) -> i32;
     #[cfg(backend = "linux")]
     if !super::seccomp::allows(libc::SYS_rt_sigaction, &[signal as _, new as _, old as _, 8, 0, 0])

@@ -1,8 +1,7 @@
 //! Everything that runs inside a signal handler: no heap, no lock, no panic.
 //!
-//! The lints below refuse the ways to panic, and `tests/no_harm.rs` watches a real crash for
-//! allocations and system calls. Healthy code may call in here; nothing in here calls out, except
-//! for the plain data types and names of `process`, `config`, `unwind` and `report`.
+//! The lints below refuse the ways to panic, `tests/support/no_std.rs` builds this folder with no
+//! `std` and no heap to call, and `tests/no_harm.rs` watches a real crash for system calls.
 #![cfg_attr(
     not(test),
     deny(
@@ -18,22 +17,19 @@
 
 pub(crate) mod cause;
 pub(crate) mod chain;
-mod context;
 pub(crate) mod cpu;
 #[cfg(any(backend = "macos", test))]
 pub(crate) mod darwin;
 pub(crate) mod directory;
 pub(crate) mod dispositions;
-mod failure;
+pub(crate) mod failure;
 pub(crate) mod guard;
 pub(crate) mod incident;
 pub(crate) mod last_words;
-#[cfg(backend = "linux")]
-mod linux;
-#[cfg(backend = "macos")]
-mod macos;
+pub(crate) mod mach_codes;
 pub(crate) mod mapped;
 pub(crate) mod minidump;
+pub(crate) mod names;
 pub(crate) mod notes;
 mod offers;
 pub(crate) mod owner;
@@ -44,18 +40,19 @@ pub(crate) mod provisional;
 mod raw_record;
 mod secrets;
 pub(crate) mod signal_stacks;
-mod small_dump;
+pub(crate) mod small_dump;
 pub(crate) mod stand_ins;
+pub(crate) mod standard_error;
+#[cfg_attr(backend = "linux", path = "linux/mod.rs")]
+#[cfg_attr(backend = "macos", path = "macos/mod.rs")]
+mod system;
 pub(crate) mod turn;
 pub(crate) mod vm_stderr;
 pub(crate) mod walk;
 pub(crate) mod workspace;
 
 pub(crate) use failure::Failure;
-#[cfg(backend = "linux")]
-pub(crate) use linux::*;
-#[cfg(backend = "macos")]
-pub(crate) use macos::*;
+pub(crate) use system::*;
 
 /// The type of a host's function that may unwind through us, as `pthread_exit` does. Under
 /// `panic = "abort"`, a call to a `C-unwind` function would turn that into an abort.

@@ -48,7 +48,7 @@ impl Inspection<'_> {
 /// The hosts found in a process, ready to read it.
 pub(crate) struct Inspectors {
     beam: Option<beam::Inspector>,
-    lean: Option<lean::Inspector>,
+    lean: Option<lean::Runtime>,
 }
 
 impl Inspectors {
@@ -61,7 +61,7 @@ impl Inspectors {
     ) -> Self {
         let Process { modules, memory, has_heap, .. } = *process;
         let beam = || has_heap.then(|| beam::Inspector::prepare(modules, memory, symbols))?;
-        let lean = || has_heap.then(|| lean::Inspector::prepare(modules, memory, symbols))?;
+        let lean = || has_heap.then(|| lean::Runtime::find(modules, memory, symbols))?;
         Self {
             beam: isolated("Erlang", isolation, missing, beam),
             lean: isolated("Lean", isolation, missing, lean),
@@ -114,11 +114,7 @@ impl Findings {
 
     /// Adds frames and facts to a report whose native frames are named, and may correct its cause.
     pub fn explain(&self, report: &mut Report) {
-        if let Some(beam) = &self.beam {
-            beam.explain(report);
-        }
-        if let Some(lean) = &self.lean {
-            lean.explain(report);
-        }
+        self.beam.iter().for_each(|beam| beam.explain(report));
+        self.lean.iter().for_each(|lean| lean.explain(report));
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Report {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instruction: Option<Instruction>,
     #[serde(default)]
-    pub written_by: Rung,
+    pub written_by: WrittenBy,
     #[serde(default)]
     pub process: ProcessFacts,
     /// The crashed thread comes first.
@@ -53,6 +53,11 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    /// Notes what the report is without, and why.
+    pub fn lacks(&mut self, text: impl Into<String>) {
+        self.missing.push(Missing::from(text));
+    }
+
     pub fn crashed_thread(&self) -> Option<&Thread> {
         self.threads.iter().find(|thread| thread.crashed)
     }
@@ -65,7 +70,7 @@ impl Report {
 /// Who wrote a report. In the process, `Fork` is the fallback for `Exec`, and `Handler` for both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Rung {
+pub(crate) enum WrittenBy {
     /// The reporter, in a fresh address space.
     Exec,
     /// The reporter, in a copy of the process.

@@ -4,29 +4,23 @@ mod cause;
 mod dump;
 mod facts;
 mod heap;
-#[cfg(backend = "linux")]
-mod linux;
-#[cfg(backend = "macos")]
-mod macos;
 mod private_heap;
 mod redact;
 mod stacks;
 mod steps;
+#[cfg_attr(backend = "linux", path = "linux/mod.rs")]
+#[cfg_attr(backend = "macos", path = "macos/mod.rs")]
+mod system;
 mod system_streams;
 mod terminal;
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use self::dump::Dump;
-#[cfg(backend = "linux")]
-pub(crate) use self::linux::*;
-#[cfg(backend = "macos")]
-pub(crate) use self::macos::*;
 use self::steps::isolate;
+pub(crate) use self::system::*;
 use crate::analysis::{Analyzer, Evidence, RUST_FAILURE, Request};
 use crate::base::Settings;
 use crate::base::report::{DUMP, JSON, SUMMARY};
@@ -35,12 +29,12 @@ use crate::handler::directory;
 use crate::handler::incident::{Incident, Plan, Trigger};
 use crate::handler::notes::NotesAt;
 use crate::hosts::HostOptions;
-use crate::process::{Isolation, Process};
-use crate::report::{self, Kind, Missing, Report, Rung, store};
+use crate::process::{Isolation, Process, path_from};
+use crate::report::{self, Kind, Missing, Report, WrittenBy, store};
 use crate::symbols::{Detail, Symbolizer};
 
 /// Writes the whole report. A process that is dying stays stopped until it is done.
-fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
+fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy) {
     let (started, time) = (Instant::now(), plan.settings.deadline);
     let is_dying = incident.trigger != Trigger::Live;
     // A process that is short of memory must not take more while we need some.
@@ -59,17 +53,12 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
 
     let secrets = redact::collect_secrets(target, plan);
     dump.redact(&secrets, target, &plan.settings);
-    facts::add(&mut evidence.facts, target, &incident, plan, rung);
+    facts::add(&mut evidence.facts, target, &incident, plan, written_by);
     isolation.run(|| facts::add_instruction(&mut evidence.facts, target, &incident));
     #[cfg(backend = "linux")]
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
-    if cfg!(backend = "macos")
-        && matches!(incident.kind, report::Kind::OutOfMemory | report::Kind::Snapshot)
-    {
-        evidence
-            .facts
-            .missing
-            .push("the process's size and limits: they are not read on macOS".into());
+    if cfg!(backend = "macos") && matches!(incident.kind, Kind::OutOfMemory | Kind::Snapshot) {
+        evidence.facts.lacks("the process's size and limits: they are not read on macOS");
     }
     redact::evidence(&mut evidence, &secrets);
     let mut written = None;
@@ -82,7 +71,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
         let named = name(&evidence).or_else(|| {
             let mut native = written.is_none().then(|| evidence.clone())?;
             native.findings = Default::default();
-            native.facts.missing.push("Erlang or Lean frames: adding them failed".into());
+            native.facts.lacks("Erlang or Lean frames: adding them failed");
             name(&native)
         });
         let mut report = match (named, written.take()) {
@@ -100,15 +89,11 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, rung: Rung) {
     }
     let Some((report, dir)) = written else { panic!("no frame could be named") };
     if incident.announce {
-        announce(&report::brief(&report, dir.as_deref()));
+        terminal::announce(&report::summary::brief(&report, dir.as_deref()));
     }
     if let Some(root) = dir.as_deref().and_then(Path::parent) {
-        store::prune(
-            root,
-            &incident.id().to_string(),
-            plan.settings.max_reports,
-            plan.settings.max_total_size,
-        );
+        let Settings { max_reports, max_total_size, .. } = plan.settings;
+        store::prune(root, &incident.id().to_string(), max_reports, max_total_size);
     }
 }
 
@@ -209,7 +194,7 @@ fn publish(
             .filter(|gap| !report.missing.contains(gap))
             .collect();
         if news.is_empty() {
-            return Some(OsStr::from_bytes(dir.as_bytes()).into());
+            return Some(path_from(dir.as_bytes()));
         }
         evidence.facts.missing.extend(news.iter().cloned());
         report.missing.extend(news);

@@ -4,15 +4,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::{Target, private_heap};
+use crate::handler::failure::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use crate::handler::incident::{ARMED, Incident, Plan};
-use crate::handler::launch::{EXIT_CRASHED, EXIT_DONE, EXIT_UNABLE};
 use crate::handler::{chain, guard, os};
-use crate::report::Rung;
+use crate::report::WrittenBy;
 
 pub(super) const STACK: usize = 4 << 20;
 
 /// Becomes the reporter, and returns its exit status.
-pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
+pub(super) fn run(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> i32 {
     ARMED.store(false, SeqCst);
     crate::watch::allocator::trace::stop();
     chain::exit_on_faults();
@@ -23,12 +23,14 @@ pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
         os::guard_pages(stack, 64 << 10);
         guard::attempt_on(stack + STACK, || {
             private_heap::install();
-            status = Target::open(incident, plan, rung).map_or(EXIT_UNABLE, |target| {
-                let marked_thread = match incident.marked_thread {
-                    0 => target.busiest_thread().unwrap_or(incident.thread),
-                    thread => thread,
-                };
-                super::run(&target, &Incident { marked_thread, ..*incident }, plan, rung);
+            status = Target::open(incident, plan, written_by).map_or(EXIT_UNABLE, |target| {
+                let incident = &mut { *incident };
+                #[cfg(backend = "linux")]
+                if incident.marked_thread == 0 {
+                    incident.marked_thread =
+                        super::busiest::busiest_thread(&target).unwrap_or(incident.thread);
+                }
+                super::run(&target, incident, plan, written_by);
                 EXIT_DONE
             });
         });
@@ -39,12 +41,14 @@ pub(super) fn run(incident: &Incident, plan: &Plan, rung: Rung) -> i32 {
 /// Runs one step of the reporter. `None` if it crashed, panicked, or spun for `budget` of CPU time.
 pub(crate) fn isolate<T>(budget: Duration, step: impl FnOnce() -> T) -> Option<T> {
     let (mut step, mut result) = (Some(step), None);
+    // It raises `SIGVTALRM` after this much CPU time, or never if that is zero.
+    let set_cpu_timer = |time| os::set_timer(libc::ITIMER_VIRTUAL, time);
     guard::attempt(|| {
-        os::set_cpu_timer(budget);
+        set_cpu_timer(budget);
         let value = step.take().map(|step| step());
-        os::set_cpu_timer(Duration::ZERO);
+        set_cpu_timer(Duration::ZERO);
         result = value;
     });
-    os::set_cpu_timer(Duration::ZERO);
+    set_cpu_timer(Duration::ZERO);
     result
 }

@@ -15,8 +15,9 @@ use crate::base::text::Text;
 use crate::handler::incident::{ARMED, LONGEST_PATH, PLAN, Plan, Root};
 use crate::handler::stand_ins::endings;
 use crate::handler::workspace::Workspace;
-use crate::handler::{directory, dispositions, os, owner};
+use crate::handler::{directory, dispositions, os, owner, standard_error};
 use crate::loader::{interpose, loaded};
+use crate::process::path_from;
 use crate::reporter;
 use crate::watch::panic;
 
@@ -49,7 +50,7 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
 /// The directory that `init` would choose, and create.
 pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::path::PathBuf, Error> {
     let [root, ..] = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
-    Ok(std::ffi::OsStr::from_bytes(root.resolve().as_bytes()).into())
+    Ok(path_from(root.resolve().as_bytes()))
 }
 
 fn take_over(plan: Plan) -> Result<(), Error> {
@@ -57,6 +58,7 @@ fn take_over(plan: Plan) -> Result<(), Error> {
         fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
     }
     PLAN.set(plan);
+    standard_error::remember();
     owner::claim();
     system::after_fork(owner::claim);
     dispositions::IS_BEAM.store(loaded::exported(c"enif_thread_type").is_some(), SeqCst);
@@ -111,8 +113,7 @@ fn check(root: &Root) -> io::Result<()> {
         let problem = format!("its path holds a NUL or is longer than {LONGEST_PATH} bytes");
         return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
     }
-    let is_symlink =
-        || std::path::Path::new(std::ffi::OsStr::from_bytes(path.as_bytes())).is_symlink();
+    let is_symlink = || path_from(path.as_bytes()).is_symlink();
     let refuse = |reason| io::Error::new(io::ErrorKind::PermissionDenied, reason);
     match directory::make_root(&path) {
         Ok(_) => system::check_writable(path.as_c_str()),

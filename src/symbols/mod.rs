@@ -80,10 +80,10 @@ struct CachedModule {
 }
 
 impl Symbolizer {
-    /// Looks in `search_dirs` as well as at each module's own path and in the system's debug directories.
+    /// Looks in `dirs` as well as at each module's own path and in the system's debug directories.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
-    pub fn new(search_dirs: Vec<PathBuf>) -> Self {
-        Self { search: Rc::new(Search::new(search_dirs)), ..Self::default() }
+    pub fn new(dirs: Vec<PathBuf>) -> Self {
+        Self { search: Rc::new(Search { dirs, ..Search::default() }), ..Self::default() }
     }
 
     /// For the reporter, which a process is waiting on. It takes only names from large compressed
@@ -163,16 +163,9 @@ impl Symbolizer {
         let sound = modules.values().filter(|it| it.unfinished.get().is_none());
         let abandoned = modules.values().filter_map(|known| {
             let what = if known.unfinished.get()? == Detail::Names { "names" } else { "lines" };
-            let (modules, why) = (
-                vec![known.lookup.files.module.name()],
-                "reading its symbols failed or took too long".into(),
-            );
-            Some(Missing::Symbols(SymbolGap {
-                what: what.into(),
-                modules,
-                why,
-                ..SymbolGap::default()
-            }))
+            let modules = vec![known.lookup.files.module.name()];
+            let (what, why) = (what.into(), "reading its symbols failed or took too long".into());
+            Some(Missing::Symbols(SymbolGap { what, modules, why, ..SymbolGap::default() }))
         });
         advice::missing(sound.map(|it| &it.lookup)).into_iter().chain(abandoned).collect()
     }

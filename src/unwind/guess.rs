@@ -1,13 +1,12 @@
 //! Callers that no table proves. A guess must follow a call instruction, and the tables of the
 //! frames above it must give return addresses too.
 
-use super::code::{Code, Rule};
+use super::code::{Rule, Unwinder};
 use super::cursor::{Cursor, Pointers};
 use super::instructions::Call;
-use super::row::Layout;
 use super::step::{Stepper, Stop};
 use super::{FoundBy, MachineCode, RawFrame};
-use crate::process::{self, Address, Arch, Os};
+use crate::process::{self, Address, Arch, Layout, Os};
 
 /// How far above sp a scan looks.
 const SCAN_BYTES: u64 = 64 << 10;
@@ -289,7 +288,7 @@ impl Stepper<'_, '_> {
 }
 
 /// Whether a call to `target` can be the one that made `frame`, which has no table.
-fn is_own_call(code: &Code<'_>, frame: &RawFrame, target: Option<Address>) -> bool {
+fn is_own_call(code: &Unwinder<'_>, frame: &RawFrame, target: Option<Address>) -> bool {
     target.is_some_and(|target| {
         target.0.abs_diff(frame.pc.0) < OWN_CALL_REACH
             && matches!(code.rule_on_return(target + 1), Rule::Unknown)

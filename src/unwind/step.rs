@@ -1,11 +1,11 @@
 //! From one frame to its caller, by the most trustworthy method that works.
 
-use super::code::{Code, Rule};
-use super::cursor::{Cursor, Numbers, Slot};
+use super::code::{Rule, Unwinder};
+use super::cursor::{Cursor, Slot};
 use super::row::Row;
 use super::window::Window;
 use super::{Bridge, FoundBy, RawFrame, signal_linux, signal_macos};
-use crate::process::{self, Address, Arch, Os};
+use crate::process::{self, Address, Arch, Numbers, Os};
 
 /// Why a frame has no caller.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,7 +21,7 @@ pub(super) enum Stop {
 }
 
 pub(super) struct Stepper<'w, 'a> {
-    pub code: &'w Code<'a>,
+    pub code: &'w Unwinder<'a>,
     pub stack: Window<'a>,
     pub bridge: Option<&'w dyn Bridge>,
     /// Roughly, in ordinary steps.
@@ -41,7 +41,7 @@ impl Stepper<'_, '_> {
     pub fn proved_caller(&mut self, callee: &Cursor) -> Result<Cursor, Stop> {
         self.work += 1;
         let frame = &callee.frame;
-        let Code { os, arch, modules, masks, .. } = *self.code;
+        let Unwinder { os, arch, modules, masks, .. } = *self.code;
         if os == Os::MacOs
             && let Some((context, registers)) =
                 signal_macos::interrupted(arch, frame, modules, &mut self.stack)

@@ -35,23 +35,16 @@ pub(super) fn facts(dump: &Dump<'_>) -> Report {
             ..ProcessFacts::default()
         },
         threads: list_threads(&dump.threads, dump.threads[crashed.unwrap_or(0)].id),
-        annotations: annotations(dump).into_iter().collect(),
-        versions: [("os", os.trim()), ("cpu", dump.arch.name())]
-            .into_iter()
-            .map(|(k, v)| (k.into(), v.into()))
-            .collect(),
+        annotations: annotations(dump),
+        versions: [("os".into(), os.trim().into()), ("cpu".into(), dump.arch.name().into())].into(),
         ..Report::default()
     };
     if crashed.is_none() {
-        report
-            .missing
-            .push("the thread to blame: the minidump names none, so the first is shown".into());
+        report.lacks("the thread to blame: the minidump names none, so the first is shown");
     }
     let blank = dump.threads.iter().filter(|thread| thread.registers.is_none()).count();
     if blank > 0 {
-        report.missing.push(
-            format!("the stacks of {blank} threads: the minidump lacks their registers").into(),
-        );
+        report.lacks(format!("the stacks of {blank} threads: the minidump lacks their registers"));
     }
     if let Some(exception) = exception {
         explain(&mut report, dump, &exception);
@@ -69,9 +62,8 @@ fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'
         }
         Event::Fault(mut fault) => {
             if fault.signal == SIGSEGV && fault.is_synchronous() && record.exception_flags == 0 {
-                report.missing.push(
-                    "the signal's code, which says if its address is real: the minidump has none"
-                        .into(),
+                report.lacks(
+                    "the signal's code, which says if its address is real: the minidump has none",
                 );
                 if process::mapping_at(&dump.mappings, fault.address).is_some() {
                     fault.code = SEGV_ACCERR;

@@ -95,9 +95,9 @@ impl FixedPath {
 
 /// A file that is read again and again, and so stays open.
 #[derive(Default)]
-pub(crate) struct Kept(Option<File>);
+pub(crate) struct OpenFile(Option<File>);
 
-impl Kept {
+impl OpenFile {
     /// Reads the file from its start, opening it first if need be.
     pub fn read<'a>(
         &mut self,
@@ -145,4 +145,15 @@ pub(crate) fn field(text: &[u8], name: &str) -> Option<u64> {
 /// The sum of those [fields](field) that `text` has.
 pub(crate) fn sum(text: &[u8], names: &[&str]) -> u64 {
     names.iter().filter_map(|name| field(text, name)).fold(0, u64::saturating_add)
+}
+
+/// Does what `close_range` does, where a seccomp filter might kill for that.
+pub(crate) fn close_descriptors_from(first: i32) -> Option<()> {
+    // This one makes room for the next, should the table be full.
+    drop(File(first));
+    let open = FixedPath::new("/proc/thread-self/fd").open(libc::O_DIRECTORY)?;
+    crate::handler::names::each_entry(&open, |name| {
+        drop(number(name).map(|fd| fd as i32).filter(|&fd| fd > first && fd != open.0).map(File));
+    });
+    Some(())
 }

@@ -1,50 +1,21 @@
 //! Loaded modules, read from memory without the loader's lock or `/proc`.
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
+use object::elf::*;
 
-use self::tags::*;
 use super::{machine, os};
 use crate::base::text::Text;
 use crate::base::{Address, Memory};
 use crate::handler::incident::{Landmarks, PLAN, PathText};
 use crate::handler::mapped::Mapped;
 use crate::handler::notes::read_value;
-use crate::handler::privacy::read_string;
 
 /// Bounds every list here, since a wreck may have made one circular.
 const MOST_ENTRIES: usize = 4096;
 
-/// The tags of the dynamic section (glibc 2.36, elf/elf.h).
-pub(crate) mod tags {
-    pub const DT_NEEDED: u64 = 1;
-    pub const DT_PLTRELSZ: u64 = 2;
-    pub const DT_HASH: u64 = 4;
-    pub const DT_STRTAB: u64 = 5;
-    pub const DT_SYMTAB: u64 = 6;
-    pub const DT_RELA: u64 = 7;
-    pub const DT_RELASZ: u64 = 8;
-    pub const DT_INIT: u64 = 12;
-    pub const DT_RPATH: u64 = 15;
-    pub const DT_DEBUG: u64 = 21;
-    pub const DT_JMPREL: u64 = 23;
-    pub const DT_INIT_ARRAY: u64 = 25;
-    pub const DT_RUNPATH: u64 = 29;
-    pub const DT_PREINIT_ARRAY: u64 = 32;
-    pub const DT_RELRSZ: u64 = 35;
-    pub const DT_RELR: u64 = 36;
-    pub const DT_GNU_HASH: u64 = 0x6fff_fef5;
-    pub const DT_DEPAUDIT: u64 = 0x6fff_fefb;
-    pub const DT_AUDIT: u64 = 0x6fff_fefc;
-    pub const DT_VERSYM: u64 = 0x6fff_fff0;
-    pub const DT_RELACOUNT: u64 = 0x6fff_fff9;
-    pub const DT_VERNEED: u64 = 0x6fff_fffe;
-    pub const DT_AUXILIARY: u64 = 0x7fff_fffd;
-    pub const DT_FILTER: u64 = 0x7fff_ffff;
-}
-
 /// An ELF file in memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Image {
+pub(crate) struct ElfImage {
     pub base: Address,
     pub size: u64,
     pub build_id: Text<65>,
@@ -53,7 +24,7 @@ pub(crate) struct Image {
     header: Elf64_Ehdr,
 }
 
-impl Image {
+impl ElfImage {
     /// The image whose header is at `base`.
     pub fn at(memory: &dyn Memory, base: Address) -> Option<Self> {
         // SAFETY: the header is integers only.
@@ -125,34 +96,37 @@ impl Image {
     /// Writing over a library's file replaces all its pages in memory, even those that the loader changed.
     /// glibc's leaves a mark that tells: it adds the bias to the addresses in a writable dynamic section.
     pub fn was_overwritten(&self, memory: &dyn Memory) -> bool {
-        let is_marked =
-            |[tag, at]: [u64; 2]| tag == DT_STRTAB && Address(at) - self.base < self.size;
+        let is_marked = |(tag, at)| tag == DT_STRTAB && Address(at) - self.base < self.size;
         cfg!(target_env = "gnu")
             && self.segments(memory, libc::PT_DYNAMIC).any(|it| it.p_flags & libc::PF_W != 0)
             && !self.dynamic(memory).any(is_marked)
     }
 
     /// The tags and values of the dynamic section.
-    pub fn dynamic<'a>(&self, memory: &'a dyn Memory) -> impl Iterator<Item = [u64; 2]> + use<'a> {
+    pub fn dynamic<'a>(
+        &self,
+        memory: &'a dyn Memory,
+    ) -> impl Iterator<Item = (DynamicTag, u64)> + use<'a> {
         let table =
             self.segments(memory, libc::PT_DYNAMIC).next().map(|segment| self.start_of(&segment));
-        // SAFETY: any bytes are two integers.
-        let entry = move |index: usize| unsafe {
-            read_value::<[u64; 2]>(memory, table? + index.wrapping_mul(16) as u64)
-        };
-        (0..MOST_ENTRIES).map_while(move |index| entry(index).filter(|[tag, _]| *tag != 0))
+        (0..MOST_ENTRIES as u64).map_while(move |index| {
+            // SAFETY: any bytes are two integers.
+            let [tag, value]: [u64; 2] =
+                unsafe { read_value(memory, table? + index.wrapping_mul(16)) }?;
+            (tag != 0).then_some((DynamicTag(tag as i64), value))
+        })
     }
 }
 
 /// For a module of this process that stays loaded.
-impl Image {
+impl ElfImage {
     #[inline(never)]
-    pub fn value(&self, wanted: u64) -> Option<u64> {
-        self.dynamic(&Mapped).find(|[tag, _]| *tag == wanted).map(|[_, value]| value)
+    pub fn value(&self, wanted: DynamicTag) -> Option<u64> {
+        self.dynamic(&Mapped).find(|(tag, _)| *tag == wanted).map(|(_, value)| value)
     }
 
     /// glibc adds the bias to some of these entries in place; musl and the vDSO do not.
-    pub fn table(&self, tag: u64) -> Option<Address> {
+    pub fn table(&self, tag: DynamicTag) -> Option<Address> {
         let address = Address(self.value(tag)?);
         Some(if address < self.base { address + self.bias } else { address })
     }
@@ -171,18 +145,18 @@ impl Image {
 }
 
 /// The module that holds this copy of lastgasp, even once the loader has forgotten it.
-pub(crate) fn own() -> Option<Image> {
+pub(crate) fn own() -> Option<ElfImage> {
     unsafe extern "C" {
         /// The linker puts this on the ELF header.
         static __ehdr_start: u8;
     }
-    Image::at(&Mapped, Address::of(&raw const __ehdr_start))
+    ElfImage::at(&Mapped, Address::of(&raw const __ehdr_start))
 }
 
-fn executable(memory: &dyn Memory) -> Option<Image> {
+fn executable(memory: &dyn Memory) -> Option<ElfImage> {
     // The program headers follow the ELF header, on its page.
     let by_kernel = || Address(os::auxiliary(libc::AT_PHDR).0 & !0xfff);
-    Image::at(memory, PLAN.get().map_or_else(by_kernel, |plan| plan.landmarks.executable))
+    ElfImage::at(memory, PLAN.get().map_or_else(by_kernel, |plan| plan.landmarks.executable))
 }
 
 /// An entry of the list that the loader keeps for debuggers.
@@ -196,10 +170,10 @@ pub(crate) struct LinkMap {
 /// The libraries in load order. An entry is only read when it is asked for.
 pub(crate) fn link_maps<'a>(
     memory: &'a dyn Memory,
-    executable: Option<&Image>,
+    executable: Option<&ElfImage>,
 ) -> impl Iterator<Item = LinkMap> + use<'a> {
-    let debug = executable.and_then(|it| it.dynamic(memory).find(|[tag, _]| *tag == DT_DEBUG));
-    let debug = debug.map(|[_, debug]| Address(debug)).filter(|debug| debug.0 != 0);
+    let debug = executable.and_then(|it| it.dynamic(memory).find(|(tag, _)| *tag == DT_DEBUG));
+    let debug = debug.map(|(_, debug)| Address(debug)).filter(|debug| debug.0 != 0);
     let mut next = debug.and_then(|debug| memory.read_address(debug + 8));
     let entries = core::iter::from_fn(move || {
         let address = next.filter(|address| address.0 != 0)?;
@@ -212,7 +186,7 @@ pub(crate) fn link_maps<'a>(
 }
 
 /// The libraries up to the loader, which the program started with and so are never unloaded.
-pub(crate) fn permanent(executable: Option<&Image>) -> impl Iterator<Item = LinkMap> + use<> {
+pub(crate) fn permanent(executable: Option<&ElfImage>) -> impl Iterator<Item = LinkMap> + use<> {
     let loader = os::auxiliary(libc::AT_BASE);
     let (mut all, mut is_over) = (link_maps(&Mapped, executable), loader.0 == 0);
     core::iter::from_fn(move || {
@@ -227,7 +201,7 @@ pub(crate) fn is_permanent(address: Address) -> bool {
     let executable = executable(&Mapped);
     let biases = permanent(executable.as_ref()).map(|it| it.bias).filter(|bias| bias.0 != 0);
     let nearest = biases.filter(|&bias| bias <= address).max();
-    let mut images = executable.into_iter().chain(nearest.and_then(|it| Image::at(&Mapped, it)));
+    let mut images = executable.into_iter().chain(nearest.and_then(|it| ElfImage::at(&Mapped, it)));
     images.any(|image| image.contains(address))
 }
 
@@ -236,14 +210,14 @@ pub(super) fn containing(
     memory: &dyn Memory,
     address: Address,
     only_permanent: bool,
-) -> Option<Image> {
-    let holds = |image: &Image| image.contains(address);
+) -> Option<ElfImage> {
+    let holds = |image: &ElfImage| image.contains(address);
     own().filter(holds).or_else(|| {
         let executable = executable(memory);
         let nearest = |all: &mut dyn Iterator<Item = LinkMap>| {
             let bias =
                 all.map(|it| it.bias).filter(|&bias| bias.0 != 0 && bias <= address).max()?;
-            Image::at(memory, bias).filter(holds)
+            ElfImage::at(memory, bias).filter(holds)
         };
         executable.filter(holds).or_else(|| match only_permanent {
             true => nearest(&mut permanent(executable.as_ref())),
@@ -269,20 +243,16 @@ pub(crate) fn executable_refers_to(text: &[u8], pc: Address) -> bool {
     bytes(pc - NEAR, NEAR).is_some_and(|code| machine::constants_in(code, pc - NEAR).any(is_text))
 }
 
-pub(crate) struct Loaded {
-    pub image: Image,
-    pub path: PathText,
-}
-
-/// The executable, then the libraries.
+/// The executable, then the libraries, each with its path.
 pub(crate) fn loaded<'a>(
     memory: &'a dyn Memory,
     landmarks: &Landmarks,
-) -> impl Iterator<Item = Loaded> + use<'a> {
-    let executable = Image::at(memory, landmarks.executable);
+) -> impl Iterator<Item = (ElfImage, PathText)> + use<'a> {
+    let executable = ElfImage::at(memory, landmarks.executable);
     let libraries = link_maps(memory, executable.as_ref()).filter_map(move |entry| {
-        let image = Image::at(memory, entry.bias).filter(|image| !image.was_overwritten(memory))?;
-        Some(Loaded { image, path: absolute_path(memory, entry.name) })
+        let image =
+            ElfImage::at(memory, entry.bias).filter(|image| !image.was_overwritten(memory))?;
+        Some((image, absolute_path(memory, entry.name)))
     });
     let started_as = landmarks.startup_strings.1;
     let executable = executable.map(|image| {
@@ -291,10 +261,7 @@ pub(crate) fn loaded<'a>(
         if path.is_empty() {
             path = os::read_link(c"/proc/thread-self/exe");
         }
-        Loaded {
-            image,
-            path: if path.is_empty() { absolute_path(memory, started_as) } else { path },
-        }
+        (image, if path.is_empty() { absolute_path(memory, started_as) } else { path })
     });
     executable.into_iter().chain(libraries)
 }
@@ -302,8 +269,7 @@ pub(crate) fn loaded<'a>(
 /// The path at `name`. A relative one is taken from the working directory, which may have changed
 /// since; readers check the build id.
 fn absolute_path(memory: &dyn Memory, name: Address) -> PathText {
-    let (mut given, mut path) = (PathText::EMPTY, PathText::EMPTY);
-    given.fill(usize::MAX, |room| read_string(memory, name, room));
+    let (given, mut path) = (PathText::read(memory, name), PathText::EMPTY);
     let given = given.as_bytes();
     let is_relative = given.contains(&b'/') && !given.starts_with(b"/");
     if is_relative && path.fill(usize::MAX, os::working_directory) > 0 {
@@ -334,7 +300,7 @@ mod tests {
             let (mut bytes, mut memory) = (start.clone(), Regions::default());
             (0..=random.below(16)).for_each(|_| random.damage(&mut bytes));
             memory.insert(base, bytes);
-            let Some(image) = Image::at(&memory, base) else { return };
+            let Some(image) = ElfImage::at(&memory, base) else { return };
             assert!(image.dynamic(&memory).count() <= MOST_ENTRIES);
             with_ids += usize::from(!image.build_id.is_empty());
         });

@@ -9,15 +9,19 @@ use libc::{SIG_DFL, SIG_IGN, SIGSYS, siginfo_t};
 use super::machine::{self, Context};
 use super::os::{self, syscall};
 use super::{adopt, masks, stuck};
-use crate::base::Address;
+use crate::base::{Address, Memory};
 use crate::handler::cause::Fault;
 use crate::handler::chain::{is_during_own_step, is_inside_abort, report, was_raised_again};
 use crate::handler::dispositions::{self, Disposition};
+use crate::handler::notes::read_value;
 use crate::handler::small_dump::RED_ZONE;
 use crate::handler::{guard, offers, signal_stacks, turn};
 
 /// Set under qemu-user and valgrind, which take a queued fault for one of their own.
 pub(crate) static IS_EMULATED: AtomicBool = AtomicBool::new(false);
+
+/// The loader has forgotten our module, so the host's unwinder cannot pass a frame of ours.
+pub(crate) static IS_UNLOADED: AtomicBool = AtomicBool::new(false);
 
 /// Reached from [`machine::entry`], which adds the stack pointer and link register it was entered with.
 pub(super) unsafe extern "C-unwind" fn on_signal(
@@ -53,6 +57,14 @@ pub(super) unsafe extern "C-unwind" fn on_signal(
         SIG_IGN => is_fault || is_inside_abort(signal, context),
         // The kernel would have found no room for the host's handler either.
         _ if !move_to_own_stack(host, signal, info, context, (entry_sp, link)) => true,
+        _ if IS_UNLOADED.load(Ordering::SeqCst) && context.starts_frame(entry_sp) => {
+            if host.is_one_shot() {
+                dispositions::spend(signal);
+            }
+            let [info, context] = [Address::of(info), Address::of(context)].map(|it| it.0 as usize);
+            // SAFETY: the frame is whole, and the host installed this handler.
+            unsafe { machine::enter(signal, info, context, entry_sp, link, host.handler()) }
+        }
         _ => {
             offer(host, signal, info, context);
             is_inside_abort(signal, context) || (is_fault && was_raised_again(signal))
@@ -131,7 +143,8 @@ fn move_to_own_stack(
     unsafe {
         core::ptr::copy(frame as *const u8, copy as *mut u8, size);
         (*(moved(Address::of(context)) as *mut Context)).relocate(distance);
-        machine::reenter(signal, moved(Address::of(info)), moved(Address::of(context)), copy, link)
+        let [info, context] = [Address::of(info), Address::of(context)].map(moved);
+        machine::enter(signal, info, context, copy, link, on_signal as *const () as usize)
     }
 }
 
@@ -190,4 +203,11 @@ pub(crate) fn fault(info: &siginfo_t, context: &Context, pid: u32) -> Fault {
         raised: !is_fault && sender as u32 == pid,
         delivered: None,
     }
+}
+
+/// The signal's frame that has its `ucontext_t` at `context`.
+pub(crate) fn frame_at(memory: &dyn Memory, context: Address) -> Option<(siginfo_t, Context)> {
+    let info = context + machine::INFO_FROM_CONTEXT as u64;
+    // SAFETY: both are integers only, and the pointer in the context is never followed.
+    unsafe { read_value(memory, info).zip(read_value(memory, context)) }
 }

@@ -5,12 +5,12 @@ use gimli::{
     UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow,
 };
 
-use super::modules::{self, Image};
-use crate::base::{Address, Memory};
-use crate::handler::cpu::{FP_NUMBER, RETURN_NUMBER, SP_NUMBER};
+use super::modules::{self, ElfImage};
+use crate::base::{Address, Layout, Memory};
+use crate::handler::cpu::NUMBERS;
 use crate::handler::guard::OwnMemory;
 use crate::handler::mapped::Mapped;
-use crate::handler::walk::{Reach, Rule};
+use crate::handler::walk::Reach;
 
 /// Room for every register that a compiler saves, and two remembered states. It is 3 KiB of stack.
 struct OnStack;
@@ -20,37 +20,30 @@ impl UnwindContextStorage<usize> for OnStack {
     type Stack = [UnwindTableRow<usize, Self>; 4];
 }
 
-pub(in crate::handler) struct Tables {
-    reach: Reach,
-    /// The module of the last frame, which is mostly the next one's too.
-    last: Option<Sections>,
-}
-
 #[derive(Clone, Copy)]
 struct Sections {
-    image: Image,
+    image: ElfImage,
     header: &'static [u8],
     entries: &'static [u8],
 }
 
-impl Tables {
-    pub fn new(reach: Reach) -> Self {
-        Self { reach, last: None }
-    }
-
-    /// `None` where no table covers `address`, and for a rule that takes an expression.
-    pub fn rule(&mut self, address: Address) -> Option<Rule> {
-        let is_safe = self.reach == Reach::Safe;
-        let memory: &dyn Memory = if is_safe { &Mapped } else { &OwnMemory };
-        if self.last.as_ref().is_none_or(|last| !last.image.contains(address)) {
-            self.last = Sections::of(modules::containing(memory, address, is_safe)?, memory);
+/// Looks up how to leave the function at an address: `None` where no table covers it, and for a rule
+/// that takes an expression.
+pub(in crate::handler) fn layouts(reach: Reach) -> impl FnMut(Address) -> Option<Layout> {
+    let is_safe = reach == Reach::Safe;
+    let memory: &dyn Memory = if is_safe { &Mapped } else { &OwnMemory };
+    // The module of the last frame is mostly the next one's too.
+    let mut last = None::<Sections>;
+    move |address| {
+        if last.as_ref().is_none_or(|last| !last.image.contains(address)) {
+            last = Sections::of(modules::containing(memory, address, is_safe)?, memory);
         }
-        self.last.as_ref()?.rule(address)
+        last.as_ref()?.rule(address)
     }
 }
 
 impl Sections {
-    fn of(image: Image, memory: &dyn Memory) -> Option<Self> {
+    fn of(image: ElfImage, memory: &dyn Memory) -> Option<Self> {
         // SAFETY: both slices lie inside a loaded segment. If the module can be unloaded, the walk is
         // guarded against the fault.
         let slice = |start: Address, len: u64| unsafe {
@@ -66,7 +59,7 @@ impl Sections {
         Some(Self { image, header, entries: slice(start, len) })
     }
 
-    fn rule(&self, address: Address) -> Option<Rule> {
+    fn rule(&self, address: Address) -> Option<Layout> {
         let bases = BaseAddresses::default()
             .set_eh_frame_hdr(self.header.as_ptr() as u64)
             .set_eh_frame(self.entries.as_ptr() as u64);
@@ -93,12 +86,8 @@ impl Sections {
             None | Some(RegisterRule::SameValue) => Some(None),
             _ => None,
         };
-        let (pc_at, fp_at) = (place(RETURN_NUMBER)?, place(FP_NUMBER).flatten());
-        [SP_NUMBER, FP_NUMBER].contains(&base).then_some(Rule {
-            from_fp: base == FP_NUMBER,
-            size,
-            pc_at,
-            fp_at,
-        })
+        let (pc_at, fp_at) = (place(NUMBERS.return_address)?, place(NUMBERS.fp).flatten());
+        let from_fp = base == NUMBERS.fp;
+        (from_fp || base == NUMBERS.sp).then_some(Layout { from_fp, size, pc_at, fp_at })
     }
 }

@@ -31,6 +31,13 @@ pub(crate) struct StandIn {
     pub real: &'static AtomicUsize,
 }
 
+/// # Safety
+/// `address` is a [`StandIn::real`], and `F` is the type of that function.
+pub(super) unsafe fn real<F>(address: &AtomicUsize) -> F {
+    // SAFETY: a stand-in is only bound once the real function's address is stored.
+    unsafe { core::mem::transmute_copy(&address.load(SeqCst)) }
+}
+
 /// A stand-in that runs `$before` on the [`Call`], and then goes on to the real function.
 macro_rules! preamble {
     ($name:literal, $before:expr $(, gap = $gap:expr)?) => {{
@@ -67,7 +74,7 @@ static UNUSED: AtomicUsize = AtomicUsize::new(0);
 pub(crate) static ON_EVERY_SYSTEM: [StandIn; 6] = [
     replacement!(c"sigaction", actions::host_sigaction, &dispositions::REAL_SIGACTION),
     replacement!(c"signal", actions::host_signal, &actions::REAL_SIGNAL),
-    replacement!(c"sigaltstack", signal_stacks::host_sigaltstack, &UNUSED),
+    replacement!(c"sigaltstack", signal_stacks::host_sigaltstack, &signal_stacks::REAL_SIGALTSTACK),
     preamble!(c"exit", endings::before_exit),
     preamble!(c"_exit", endings::before_immediate_exit),
     preamble!(c"_Exit", endings::before_immediate_exit),
@@ -81,7 +88,7 @@ mod linux {
     use super::*;
     use crate::handler::masks;
 
-    pub(crate) static ON_LINUX: [StandIn; 22] = [
+    pub(crate) static ON_LINUX: [StandIn; 23] = [
         replacement!(c"bsd_signal", actions::host_signal, &UNUSED),
         replacement!(c"sysv_signal", actions::host_sysv_signal, &UNUSED),
         replacement!(c"__sysv_signal", actions::host_sysv_signal, &actions::REAL_SYSV_SIGNAL),
@@ -91,8 +98,8 @@ mod linux {
         preamble!(c"sigprocmask", |_| masks::make_real()),
         // The other ways in which a handler can end the process.
         preamble!(c"quick_exit", endings::before_immediate_exit),
-        preamble!(c"raise", endings::before_raise),
-        preamble!(c"pthread_kill", endings::before_pthread_kill),
+        preamble!(c"raise", endings::before_raise::<0>),
+        preamble!(c"pthread_kill", endings::before_raise::<1>),
         preamble!(c"kill", endings::before_kill),
         preamble!(c"execve", endings::before_exec),
         preamble!(c"execv", endings::before_exec),
@@ -104,6 +111,7 @@ mod linux {
         // The calls that our threads would be in the way of.
         preamble!(c"prctl", |call: &Call| sandbox::before(libc::SYS_prctl, &call.arguments)),
         preamble!(c"unshare", |call: &Call| sandbox::before(libc::SYS_unshare, &call.arguments)),
+        preamble!(c"capset", |call: &Call| sandbox::before(libc::SYS_capset, &call.arguments)),
         preamble!(c"setns", |call: &Call| sandbox::before(libc::SYS_setns, &call.arguments)),
         preamble!(c"syscall", before_syscall),
     ];

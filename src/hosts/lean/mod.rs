@@ -27,27 +27,18 @@ use self::death::Death;
 use self::elaboration::Elaboration;
 use self::interleave::{Interleaved, interleave};
 use self::interpreter::{Function, THREAD_LOCAL_REACH};
-use self::runtime::Runtime;
+pub(super) use self::runtime::Runtime;
 use super::Inspection;
-use crate::process::{Address, Memory, Module};
+use crate::process::Address;
 use crate::report::{Fact, HostFacts, Kind, Report};
-use crate::symbols::Symbolizer;
 
-pub(super) struct Inspector {
-    runtime: Runtime,
-}
-
-impl Inspector {
-    pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
-        Runtime::find(modules, memory, symbols).map(|runtime| Self { runtime })
-    }
-
-    pub fn inspect(&self, inspection: &Inspection<'_>) -> Findings {
-        let (runtime, process) = (&self.runtime, inspection.process);
+impl Runtime {
+    pub(super) fn inspect(&self, inspection: &Inspection<'_>) -> Findings {
+        let process = inspection.process;
         let mut findings = Findings {
-            version: runtime.version.clone(),
+            version: self.version.clone(),
             readable: true,
-            interpreter: runtime.interpreter.as_ref().map(|code| code.range.clone()),
+            interpreter: self.interpreter.as_ref().map(|code| code.range.clone()),
             file: file_argument(process.command_line),
             ..Findings::default()
         };
@@ -58,9 +49,9 @@ impl Inspector {
         for (thread, stack) in inspection.threads.iter().zip(inspection.stacks) {
             let crashed = thread.id == inspection.crashed_thread;
             if crashed && inspection.kind == Kind::Abort {
-                findings.death = Death::read(process, &stack.frames, runtime);
+                findings.death = Death::read(process, &stack.frames, self);
             }
-            let Some(code) = runtime.interpreter.as_ref() else {
+            let Some(code) = self.interpreter.as_ref() else {
                 continue;
             };
             let read_name = |address| Function::read(process, address);
@@ -75,8 +66,7 @@ impl Inspector {
                 true => Elaboration::read(process.memory, &stack.frames),
                 false => Elaboration::default(),
             };
-            let checked =
-                kernel::declaration(process.memory, &stack.frames, &runtime.kernel_entries);
+            let checked = kernel::declaration(process.memory, &stack.frames, &self.kernel_entries);
             facts.extend(checked.map(|name| Fact::new("checking", name)));
             findings.threads.insert(thread.id, ThreadFindings { interleaved, facts, failed });
             findings.file = findings.file.or(file);
@@ -134,7 +124,7 @@ impl Findings {
         }
         if !self.readable {
             let reason = "the lastgasp that wrote this dump did not read this release of Lean";
-            report.missing.push(format!("interpreted Lean frames: {reason}").into());
+            report.lacks(format!("interpreted Lean frames: {reason}"));
         }
         for thread in &mut report.threads {
             frames::translate(&mut thread.frames, self.interpreter.as_ref());

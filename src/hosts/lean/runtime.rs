@@ -34,7 +34,7 @@ pub(super) fn is_toolchain_module(file: &Path) -> bool {
     MODULE_DIRS.iter().any(|dir| file.to_string_lossy().contains(dir))
 }
 
-pub(super) struct Runtime {
+pub(crate) struct Runtime {
     /// `None` before Lean has initialized itself, or in a program that was linked without it.
     pub version: Option<String>,
     pub internal_panic: Range<Address>,
@@ -42,7 +42,7 @@ pub(super) struct Runtime {
     /// The functions that give the kernel a declaration to check.
     pub kernel_entries: Vec<Range<Address>>,
     /// A compiled program may have no interpreter.
-    pub interpreter: Option<InterpreterCode>,
+    pub(super) interpreter: Option<InterpreterCode>,
 }
 
 pub(super) struct InterpreterCode {

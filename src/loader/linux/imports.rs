@@ -4,19 +4,19 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE};
+use object::elf::{DT_GNU_HASH, DT_STRTAB, DT_SYMTAB, DT_VERSYM, DynamicTag};
 use once_cell::sync::OnceCell;
 
 use super::loaded;
 use crate::base::Address;
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::Image;
-use crate::handler::modules::tags::*;
+use crate::handler::modules::ElfImage;
 use crate::handler::{machine, os};
 
 /// `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`.
 const IMPORT_KINDS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
 
-fn table<T>(image: &Image, tag: u64) -> Option<*const T> {
+fn table<T>(image: &ElfImage, tag: DynamicTag) -> Option<*const T> {
     image.table(tag).map(|address| address.0 as *const T)
 }
 
@@ -26,7 +26,7 @@ struct Symbols {
 }
 
 impl Symbols {
-    fn of(image: &Image) -> Option<Self> {
+    fn of(image: &ElfImage) -> Option<Self> {
         Some(Self { entries: table(image, DT_SYMTAB)?, names: table(image, DT_STRTAB)? })
     }
 
@@ -35,16 +35,14 @@ impl Symbols {
     unsafe fn get(&self, index: usize) -> (*const Elf64_Sym, &'static CStr) {
         // SAFETY: the loader trusts the same tables.
         unsafe {
-            (
-                self.entries.add(index),
-                CStr::from_ptr(self.names.add((*self.entries.add(index)).st_name as usize)),
-            )
+            let symbol = self.entries.add(index);
+            (symbol, CStr::from_ptr(self.names.add((*symbol).st_name as usize)))
         }
     }
 }
 
 /// Every version of `name` that the module defines, by its GNU hash table. The default one is first.
-fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
+fn definitions(image: &ElfImage, name: &CStr) -> Vec<*const Elf64_Sym> {
     let (Some(symbols), Some(header)) = (Symbols::of(image), table::<u32>(image, DT_GNU_HASH))
     else {
         return Vec::new();
@@ -76,30 +74,27 @@ fn definitions(image: &Image, name: &CStr) -> Vec<*const Elf64_Sym> {
 }
 
 /// The address and size of `name`, if this module defines it.
-pub(super) fn defined_in(image: &Image, name: &CStr) -> Option<(Address, u64)> {
+pub(super) fn defined_in(image: &ElfImage, name: &CStr) -> Option<(Address, u64)> {
     // SAFETY: it points into the module's symbol table.
     let symbol = unsafe { definitions(image, name).first()?.read() };
     Some((Address(image.bias) + symbol.st_value, symbol.st_size))
 }
 
 /// The modules that make up the C library, in load order.
-pub(crate) fn c_library() -> &'static [Image] {
-    static IMAGES: OnceCell<Vec<Image>> = OnceCell::new();
-    IMAGES.get_or_init(find_c_library)
-}
-
-fn find_c_library() -> Vec<Image> {
-    let mut images = Vec::new();
-    loaded::each(|path, image| {
-        let name = std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
-        if ["libc.so", "libc.musl", "ld-musl", "libpthread.so"]
-            .iter()
-            .any(|start| name.starts_with(start.as_bytes()))
-        {
-            images.push(*image);
-        }
-    });
-    images
+pub(crate) fn c_library() -> &'static [ElfImage] {
+    const NAMES: [&[u8]; 4] = [b"libc.so", b"libc.musl", b"ld-musl", b"libpthread.so"];
+    static IMAGES: OnceCell<Vec<ElfImage>> = OnceCell::new();
+    IMAGES.get_or_init(|| {
+        let mut images = Vec::new();
+        loaded::each(|path, image| {
+            let name =
+                std::path::Path::new(path).file_name().unwrap_or_default().as_encoded_bytes();
+            if NAMES.iter().any(|start| name.starts_with(start)) {
+                images.push(*image);
+            }
+        });
+        images
+    })
 }
 
 pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
@@ -107,7 +102,7 @@ pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
 }
 
 /// Makes every later lookup of each name in this module give its replacement, in place of the address.
-pub(super) fn redefine(image: &Image, swaps: &[(&CStr, Address, usize)]) {
+pub(super) fn redefine(image: &ElfImage, swaps: &[(&CStr, Address, usize)]) {
     let mut changes = Vec::new();
     for &(name, real, replacement) in swaps {
         // SAFETY: it points into the module's symbol table.
@@ -129,7 +124,7 @@ pub(super) fn redefine(image: &Image, swaps: &[(&CStr, Address, usize)]) {
 /// # Safety
 /// `address` is in a module's code, which may run meanwhile, and `code` is right there.
 pub(super) unsafe fn write_code<T>(address: Address, code: T) -> Option<()> {
-    let (first, end) = (page_of(address), (address + size_of::<T>() as u64).0);
+    let (first, end) = (os::page_of(address.0), (address + size_of::<T>() as u64).0);
     // SAFETY: the pages keep every right that they have, and the caller vouches for the code.
     unsafe {
         let protect =
@@ -143,7 +138,7 @@ pub(super) unsafe fn write_code<T>(address: Address, code: T) -> Option<()> {
 
 /// Offers each import's address and name to `replace`, and stores what it returns. It allocates nothing.
 pub(super) fn rebind(
-    image: &Image,
+    image: &ElfImage,
     replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>,
 ) {
     let Some(symbols) = Symbols::of(image) else { return };
@@ -164,7 +159,7 @@ pub(super) fn rebind(
 }
 
 /// Replaces a pointer that a module keeps among its sealed data, as opposed to importing it.
-pub(super) fn repoint(image: &Image, old: usize, new: usize) {
+pub(super) fn repoint(image: &ElfImage, old: usize, new: usize) {
     let mut patcher = Patcher::of(image);
     for sealed in image.segments(&Mapped, libc::PT_GNU_RELRO) {
         let start = image.start_of(&sealed).0;
@@ -179,20 +174,20 @@ pub(super) fn repoint(image: &Image, old: usize, new: usize) {
 
 /// Stores words in a module, and leaves each page's protection as it was.
 struct Patcher<'a> {
-    image: &'a Image,
+    image: &'a ElfImage,
     /// The page that is writable for the moment, and its usual protection. Imports lie close together.
     opened: Option<(u64, i32)>,
 }
 
 impl<'a> Patcher<'a> {
-    fn of(image: &'a Image) -> Self {
+    fn of(image: &'a ElfImage) -> Self {
         Self { image, opened: None }
     }
 
     /// If the system refuses, the word stays as it is.
     fn store(&mut self, address: Address, word: u64) {
         let Some(usual) = self.protection(address) else { return };
-        let page = page_of(address);
+        let page = os::page_of(address.0);
         if usual & PROT_WRITE == 0 && self.opened != Some((page, usual)) {
             self.close();
             if !protect(page, usual | PROT_WRITE) {
@@ -209,8 +204,8 @@ impl<'a> Patcher<'a> {
         let mut loads = image.segments(&Mapped, libc::PT_LOAD);
         let load = loads.find(|load| address - image.start_of(load) < load.p_memsz)?;
         let is_sealed = image.segments(&Mapped, libc::PT_GNU_RELRO).any(|relro| {
-            let start = image.start_of(&relro);
-            (page_of(start)..page_of(start + relro.p_memsz)).contains(&address.0)
+            let start = image.start_of(&relro).0;
+            (os::page_of(start)..os::page_of(start + relro.p_memsz)).contains(&address.0)
         });
         let write = if load.p_flags & libc::PF_W != 0 && !is_sealed { PROT_WRITE } else { 0 };
         Some(PROT_READ | write | if load.p_flags & libc::PF_X != 0 { PROT_EXEC } else { 0 })
@@ -227,10 +222,6 @@ impl Drop for Patcher<'_> {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-fn page_of(address: Address) -> u64 {
-    os::page_of(address.0)
 }
 
 fn protect(page: u64, protection: i32) -> bool {

@@ -1,67 +1,65 @@
 //! The modules of this process, while it is healthy.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, OsString};
 
 use findshlibs::{SharedLibrary, TargetSharedLibrary};
+use object::elf::{DF_1_INITFIRST, DT_FLAGS_1};
 
 use super::imports;
 use crate::base::{Address, Memory};
 use crate::handler::incident::Landmarks;
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::{self, Image};
+use crate::handler::modules::{self, ElfImage};
 use crate::handler::notes::{NOTES, Notes};
 use crate::handler::os::auxiliary;
 use crate::handler::stand_ins::{ASK_FOR_NOTES, assertions};
 
 /// Visits each module in load order. No library is unloaded meanwhile.
-pub(crate) fn each(mut visit: impl FnMut(&OsStr, &Image)) {
+pub(crate) fn each(mut visit: impl FnMut(&OsStr, &ElfImage)) {
     TargetSharedLibrary::each(|library| {
-        if let Some(image) = Image::at(&Mapped, Address(library.actual_load_addr().0 as u64)) {
+        if let Some(image) = ElfImage::at(&Mapped, Address(library.actual_load_addr().0 as u64)) {
             visit(library.name(), &image);
         }
     });
 }
 
+/// The first answer that `pick` gives, in load order.
+pub(super) fn find_map<T>(mut pick: impl FnMut(&OsStr, &ElfImage) -> Option<T>) -> Option<T> {
+    let mut found = None;
+    each(|path, image| found = found.take().or_else(|| pick(path, image)));
+    found
+}
+
 /// The path that the loader knows our library by; `None` when we are part of the executable.
-pub(crate) fn own_library() -> Option<&'static CStr> {
-    let image = modules::own().filter(|image| image.base != executable())?;
-    // SAFETY: `dladdr` fills in `info`, whose name lives as long as our library does.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found =
-            libc::dladdr(image.base.0 as *const _, &mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| CStr::from_ptr(info.dli_fname))
-    }
+pub(crate) fn own_library() -> Option<OsString> {
+    let own = modules::own().filter(|image| image.base != executable())?;
+    find_map(|path, image| (image.base == own.base).then(|| path.into()))
 }
 
 fn executable() -> Address {
-    let mut first = None;
-    each(|_, image| first = first.or(Some(image.base)));
-    first.unwrap_or_default()
+    find_map(|_, image| Some(image.base)).unwrap_or_default()
 }
 
 /// Keeps our code in memory for good: handlers, hooks and threads point into it.
 pub(crate) fn keep_in_memory() {
     #[cfg(target_env = "gnu")]
     if let Some(name) = own_library().filter(|_| !super::unload::prepare(executable())) {
+        let name = std::ffi::CString::new(name.into_encoded_bytes()).unwrap_or_default();
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
         // SAFETY: this only marks a library that is already loaded.
-        unsafe {
-            libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE)
-        };
+        unsafe { libc::dlopen(name.as_ptr(), flags) };
     }
 }
 
 /// Whether our module's constructors run ahead of all others, and so may be running now.
 pub(super) fn is_before_constructors() -> bool {
-    const DT_FLAGS_1: u64 = 0x6fff_fffb;
-    const DF_1_INITFIRST: u64 = 0x20;
     unsafe extern "C" {
         /// The C library's constructor sets it.
         static program_invocation_name: *const libc::c_char;
     }
     let flags = modules::own().and_then(|image| image.value(DT_FLAGS_1)).unwrap_or(0);
     // SAFETY: it is null or a C string.
-    flags & DF_1_INITFIRST != 0
+    flags & DF_1_INITFIRST.0 != 0
         && unsafe { program_invocation_name.as_ref() }.is_none_or(|&it| it == 0)
 }
 
@@ -123,10 +121,9 @@ pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Opti
             options(nomem, nostack, preserves_flags),
         );
     }
-    let (mut elect, mut elected) = (Some(elect), None);
+    let mut elect = Some(elect);
     // glibc holds the loader's lock, which is recursive, through the outer visit.
-    each(|_, _| {
-        let Some(elect) = elect.take() else { return };
+    find_map(|_, _| {
         let mut copies = Vec::new();
         each(|_, image| {
             let notes = image.notes(&Mapped, b"LGP\0", NOTE_TYPE);
@@ -135,14 +132,11 @@ pub(crate) fn with_copies<T>(elect: impl FnOnce(&[&'static Notes]) -> T) -> Opti
             // SAFETY: the note leads to a copy's `Notes`, whose layout is the same in every version.
             copies.extend(addresses.map(|address| unsafe { &*(address.0 as *const Notes) }));
         });
-        elected = Some(elect(&copies));
-    });
-    elected
+        elect.take().map(|elect| elect(&copies))
+    })
 }
 
 /// The address and size of a function that the host exports.
 pub(crate) fn exported(name: &CStr) -> Option<(Address, u64)> {
-    let mut found = None;
-    each(|_, image| found = found.or_else(|| imports::defined_in(image, name)));
-    found
+    find_map(|_, image| imports::defined_in(image, name))
 }

@@ -14,10 +14,10 @@ use libc::{PF_W, PF_X, PT_LOAD};
 use crate::base::{Address, Memory};
 use crate::handler::incident::PLAN;
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::{self, Image};
+use crate::handler::modules::{self, ElfImage};
 use crate::handler::notes::NOTES;
 use crate::handler::own_file::SAVED_DATA;
-use crate::handler::{os, provisional};
+use crate::handler::{os, provisional, signals};
 
 /// `l_map_start` and `l_map_end`, in the loader's record of our library.
 ///
@@ -32,17 +32,16 @@ struct PageAligned(AtomicPtr<[AtomicU64; 2]>);
 pub(super) fn prepare(executable: Address) -> bool {
     /// glibc's `link_map` is longer, from 2.17 to 2.41.
     const WORDS: u64 = 136;
-    let (Some(image), executable) = (modules::own(), Image::at(&Mapped, executable)) else {
+    let (Some(image), executable) = (modules::own(), ElfImage::at(&Mapped, executable)) else {
         return false;
     };
     let is_ours = |entry: &modules::LinkMap| entry.bias.0 == image.bias;
     if modules::permanent(executable.as_ref()).any(|entry| is_ours(&entry)) {
         return true;
     }
-    let mut entry = None;
     // The list holds still meanwhile.
-    super::loaded::each(|_, _| {
-        entry = entry.or_else(|| modules::link_maps(&Mapped, executable.as_ref()).find(is_ours))
+    let entry = super::loaded::find_map(|_, _| {
+        modules::link_maps(&Mapped, executable.as_ref()).find(is_ours)
     });
     // The fields are private, so they are found by their values.
     let end = image.base.0 + image.size;
@@ -59,10 +58,12 @@ pub(super) fn prepare(executable: Address) -> bool {
 pub(crate) fn stay_in_memory() {
     // SAFETY: the loader frees its record only after the destructors.
     let Some([start, end]) = (unsafe { MAPPED_RANGE.0.load(SeqCst).as_ref() }) else { return };
+    // An exit handler may be closing the library, with more of them to come.
+    end.store(start.load(SeqCst), SeqCst);
+    signals::IS_UNLOADED.store(true, SeqCst);
     if provisional::is_exiting() {
         return;
     }
-    end.store(start.load(SeqCst), SeqCst);
     NOTES.forget_library();
     if let Some(image) = modules::own() {
         save_data(&image);
@@ -71,7 +72,7 @@ pub(crate) fn stay_in_memory() {
 }
 
 /// The reporter needs the module's data as it was before it ran.
-fn save_data(image: &Image) -> Option<()> {
+fn save_data(image: &ElfImage) -> Option<()> {
     let data = || image.segments(&Mapped, PT_LOAD).filter(|load| load.p_flags & PF_W != 0);
     let end = data().map(|load| (load.p_offset + load.p_filesz) as usize).max()?;
     PLAN.get()?.launcher.own_file.with_contents(|file, size| {
@@ -87,7 +88,7 @@ fn save_data(image: &Image) -> Option<()> {
 }
 
 /// An unloaded library's file may be written over, which would change its pages in memory too.
-fn detach_from_file(image: &Image) {
+fn detach_from_file(image: &ElfImage) {
     for load in image.segments(&Mapped, PT_LOAD) {
         let start = os::page_of(image.start_of(&load).0);
         let end = (image.start_of(&load).0 + load.p_filesz).next_multiple_of(os::page_size());

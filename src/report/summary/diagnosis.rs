@@ -4,7 +4,7 @@ use super::rules::RULES;
 use crate::process::Address;
 use crate::report::abort::FailedCheck;
 use crate::report::{
-    Frame, Instruction, Kind, Language, Missing, Pattern, Report, Rung, lead_index,
+    Frame, Instruction, Kind, Language, Missing, Pattern, Report, WrittenBy, lead_index,
 };
 
 /// What the rules look at.
@@ -55,7 +55,9 @@ impl Diagnosis {
     /// The conclusion of the first rule that applies.
     pub fn of(report: &Report) -> Self {
         let crash = Crash::of(report);
-        if report.written_by == Rung::Handler && crash.lead.is_none_or(|it| it.function.is_none()) {
+        if report.written_by == WrittenBy::Handler
+            && crash.lead.is_none_or(|it| it.function.is_none())
+        {
             return advise("Run `lastgasp show` on this report to name its frames.");
         }
         let mut found = match RULES.iter().find(|rule| (rule.when)(&crash)) {

@@ -1,23 +1,18 @@
 //! The process under report, as the reporter reaches it.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use super::maps;
 use super::remote::{Cached, MemoryFile, is_lethal};
 use super::threads::{Stopped, Tasks};
-use super::{busiest, maps};
 use crate::handler::cause::Fault;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
 use crate::handler::kernel_files::status_field;
-use crate::handler::machine::{Context, INFO_FROM_CONTEXT};
-use crate::handler::notes::read_value;
 use crate::handler::{modules, os, signals, tracing};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
-use crate::report::Missing;
-use crate::report::Rung;
+use crate::report::{Missing, WrittenBy};
 
 pub(crate) struct Target {
     memory: Cached,
@@ -25,8 +20,8 @@ pub(crate) struct Target {
     is_live: bool,
     /// `None` where `/proc` is not mounted.
     pub proc_dir: Option<PathBuf>,
-    tasks: Option<Tasks>,
-    maps: Vec<u8>,
+    pub(super) tasks: Option<Tasks>,
+    pub maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
     pub missing: Vec<Missing>,
@@ -35,13 +30,13 @@ pub(crate) struct Target {
 impl Target {
     pub const OS: Os = Os::Linux;
 
-    /// `None` if this rung cannot see the process, and the next should try.
-    pub fn open(incident: &Incident, plan: &Plan, rung: Rung) -> Option<Self> {
+    /// `None` if this reporter cannot see the process, and a fork should try.
+    pub fn open(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> Option<Self> {
         let proc_dir =
             Some(PathBuf::from(incident.proc_dir.to_string())).filter(|dir| dir.is_dir());
         let maps = proc_dir.as_ref().and_then(|dir| fs::read(dir.join("maps")).ok());
         let maps = maps.or_else(|| {
-            (rung == Rung::Fork).then(|| fs::read("/proc/self/maps").unwrap_or_default())
+            (written_by == WrittenBy::Fork).then(|| fs::read("/proc/self/maps").unwrap_or_default())
         })?;
         let is_live = MemoryFile.read_u32(incident.plan).is_some();
         let is_renumbered = incident.proc_dir.to_string() != format!("/proc/{}", incident.thread);
@@ -62,7 +57,7 @@ impl Target {
             proc_dir,
             maps,
         };
-        if rung == Rung::Fork {
+        if written_by == WrittenBy::Fork {
             target.missing.push("a fresh address space for the reporter: exec was denied or failed, so it ran in a fork".into());
         }
         target.forget_memory();
@@ -73,11 +68,7 @@ impl Target {
             _ => {
                 target.missing.push("the memory map: /proc is not mounted".into());
                 let loaded = modules::loaded(&target.memory, &plan.landmarks);
-                loaded
-                    .map(|module| {
-                        maps::module(&module.image, OsStr::from_bytes(module.path.as_bytes()))
-                    })
-                    .collect()
+                loaded.map(|(image, path)| maps::module(&image, path.as_bytes())).collect()
             }
         };
         target.add_own_module(plan);
@@ -92,16 +83,12 @@ impl Target {
         match self.modules.iter_mut().find(|module| module.base == base) {
             Some(module) => module.mapped_file = module.mapped_file.take().or(file),
             None => {
-                self.modules.extend(modules::Image::at(&self.memory, base).map(|image| Module {
+                self.modules.extend(modules::ElfImage::at(&self.memory, base).map(|image| Module {
                     mapped_file: file,
-                    ..maps::module(&image, OsStr::new(crate::report::UNLOADED_COPY))
+                    ..maps::module(&image, crate::report::UNLOADED_COPY.as_bytes())
                 }))
             }
         }
-    }
-
-    pub fn busiest_thread(&self) -> Option<u64> {
-        busiest::busiest_thread(self.tasks.as_ref()?)
     }
 
     pub fn memory(&self) -> &dyn Memory {
@@ -143,26 +130,13 @@ impl Target {
 
     pub fn instance(&self) -> Option<String> {
         let status = self.proc_file("status")?;
-        super::instance_at(&Path::new("/proc").join(status_field(&status, "Tgid")?))
+        super::process_instance(status_field(&status, "Tgid")?.parse().ok()?)
     }
 
     pub fn os_version(&self) -> Option<String> {
         let system = nix::sys::utsname::uname().ok()?;
-        Some(format!(
-            "{} {} {}",
-            system.sysname().display(),
-            system.release().display(),
-            system.machine().display()
-        ))
-    }
-
-    /// Breakpad's streams of Linux text files, by their type. The environment's is left out on purpose.
-    pub fn text_streams(&self) -> Vec<(u32, &[u8])> {
-        const LINUX_MAPS: u32 = 0x4767_0009;
-        [(LINUX_MAPS, self.maps.as_slice())]
-            .into_iter()
-            .filter(|(_, text)| !text.is_empty())
-            .collect()
+        let parts = [system.sysname(), system.release(), system.machine()];
+        Some(parts.map(|part| part.to_string_lossy()).join(" "))
     }
 
     /// minidump-writer's own writer would stop the process in a way that its parent sees.
@@ -172,13 +146,7 @@ impl Target {
 
     /// The fatal signal, if any, whose frame has its `ucontext_t` at `context`.
     pub fn fault_at(&self, context: Address, pid: u32) -> Option<(Fault, Registers)> {
-        // SAFETY: both are integers only, and the pointer in the context is never followed.
-        let (info, context): (libc::siginfo_t, Context) = unsafe {
-            (
-                read_value(&self.memory, context + INFO_FROM_CONTEXT as u64)?,
-                read_value(&self.memory, context)?,
-            )
-        };
+        let (info, context) = signals::frame_at(&self.memory, context)?;
         let fault = signals::fault(&info, &context, pid);
         let is_ours = fault.code == libc::SI_QUEUE && info.si_errno == crate::handler::adopt::MAGIC;
         (os::FATAL_SIGNALS.contains(&fault.signal) && !is_ours)

@@ -1,8 +1,6 @@
 //! The process under report, which the reporter is a copy of.
 
-use std::ffi::OsStr;
 use std::io::Cursor;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -12,7 +10,7 @@ use crate::base::darwin;
 use crate::handler::cause::Fault;
 use crate::handler::cpu::ARCH;
 use crate::handler::darwin::fault::{self, Info};
-use crate::handler::darwin::image::Image;
+use crate::handler::darwin::image::MachOImage;
 use crate::handler::darwin::symbols::Symbols;
 use crate::handler::guard::OwnMemory;
 use crate::handler::incident::{Incident, Plan};
@@ -22,14 +20,17 @@ use crate::handler::machine::Machine;
 use crate::handler::notes::read_value;
 use crate::handler::{modules, os};
 use crate::loader::sysctl;
-use crate::process::{Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread};
-use crate::report::Missing;
-use crate::report::Rung;
+use crate::process::{
+    Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread, path_from,
+};
+use crate::report::{Missing, WrittenBy};
 
 const LONGEST_NAME: usize = 4096;
 
 pub(crate) struct Target {
     pid: u32,
+    /// Only Linux has the memory map as text.
+    pub maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
     pub missing: Vec<Missing>,
@@ -45,24 +46,20 @@ pub(crate) struct Stopped {
 impl Target {
     pub const OS: Os = Os::MacOs;
 
-    pub fn open(incident: &Incident, plan: &Plan, _rung: Rung) -> Option<Self> {
-        let loaded = modules::loaded(&OwnMemory, &plan.landmarks).map(|module| Module {
-            base: module.image.base,
-            size: module.image.size,
-            path: OsStr::from_bytes(module.path.as_bytes()).into(),
-            build_id: module.image.build_id.as_bytes().to_vec(),
+    pub fn open(incident: &Incident, plan: &Plan, _written_by: WrittenBy) -> Option<Self> {
+        let loaded = modules::loaded(&OwnMemory, &plan.landmarks).map(|(image, path)| Module {
+            base: image.base,
+            size: image.size,
+            path: path_from(path.as_bytes()),
+            build_id: image.build_id.as_bytes().to_vec(),
             mapped_file: None,
         });
         let mut modules: Vec<_> = loaded.collect();
         modules.sort_by_key(|module| module.base);
         let mappings = mappings();
-        let missing = mappings.is_empty().then(|| "the memory map: Mach refused to list it".into());
-        Some(Self { pid: incident.pid, mappings, modules, missing: Vec::from_iter(missing) })
-    }
-
-    /// Only a snapshot by signal asks, and there is none here.
-    pub fn busiest_thread(&self) -> Option<u64> {
-        None
+        let refusal = "the memory map: Mach refused to list it";
+        let missing = Vec::from_iter(mappings.is_empty().then(|| refusal.into()));
+        Some(Self { pid: incident.pid, maps: Vec::new(), mappings, modules, missing })
     }
 
     pub fn memory(&self) -> &dyn Memory {
@@ -116,10 +113,6 @@ impl Target {
         Some(format!("macOS {version} ({build}) {}", ARCH.name()))
     }
 
-    pub fn text_streams(&self) -> Vec<(u32, &[u8])> {
-        Vec::new()
-    }
-
     /// minidump-writer's dump of this copy, for its accounts of the system and of the modules. It
     /// leaves out the thread that calls it, which is the only one, so it holds no memory at all.
     pub fn system_dump(&self) -> Option<Vec<u8>> {
@@ -128,7 +121,7 @@ impl Target {
 
     /// The linker's name for a function of a system library, which has no file to find it in.
     pub fn name_in_memory(module: &Module, address: Address) -> Option<String> {
-        let image = Image::at(&OwnMemory, module.base).filter(|image| image.is_in_cache)?;
+        let image = MachOImage::at(&OwnMemory, module.base).filter(|image| image.is_in_cache)?;
         let name = Symbols::of(&OwnMemory, &image)?.function_at(address)?;
         let name = String::from_utf8(OwnMemory.read_c_string(name, LONGEST_NAME)?).ok()?;
         // A name that was stripped reads `<redacted>`, and a C name starts with an underscore.
@@ -184,5 +177,5 @@ fn file_at(address: Address) -> PathBuf {
         let (pid, place) = (os::process_id() as i32, path.as_mut_ptr().cast());
         libc::proc_regionfilename(pid, address.0, place, LONGEST_NAME as u32)
     };
-    OsStr::from_bytes(path.get(..len as usize).unwrap_or_default()).into()
+    path_from(path.get(..len as usize).unwrap_or_default())
 }
