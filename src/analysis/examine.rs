@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::{Evidence, allocation};
+use super::{Evidence, allocation, exception, overflow};
 use crate::hosts::{HostOptions, Inspection, Inspectors};
 use crate::process::{Address, Isolation, Process, Registers, Thread};
 use crate::report::{self, Kind, Missing, Report};
@@ -63,13 +63,27 @@ impl<'a> Analyzer<'a> {
         let mut facts =
             Report { kind, threads: list_threads(threads, crashed_thread), ..Report::default() };
         facts.missing = [unfinished_walks(threads, &stacks, crashed_thread), missing].concat();
+        let crashed = threads.iter().zip(&stacks).find(|(thread, _)| thread.id == crashed_thread);
+        facts.threads[0].stack = crashed
+            .and_then(|(thread, stack)| overflow::stack_memory(&process, thread, stack, kind));
         let failure = aborted.and_then(|error_handler| {
             isolation.run(|| {
-                allocation::failure(&process, stacks.first()?, error_handler, &unwinder, symbols)
+                allocation::failure(
+                    &process,
+                    threads.first()?,
+                    stacks.first()?,
+                    error_handler,
+                    &unwinder,
+                    symbols,
+                )
             })?
         });
         if let Some(message) = failure {
             (facts.kind, facts.message) = (Kind::OutOfMemory, message.to_owned());
+        }
+        if aborted.is_some() && facts.kind == Kind::Abort {
+            let uncaught = || exception::uncaught(&process, stacks.first()?, symbols);
+            facts.message = isolation.run(uncaught).flatten().unwrap_or_default();
         }
         let (process, kind) = (&process, facts.kind);
         let inspection = Inspection {

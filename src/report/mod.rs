@@ -16,7 +16,7 @@ pub(crate) mod summary;
 pub(crate) use display::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
-pub(crate) use roles::is_standard;
+pub(crate) use roles::{instantiates_metavariables, is_standard};
 
 pub(crate) use crate::base::report::Kind;
 
@@ -46,6 +46,9 @@ pub(crate) fn summary(report: &Report) -> String {
 pub(crate) fn json(report: &Report) -> Vec<u8> {
     terminal_safe_json(serde_json::to_string(report).unwrap_or_default()).into_bytes()
 }
+
+/// How the message begins when a C++ exception ended the process.
+pub(crate) const UNCAUGHT_EXCEPTION: &str = "uncaught C++ exception";
 
 /// The name of the module that holds the handlers, once its library has been unloaded.
 pub(crate) const UNLOADED_COPY: &str = "lastgasp (in an unloaded library)";

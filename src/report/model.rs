@@ -22,6 +22,8 @@ pub(crate) struct Report {
     pub time: Option<String>,
     #[serde(default)]
     pub signal: Option<Signal>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instruction: Option<Instruction>,
     #[serde(default)]
     pub written_by: WrittenBy,
     #[serde(default)]
@@ -91,6 +93,36 @@ pub(crate) struct Signal {
     pub address: Option<Address>,
 }
 
+/// The instruction that faulted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Instruction {
+    /// In hexadecimal. On x86 they run on into the next instructions.
+    pub bytes: String,
+    /// For the page alone: only the command line has a disassembler.
+    #[serde(skip)]
+    pub disassembly: Option<String>,
+    /// The register that held the bad address.
+    pub register: Option<String>,
+    /// The bad pointer itself, which the signal may not give.
+    pub value: Option<Address>,
+    pub pattern: Option<Pattern>,
+    /// The instruction exists to fault.
+    pub trap: bool,
+    /// The extension that an illegal instruction belongs to.
+    pub family: Option<String>,
+    pub cpu_has_family: Option<bool>,
+}
+
+/// What a bad pointer looks like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pattern {
+    Text,
+    Freed,
+    Uninitialized,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct ProcessFacts {
@@ -115,8 +147,31 @@ pub(crate) struct Thread {
     /// Only the crashed thread has them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub registers: BTreeMap<String, Address>,
+    /// Only the crashed thread has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stack: Option<StackMemory>,
     /// Innermost first.
     pub frames: Vec<Frame>,
+}
+
+/// The mapping that a stack is in.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StackMemory {
+    pub start: Address,
+    /// For the main thread, how far it had grown.
+    pub size: u64,
+    pub owner: StackOwner,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum StackOwner {
+    MainThread,
+    Thread,
+    /// It is not the stack that the thread began on.
+    Coroutine,
+    #[serde(other)]
+    Unknown,
 }
 
 /// One call. A native frame with inlined calls becomes several, which share their addresses.

@@ -46,7 +46,9 @@ const LEAN_RUNTIME: &str = "lean_ lean:: mi_ _mi_ __gmp";
 const ERLANG_LIBRARY: &str = "erlang erts_internal init code_server erl_eval escript shell lists \
     maps timer proc_lib gen gen_server gen_statem gen_event supervisor application_master rpc erpc \
     elixir elixir_compiler Elixir.Enum Elixir.Stream Elixir.Code Elixir.Kernel.CLI Elixir.Task \
-    Elixir.Task.Supervised Elixir.Agent.Server Elixir.Mix.Task Elixir.ExUnit.Runner";
+    Elixir.Task.Supervised Elixir.Agent.Server Elixir.Mix.Task Elixir.ExUnit.Runner \
+    Elixir.IEx Elixir.Module.ParallelChecker Elixir.Kernel.ParallelCompiler elixir_module \
+    elixir_lexical elixir_dispatch elixir_expand elixir_erl_compiler";
 
 fn words(list: &'static str) -> impl Iterator<Item = &'static str> {
     list.split_ascii_whitespace()
@@ -185,6 +187,14 @@ fn is_linked_lean_runtime(frame: &Frame) -> bool {
         && frame.function.as_ref().is_some_and(|name| starts_with_any(name, LEAN_RUNTIME))
 }
 
+/// Whether the frame is in Lean's `instantiateMVars`, by its name in Lean or in C++.
+pub(crate) fn instantiates_metavariables(frame: &Frame) -> bool {
+    const STARTS: &str = "Lean.instantiateMVars Lean.instantiateExprMVars \
+        Lean.instantiateLevelMVars lean_instantiate_expr_mvars lean_instantiate_level_mvars \
+        lean::instantiate_mvars lean::instantiate_lmvars";
+    frame.function.as_ref().is_some_and(|name| starts_with_any(name, STARTS))
+}
+
 /// Whether the frame is in Rust's or C++'s standard library.
 pub(crate) fn is_standard(frame: &Frame) -> bool {
     frame.file.as_deref().is_some_and(|file| file.starts_with("/rustc/"))
@@ -209,7 +219,8 @@ fn has_library_name(name: &str) -> bool {
 
 fn is_erlang_library(frame: &Frame) -> bool {
     let Some(name) = frame.function.as_deref() else { return true };
-    is_among(name.split(':').next().unwrap_or_default().trim_matches('\''), ERLANG_LIBRARY)
+    let module = name.split(':').next().unwrap_or_default().trim_matches('\'');
+    is_among(module, ERLANG_LIBRARY) || module.starts_with("Elixir.IEx.")
 }
 
 /// The names of the operating system's own libraries in one process.

@@ -54,6 +54,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy)
     let secrets = redact::collect_secrets(target, plan);
     dump.redact(&secrets, target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, written_by);
+    isolation.run(|| facts::add_instruction(&mut evidence.facts, target, &incident));
     #[cfg(backend = "linux")]
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
     if cfg!(backend = "macos") && matches!(incident.kind, Kind::OutOfMemory | Kind::Snapshot) {
@@ -112,7 +113,7 @@ impl Reporter<'_> {
         stopped: Option<Stopped>,
     ) -> (Evidence, Dump, Stopped) {
         let Self { target, plan, symbols, started, isolation } = *self;
-        let Settings { deadline: time, keep_nif_arguments, any_lean_version, .. } = plan.settings;
+        let Settings { deadline: time, keep_nif_arguments, .. } = plan.settings;
         let memory = target.memory();
         let process = Process {
             os: Target::OS,
@@ -141,11 +142,11 @@ impl Reporter<'_> {
             stacks: [(stopped.threads[0].id, own_stack)].into(),
             deadline: started + time / 3,
             aborted: has_aborted.then_some(plan.landmarks.allocation_error),
-            options: HostOptions { keep_nif_arguments, any_lean_version },
+            options: HostOptions { keep_nif_arguments },
         };
         let mut evidence = analyzer.examine(&stopped.threads, request);
         let Evidence { facts, stacks, .. } = &mut evidence;
-        if facts.kind != incident.kind {
+        if !facts.message.is_empty() {
             (incident.kind, incident.message) = (facts.kind, Text::of(facts.message.as_bytes()));
         }
         let dump = Dump::capture(&process, &stopped.threads, stacks, incident, plan, target);
@@ -156,7 +157,7 @@ impl Reporter<'_> {
         facts
             .missing
             .extend(stopped.missing.iter().cloned().map(|text| Missing::OtherThreads { text }));
-        facts.missing.extend(target.missing.iter().map(Missing::from));
+        facts.missing.extend(target.missing.iter().cloned());
         facts::add_notes(facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
         heap::read(memory, copies.filter_map(NotesAt::heap_profile), facts);
@@ -176,7 +177,8 @@ fn publish(
 ) -> Option<PathBuf> {
     loop {
         let json = report::json(report);
-        let (minidump, left_out) = dump.encode(evidence, &json, plan.settings.max_dump_size);
+        let cap = plan.settings.max_dump_size;
+        let (minidump, left_out) = dump.encode(evidence, report, &json, cap);
         let summary = report::summary(report);
         let files = [(DUMP, &*minidump), (SUMMARY, summary.as_bytes()), (JSON, json.as_slice())];
         let (dir, passed_over) = directory::publish(plan, &incident.id(), &files).ok()?;

@@ -93,7 +93,7 @@ impl Config {
         self
     }
 
-    /// Looks for Lean frames in a release of Lean that lastgasp was not tested on
+    /// Has no effect, since Lean frames are looked for in every release
     /// (`LASTGASP_ANY_LEAN_VERSION`).
     pub fn any_lean_version(mut self, any: bool) -> Self {
         self.settings.any_lean_version = any;
@@ -137,6 +137,17 @@ impl Config {
         #[cfg(backend)]
         let lookup = |name: &str| lookup(name).filter(|_| !super::system::is_setuid());
         super::install(self.resolve(&lookup)?, &lookup)
+    }
+
+    /// For the plugin, which has no caller to mend an unusable directory. Returns the one it took.
+    #[doc(hidden)]
+    pub fn init_in_default_dir(self) -> Result<PathBuf, Error> {
+        let lookup = |name: &str| std::env::var_os(name);
+        #[cfg(backend)]
+        let lookup = |name: &str| lookup(name).filter(|_| !super::system::is_setuid());
+        let config = Self { dir: None, ..self.resolve(&lookup)? };
+        let dir = super::report_dir(&config, &lookup)?;
+        super::install(config, &lookup).map(|()| dir)
     }
 
     /// Lays the environment's settings over these, and checks the result.

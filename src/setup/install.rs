@@ -48,7 +48,6 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
 }
 
 /// The directory that `init` would choose, and create.
-#[cfg(feature = "cli")]
 pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::path::PathBuf, Error> {
     let [root, ..] = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
     Ok(path_from(root.resolve().as_bytes()))
@@ -70,6 +69,8 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     system::prepare_signal_stacks();
     interpose::install(plan.landmarks.abort);
     beam::listen_to_stderr();
+    #[cfg(backend = "linux")]
+    crate::handler::stand_ins::guest_exit::watch();
     system::serve_running_threads();
     // `atexit` would tie the hook to our library, and run it when that is unloaded.
     // SAFETY: our code stays in memory for good.

@@ -8,6 +8,7 @@ mod dwarf;
 mod files;
 #[cfg(all(test, feature = "cli", backend = "linux"))]
 mod fuzz;
+mod kept;
 mod lookup;
 mod names;
 mod object_file;
@@ -26,10 +27,12 @@ use std::time::Instant;
 
 use files::Files;
 use lookup::Lookup;
+pub(crate) use names::demangle;
 use search::Search;
 #[cfg(feature = "cli")]
 pub(crate) use {
     audit::Audit,
+    kept::share_files,
     lookup::Located,
     search::Role,
     standalone::{Standalone, has_build_id},

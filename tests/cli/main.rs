@@ -6,7 +6,9 @@ mod fake_dump;
 mod foreign;
 mod forms;
 mod list;
+mod loading;
 mod ours;
+mod preloaded;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use minidump::format::MINIDUMP_STREAM_TYPE;
 use minidump::{
     MinidumpAnnotation, MinidumpCrashpadInfo, MinidumpException, MinidumpLinuxProcStatus,
     MinidumpMacCrashInfo, MinidumpMiscInfo,
@@ -9,7 +10,7 @@ use minidump::{
 
 use super::exception::{self, Event};
 use super::file::Dump;
-use crate::analysis::list_threads;
+use crate::analysis::{instruction, list_threads};
 use crate::base::report::FORMAT;
 use crate::base::time::Utc;
 use crate::handler::cause::{Cause, SEGV_ACCERR, SIGSEGV};
@@ -85,6 +86,11 @@ fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'
                 code: record.exception_flags as i32,
                 address: fault.known_address(),
             });
+            let cpu_info = || {
+                let text = dump.stream(MINIDUMP_STREAM_TYPE::LinuxCpuInfo as u32)?;
+                Some(String::from_utf8_lossy(text).into_owned())
+            };
+            instruction::explain(report, &dump.memory, &dump.mappings, &registers, cpu_info);
         }
     }
     // Where `abort` and `assert` leave their text on macOS.
@@ -119,6 +125,9 @@ fn process_id(dump: &Dump<'_>) -> Option<u32> {
 fn annotations(dump: &Dump<'_>) -> BTreeMap<String, String> {
     let Ok(info) = dump.file.get_stream::<MinidumpCrashpadInfo>() else { return BTreeMap::new() };
     let mut all = info.simple_annotations;
+    let listed = info.module_list.iter().flat_map(|module| &module.list_annotations);
+    // They have no keys.
+    all.extend((1..).zip(listed).map(|(number, text)| (format!("note {number}"), text.clone())));
     for module in info.module_list {
         all.extend(module.simple_annotations);
         all.extend(module.annotation_objects.into_iter().filter_map(|(key, value)| match value {

@@ -9,9 +9,12 @@ mod frames;
 mod fuzz;
 mod interleave;
 mod interpreter;
+mod kernel;
 mod mangling;
 mod name;
 mod objects;
+mod oleans;
+mod phase;
 mod runtime;
 
 use std::collections::BTreeMap;
@@ -24,7 +27,6 @@ use self::death::Death;
 use self::elaboration::Elaboration;
 use self::interleave::{Interleaved, interleave};
 use self::interpreter::{Function, THREAD_LOCAL_REACH};
-use self::runtime::KNOWN_RELEASE;
 pub(super) use self::runtime::Runtime;
 use super::Inspection;
 use crate::process::Address;
@@ -35,17 +37,21 @@ impl Runtime {
         let process = inspection.process;
         let mut findings = Findings {
             version: self.version.clone(),
-            readable: self.is_known() || inspection.options.any_lean_version,
+            readable: true,
             interpreter: self.interpreter.as_ref().map(|code| code.range.clone()),
             file: file_argument(process.command_line),
             ..Findings::default()
         };
+        if matches!(inspection.kind, Kind::Segfault | Kind::BusError) {
+            findings.oleans =
+                inspection.isolation.run(|| oleans::suspects(process)).unwrap_or_default();
+        }
         for (thread, stack) in inspection.threads.iter().zip(inspection.stacks) {
             let crashed = thread.id == inspection.crashed_thread;
             if crashed && inspection.kind == Kind::Abort {
                 findings.death = Death::read(process, &stack.frames, self);
             }
-            let Some(code) = self.interpreter.as_ref().filter(|_| findings.readable) else {
+            let Some(code) = self.interpreter.as_ref() else {
                 continue;
             };
             let read_name = |address| Function::read(process, address);
@@ -56,10 +62,12 @@ impl Runtime {
                 Some(interleave(&stack.frames, &calls, &read_name))
             });
             let (failed, interleaved) = (interleaved.is_none(), interleaved.flatten());
-            let Elaboration { file, facts } = match crashed || interleaved.is_some() {
+            let Elaboration { file, mut facts } = match crashed || interleaved.is_some() {
                 true => Elaboration::read(process.memory, &stack.frames),
                 false => Elaboration::default(),
             };
+            let checked = kernel::declaration(process.memory, &stack.frames, &self.kernel_entries);
+            facts.extend(checked.map(|name| Fact::new("checking", name)));
             findings.threads.insert(thread.id, ThreadFindings { interleaved, facts, failed });
             findings.file = findings.file.or(file);
         }
@@ -78,11 +86,13 @@ fn file_argument(command_line: &[String]) -> Option<String> {
 #[serde(default)]
 pub(super) struct Findings {
     version: Option<String>,
-    /// Whether this version's memory and symbols may be read as those of the known one.
+    /// False in a dump from a lastgasp that read the memory of one release of Lean only.
     readable: bool,
     interpreter: Option<Range<Address>>,
     file: Option<String>,
     death: Option<Death>,
+    /// Imported files that could explain a fault.
+    oleans: Vec<Fact>,
     threads: BTreeMap<u64, ThreadFindings>,
 }
 
@@ -101,27 +111,25 @@ impl Findings {
         self.file.iter_mut().for_each(|file| visit("file", file));
         self.death.iter_mut().for_each(|death| visit("message", &mut death.message));
         let facts = self.threads.values_mut().flat_map(|thread| &mut thread.facts);
-        facts.for_each(|fact| visit(&fact.name, &mut fact.value));
+        facts.chain(&mut self.oleans).for_each(|fact| visit(&fact.name, &mut fact.value));
     }
 
     pub fn explain(&self, report: &mut Report) {
         let facts = [("version", &self.version), ("file", &self.file)];
         let facts = facts.iter().filter_map(|(name, value)| Some(Fact::new(name, value.as_ref()?)));
-        report.hosts.push(HostFacts { name: "lean".into(), facts: facts.collect() });
+        let facts = facts.chain(self.oleans.iter().cloned()).collect();
+        report.hosts.push(HostFacts { name: "lean".into(), facts });
         if let Some(death) = &self.death {
             (report.kind, report.message) = (death.kind, death.message.clone());
         }
         if !self.readable {
-            let version = self.version.as_deref().unwrap_or("of an unknown version");
-            report.lacks(format!(
-                "Lean frames: this is Lean {version}, and lastgasp knows Lean {KNOWN_RELEASE}; \
-                 LASTGASP_ANY_LEAN_VERSION=1 reads it as if it were"
-            ));
-            return;
+            let reason = "the lastgasp that wrote this dump did not read this release of Lean";
+            report.lacks(format!("interpreted Lean frames: {reason}"));
         }
         for thread in &mut report.threads {
             frames::translate(&mut thread.frames, self.interpreter.as_ref());
             let found = self.threads.get(&thread.id);
+            thread.facts.extend(phase::of(&thread.frames).map(|it| Fact::new("phase", it)));
             thread.facts.extend(found.iter().flat_map(|found| found.facts.iter().cloned()));
             let interleaved = found.and_then(|found| found.interleaved.as_ref());
             if let Some(interleaved) = interleaved {
@@ -129,6 +137,7 @@ impl Findings {
             }
             frames::fold_elaborator(&mut thread.frames);
             if found.is_some_and(|found| found.failed)
+                || interleaved.is_none() && frames::is_interpreting(&thread.frames)
                 || interleaved
                     .is_some_and(|interleaved| interleaved.guess || interleaved.unnamed > 0)
             {

@@ -8,8 +8,6 @@ use crate::base::hosts::LEAN_INTERNAL_PANIC;
 use crate::process::{Address, Memory, Module};
 use crate::symbols::Symbolizer;
 
-/// The release whose source was read and on which the tests run.
-pub(super) const KNOWN_RELEASE: &str = "4.33";
 /// Prefixes of the names of the toolchain's shared libraries.
 const LIBRARIES: [&str; 3] = ["libleanshared", "libInit_shared", "libLake_shared"];
 /// Where the toolchain keeps its `.olean` and `.ir` files. No package may use these roots.
@@ -41,6 +39,8 @@ pub(crate) struct Runtime {
     pub version: Option<String>,
     pub internal_panic: Range<Address>,
     pub fixed_panics: Vec<(Address, &'static str)>,
+    /// The functions that give the kernel a declaration to check.
+    pub kernel_entries: Vec<Range<Address>>,
     /// A compiled program may have no interpreter.
     pub(super) interpreter: Option<InterpreterCode>,
 }
@@ -72,15 +72,15 @@ impl Runtime {
                 .iter()
                 .filter_map(|&(name, text)| Some((find(name)?, text)))
                 .collect(),
+            kernel_entries: ["lean_elab_add_decl", "lean_add_decl"]
+                .iter()
+                .filter_map(|name| symbols.find(module, name))
+                .map(|(start, size)| start..start + size)
+                .collect(),
             interpreter: interpreter.map(|(anchor, curry)| InterpreterCode {
                 range: anchor - INTERPRETER_REACH..anchor + INTERPRETER_REACH,
                 curry,
             }),
         })
-    }
-
-    pub fn is_known(&self) -> bool {
-        let patch = self.version.as_ref().and_then(|version| version.strip_prefix(KNOWN_RELEASE));
-        patch.is_some_and(|patch| patch.starts_with('.'))
     }
 }

@@ -1,10 +1,14 @@
 //! What a person reads: the cause first, then the crashed thread, then the rest.
 
-mod advice;
+mod beam;
+mod diagnosis;
 mod facts;
 mod head;
+mod lean;
 mod memory;
+mod overflow;
 mod page;
+mod rules;
 mod stack;
 #[cfg(test)]
 mod tests;
@@ -48,6 +52,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
     if memory_first {
         memory::write(&mut page, &report.memory);
     }
+    facts::instruction(&mut page, report);
     if let Some(thread) = crashed {
         facts::registers(&mut page, thread);
     }

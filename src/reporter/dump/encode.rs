@@ -3,10 +3,11 @@
 //! minidump-writer cannot do this on Linux: it stops the process with SIGSTOP, which the parent sees,
 //! and it copies the whole environment and stacks of any size.
 
-use super::Dump;
+use super::{Dump, annotations};
 use crate::analysis::Evidence;
 use crate::handler::minidump::{Region, Sink, Writer, stream};
 use crate::handler::os;
+use crate::report::Report;
 
 impl Sink for Vec<u8> {
     fn append(&mut self, bytes: &[u8]) {
@@ -23,7 +24,8 @@ impl Dump {
     pub fn encode(
         &self,
         evidence: &Evidence,
-        report: &[u8],
+        report: &Report,
+        json: &[u8],
         cap: u64,
     ) -> (Vec<u8>, Option<String>) {
         let mut file = Vec::with_capacity(256 << 10);
@@ -41,7 +43,7 @@ impl Dump {
         }
 
         let evidence = serde_json::to_vec(evidence).unwrap_or_default();
-        let ours = [(stream::EVIDENCE, evidence.as_slice()), (stream::REPORT, report)];
+        let ours = [(stream::EVIDENCE, evidence.as_slice()), (stream::REPORT, json)];
         // Breakpad's stream. That of the environment is left out on purpose.
         const LINUX_MAPS: u32 = 0x4767_0009;
         let maps = (!self.maps.is_empty()).then_some((LINUX_MAPS, self.maps.as_slice()));
@@ -52,6 +54,7 @@ impl Dump {
                 false => is_whole = false,
             }
         }
+        annotations::write(dump, report, cap);
         let left_out = "part of crash.dmp: it would have passed LASTGASP_MAX_DUMP_SIZE";
         (file, (!is_whole).then(|| left_out.into()))
     }

@@ -12,7 +12,7 @@ use crate::handler::incident::{Incident, Plan};
 use crate::handler::kernel_files::status_field;
 use crate::handler::{modules, os, signals, tracing};
 use crate::process::{Address, Mapping, Memory, Module, Os, Registers};
-use crate::report::WrittenBy;
+use crate::report::{Missing, WrittenBy};
 
 pub(crate) struct Target {
     memory: Cached,
@@ -24,7 +24,7 @@ pub(crate) struct Target {
     pub maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
-    pub missing: Vec<String>,
+    pub missing: Vec<Missing>,
 }
 
 impl Target {

@@ -23,7 +23,7 @@ use crate::loader::sysctl;
 use crate::process::{
     Address, Mapping, Memory, MemoryExt, Module, Os, Registers, Thread, path_from,
 };
-use crate::report::WrittenBy;
+use crate::report::{Missing, WrittenBy};
 
 const LONGEST_NAME: usize = 4096;
 
@@ -33,7 +33,7 @@ pub(crate) struct Target {
     pub maps: Vec<u8>,
     pub mappings: Vec<Mapping>,
     pub modules: Vec<Module>,
-    pub missing: Vec<String>,
+    pub missing: Vec<Missing>,
 }
 
 /// The threads as they were at the `fork`.
