@@ -162,6 +162,8 @@ fn executable(memory: &dyn Memory) -> Option<ElfImage> {
 /// An entry of the list that the loader keeps for debuggers.
 #[derive(Clone, Copy)]
 pub(crate) struct LinkMap {
+    /// Only the unloading of a library needs it.
+    #[cfg_attr(not(target_env = "gnu"), allow(dead_code))]
     pub address: Address,
     pub bias: Address,
     name: Address,
