@@ -6,6 +6,8 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use crate::preload::{module_at, start_if_preloaded};
+
 static IS_PUT_OFF: AtomicBool = AtomicBool::new(false);
 
 /// Says whether the start must wait. It allocates nothing.
@@ -13,6 +15,7 @@ pub(crate) fn put_off() -> bool {
     macro_rules! addresses {
         ($($function:ident),*) => { [$(libc::$function as *const c_void),*] };
     }
+    let module_of = |function| module_at(function).dli_fbase;
     let c_library = module_of(libc::gnu_get_libc_version as *const c_void);
     let often_wrapped = addresses!(
         malloc,
@@ -38,15 +41,6 @@ pub(crate) fn put_off() -> bool {
     is_wrapped
 }
 
-fn module_of(function: *const c_void) -> *mut c_void {
-    // SAFETY: zeros are a valid `Dl_info`, and the address is only compared.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(function, &mut info);
-        info.dli_fbase
-    }
-}
-
 /// The executable's entry point calls this once the libraries are ready.
 ///
 /// # Safety
@@ -64,7 +58,7 @@ unsafe extern "C-unwind" fn __libc_start_main(
     type Function =
         unsafe extern "C-unwind" fn(usize, c_int, usize, usize, usize, usize, usize) -> c_int;
     if IS_PUT_OFF.load(SeqCst) {
-        crate::preload::start_if_preloaded();
+        start_if_preloaded();
     }
     // SAFETY: every glibc has the function, with this signature.
     unsafe {

@@ -50,16 +50,24 @@ pub(crate) fn start_if_preloaded() {
     unsafe { libc::__errno_location().write(errno) };
 }
 
+/// What the loader knows of an address: all nulls if it is in no module. It allocates nothing.
+pub(crate) fn module_at(address: *const c_void) -> libc::Dl_info {
+    // SAFETY: zeros are a valid `Dl_info`, and the address is only compared.
+    unsafe {
+        let mut info = std::mem::zeroed();
+        libc::dladdr(address, &mut info);
+        info
+    }
+}
+
 /// A program that links the library starts it by calling `lastgasp_init`.
 fn is_preloaded() -> bool {
-    // SAFETY: zeros are a valid `Dl_info`, and on success `dli_fname` is the loader's own string.
-    let own_path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(on_load as *const c_void, &mut info) == 0 || info.dli_fname.is_null() {
-            return false;
-        }
-        CStr::from_ptr(info.dli_fname)
-    };
+    let own_path = module_at(on_load as *const c_void).dli_fname;
+    if own_path.is_null() {
+        return false;
+    }
+    // SAFETY: it is the loader's own string.
+    let own_path = unsafe { CStr::from_ptr(own_path) };
     let file_name = |path| Path::new(OsStr::from_bytes(path)).file_name();
     let preloads = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     let mut preloads = preloads.as_bytes().split(|byte| b": ".contains(byte));
