@@ -30,6 +30,8 @@ pub(crate) struct Report {
     pub process: ProcessFacts,
     /// The crashed thread comes first.
     pub threads: Vec<Thread>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub related: Vec<Related>,
     #[serde(default)]
     pub hosts: Vec<HostFacts>,
     #[serde(default)]
@@ -64,6 +66,13 @@ impl Report {
 
     pub fn crashed_frames(&self) -> &[Frame] {
         self.crashed_thread().map_or(&[], |thread| &thread.frames)
+    }
+
+    /// Every stack: of the threads, the related ones, and the heap's.
+    pub fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Frame>> {
+        (self.threads.iter_mut().map(|thread| &mut thread.frames))
+            .chain(self.related.iter_mut().map(|related| &mut related.frames))
+            .chain(self.memory.heap.iter_mut().map(|stack| &mut stack.frames))
     }
 }
 
@@ -150,6 +159,20 @@ pub(crate) struct Thread {
     /// Only the crashed thread has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stack: Option<StackMemory>,
+    /// Innermost first.
+    pub frames: Vec<Frame>,
+}
+
+/// Another stack that explains the cause.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Related {
+    /// In snake case, such as `allocated`, `freed` or `holds_lock`.
+    pub role: String,
+    pub thread: u64,
+    /// What the host was doing on that thread at the time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub facts: Vec<Fact>,
     /// Innermost first.
     pub frames: Vec<Frame>,
 }

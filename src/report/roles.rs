@@ -65,9 +65,7 @@ fn starts_with_any(name: &str, list: &'static str) -> bool {
 /// Adds to the `machinery` and `own_code` marks that the hosts have set.
 pub(super) fn assign(report: &mut Report) {
     let system = SystemModules::of(&report.modules);
-    let threads = report.threads.iter_mut().map(|thread| &mut thread.frames);
-    let heap = report.memory.heap.iter_mut().map(|stack| &mut stack.frames);
-    for frames in threads.chain(heap) {
+    for frames in report.stacks_mut() {
         mark(frames, &system);
     }
 }

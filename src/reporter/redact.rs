@@ -58,14 +58,14 @@ pub(super) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
 
 /// Naming the frames brings in more paths, so this also runs on each finished report.
 pub(super) fn paths(report: &mut Report, secrets: &Secrets) {
-    let Report { threads, modules, memory, process, missing, .. } = report;
-    let frames = (threads.iter_mut().flat_map(|thread| &mut thread.frames))
-        .chain(memory.heap.iter_mut().flat_map(|stack| &mut stack.frames));
-    frames
+    (report.stacks_mut().flatten())
         .flat_map(|frame| {
             [&mut frame.function, &mut frame.file, &mut frame.module, &mut frame.source]
         })
-        .chain(memory.largest_mappings.iter_mut().map(|mapping| &mut mapping.name))
+        .flatten()
+        .for_each(|path| text(path, Content::Path, secrets));
+    let Report { modules, memory, process, missing, .. } = report;
+    (memory.largest_mappings.iter_mut().map(|mapping| &mut mapping.name))
         .chain([&mut process.executable])
         .flatten()
         .chain(modules.iter_mut().flat_map(|module| [&mut module.name, &mut module.path]))

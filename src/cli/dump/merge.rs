@@ -38,6 +38,9 @@ pub(super) fn reports(
     for stack in &mut merged.memory.heap {
         stack.frames = fresh_names.improve(&stack.frames);
     }
+    for related in &mut merged.related {
+        related.frames = fresh_names.improve(&related.frames);
+    }
     restore_source(&mut merged, &stored);
 
     merged.missing.retain(|entry| match entry {
@@ -86,7 +89,8 @@ fn detail(call: &[Frame]) -> usize {
 
 fn every_frame_list(report: &Report) -> impl Iterator<Item = &[Frame]> {
     let threads = report.threads.iter().map(|thread| &thread.frames[..]);
-    threads.chain(report.memory.heap.iter().map(|stack| &stack.frames[..]))
+    let related = report.related.iter().map(|related| &related.frames[..]);
+    threads.chain(related).chain(report.memory.heap.iter().map(|stack| &stack.frames[..]))
 }
 
 /// What one report knows of each address.

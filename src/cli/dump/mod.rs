@@ -65,6 +65,7 @@ fn evidence_in(stored: &Report) -> Evidence {
     for thread in &mut evidence.facts.threads {
         evidence.stacks.insert(thread.id, stacks::as_walked(&std::mem::take(&mut thread.frames)));
     }
+    evidence.facts.related.clear();
     evidence.facts.memory.heap.clear();
     evidence.facts.missing.clear();
     evidence

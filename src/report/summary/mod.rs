@@ -48,6 +48,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
         facts::host_facts(&mut page, &thread.facts);
         stack::write(&mut page, &thread.frames, FRAMES_OF_CRASHED_THREAD, options.all_frames);
     }
+    threads::related(&mut page, report, options);
     let memory_first = matches!(report.kind, Kind::OutOfMemory | Kind::MemoryPressure);
     if memory_first {
         memory::write(&mut page, &report.memory);

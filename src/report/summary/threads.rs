@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use super::{Options, Page, Style, stack};
+use super::{Options, Page, Style, facts, stack};
 use crate::report::{Report, Thread, counted, fact_value};
 
 const MOST_GROUPS: usize = 40;
@@ -14,6 +14,17 @@ pub(super) fn label(thread: &Thread) -> String {
     match &thread.name {
         Some(name) => format!("{} \"{name}\"", thread.id),
         None => thread.id.to_string(),
+    }
+}
+
+/// The stacks that explain the cause, each in a section of its own.
+pub(super) fn related(page: &mut Page, report: &Report, options: Options) {
+    for related in &report.related {
+        let thread = report.threads.iter().find(|thread| thread.id == related.thread);
+        let thread = thread.map_or_else(|| related.thread.to_string(), label);
+        page.section("Related", &format!("({}) thread {thread}", related.role.replace('_', " ")));
+        facts::host_facts(page, &related.facts);
+        stack::write(page, &related.frames, FRAMES, options.all_frames);
     }
 }
 
