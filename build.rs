@@ -6,6 +6,7 @@ use std::process::Command;
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!(r#"cargo::rustc-check-cfg=cfg(backend, values(none(), "linux", "macos"))"#);
+    println!("cargo::rustc-check-cfg=cfg(checks)");
 
     let var = |name: &str| env::var(name).unwrap_or_default();
     let os = var("CARGO_CFG_TARGET_OS");
@@ -15,6 +16,9 @@ fn main() {
     if known_cpu && matches!(os.as_str(), "linux" | "macos") {
         println!("cargo::rustc-cfg=backend");
         println!("cargo::rustc-cfg=backend=\"{os}\"");
+        if os == "linux" && env::var_os("CARGO_FEATURE_CHECK").is_some() {
+            println!("cargo::rustc-cfg=checks");
+        }
     }
 
     let compiler = Command::new(var("RUSTC")).arg("--version").output();

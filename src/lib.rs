@@ -23,6 +23,8 @@
 
 mod analysis;
 mod base;
+#[cfg(checks)]
+mod check;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -42,6 +44,7 @@ mod watch;
 
 use std::path::PathBuf;
 
+pub use base::settings::Check;
 use base::time::Utc;
 use handler::notes::NOTES;
 pub use setup::config::Config;

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the top down, as in ARCHITECTURE.md.
-const LAYERS: [&str; 14] = [
-    "bin", "cli", "setup", "reporter", "watch", "analysis", "hosts", "unwind", "symbols", "report",
-    "process", "loader", "handler", "base",
+const LAYERS: [&str; 15] = [
+    "bin", "cli", "setup", "reporter", "watch", "check", "analysis", "hosts", "unwind", "symbols",
+    "report", "process", "loader", "handler", "base",
 ];
 
 fn sources(path: PathBuf) -> Vec<PathBuf> {

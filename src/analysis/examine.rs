@@ -22,6 +22,8 @@ pub(crate) struct Request {
     /// Set if the first thread called `abort`: the address of `handle_alloc_error`, or zero.
     pub aborted: Option<Address>,
     pub options: HostOptions,
+    /// The Erlang process of each stack that a check stored, as a term.
+    pub related_processes: Vec<u64>,
 }
 
 /// The unwinder and the hosts' readers for one process.
@@ -93,6 +95,7 @@ impl<'a> Analyzer<'a> {
             crashed_thread,
             kind,
             options,
+            related_processes: &request.related_processes,
             isolation,
         };
         let findings = hosts.inspect(&inspection, &mut facts.missing);

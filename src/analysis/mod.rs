@@ -9,6 +9,7 @@ pub(crate) mod heap;
 pub(crate) mod instruction;
 mod memory;
 mod overflow;
+mod related;
 
 use std::collections::BTreeMap;
 
@@ -80,6 +81,7 @@ impl Evidence {
             }
         }
         heap::name(&mut report.memory.heap, modules, symbols, detail);
+        related::name(&mut report.related, modules, symbols, detail);
         overflow::find_jumped_guard(&mut report);
         self.findings.explain(&mut report);
         memory::find_failure_in_raw_record(&mut report);

@@ -22,7 +22,7 @@ pub(crate) mod once;
 mod regions;
 mod registers;
 pub(crate) mod report;
-mod settings;
+pub(crate) mod settings;
 pub(crate) mod text;
 pub(crate) mod time;
 
@@ -31,4 +31,4 @@ pub(crate) use memory::Memory;
 #[cfg(test)]
 pub(crate) use regions::Regions;
 pub(crate) use registers::{Arch, Layout, Numbers, Registers};
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Check, Settings};

@@ -26,6 +26,8 @@ pub(crate) enum Kind {
     OutOfMemory,
     MemoryPressure,
     Exit,
+    MemoryError,
+    NifMisuse,
     #[default]
     Snapshot,
 }
@@ -46,6 +48,8 @@ impl Kind {
             Self::OutOfMemory => "out_of_memory",
             Self::MemoryPressure => "memory_pressure",
             Self::Exit => "exit",
+            Self::MemoryError => "memory_error",
+            Self::NifMisuse => "nif_misuse",
             Self::Snapshot => "snapshot",
         }
     }

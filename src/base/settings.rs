@@ -17,6 +17,7 @@ pub(crate) struct Settings {
     pub watch_memory: bool,
     pub memory_limit: Option<u64>,
     pub snapshot_signal: Option<i32>,
+    pub check: Check,
 }
 
 impl Default for Settings {
@@ -34,6 +35,28 @@ impl Default for Settings {
             watch_memory: true,
             memory_limit: None,
             snapshot_signal: None,
+            check: Check::Off,
         }
     }
+}
+
+/// How much of what guest libraries do is checked. See [`Config::check`](crate::Config::check).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Check {
+    /// Nothing.
+    #[default]
+    Off,
+    /// A small random share of allocations, for production.
+    Sample,
+    /// Every allocation and every call of the NIF API, for tests.
+    On,
+}
+
+impl Check {
+    /// Why a build has no checks.
+    pub(crate) const UNAVAILABLE: &str = match cfg!(target_os = "linux") {
+        true => "lastgasp was built without its Cargo feature `check`",
+        false => "checks are for Linux only",
+    };
 }

@@ -20,6 +20,33 @@ pub(crate) static PLAN: Once<Plan> = Once::new();
 /// Whether reports are wanted: false until `init` has finished, and inside the reporter.
 pub(crate) static ARMED: AtomicBool = AtomicBool::new(false);
 
+/// What the checks of `LASTGASP_CHECK` have had to leave out, and why.
+pub(crate) static CHECK_NOTES: [Once<&str>; 4] = [const { Once::new() }; 4];
+
+pub(crate) const RELATED_FRAMES: usize = 24;
+/// Stands for a return address in a library that is gone.
+pub(crate) const UNLOADED_FRAME: Address = Address(1);
+
+/// A stack that a check stored earlier. One with no role is unused.
+#[derive(Clone, Copy)]
+pub(crate) struct RelatedStack {
+    pub role: Text<24>,
+    pub thread: u64,
+    /// A pid as a term, or 0.
+    pub erlang_process: u64,
+    /// Return addresses, and then zeros.
+    pub frames: [Address; RELATED_FRAMES],
+}
+
+impl RelatedStack {
+    const NONE: Self = Self {
+        role: Text::EMPTY,
+        thread: 0,
+        erlang_process: 0,
+        frames: [Address(0); RELATED_FRAMES],
+    };
+}
+
 /// All that `init` prepared. It points into no heap, because the heap may be what is broken.
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {
@@ -105,6 +132,8 @@ pub(crate) struct Incident {
     pub pressure: Option<Pressure>,
     /// How many bytes the reporter may take.
     pub budget: u64,
+    pub related: [RelatedStack; 3],
+    pub check_notes: [Text<200>; 4],
 }
 
 impl Incident {
@@ -128,6 +157,10 @@ impl Incident {
             plan: Address::of(plan),
             pressure: None,
             budget: u64::MAX,
+            related: [RelatedStack::NONE; 3],
+            check_notes: CHECK_NOTES
+                .each_ref()
+                .map(|it| Text::of(it.get().unwrap_or(&"").as_bytes())),
         };
     }
 

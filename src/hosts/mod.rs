@@ -27,6 +27,8 @@ pub(crate) struct Inspection<'a> {
     /// The cause as the signal alone tells it. A fatal `exit` arrives as [`Kind::Abort`].
     pub kind: Kind,
     pub options: HostOptions,
+    /// The Erlang process of each related stack, as a term.
+    pub related_processes: &'a [u64],
     pub isolation: Isolation,
 }
 

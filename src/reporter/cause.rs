@@ -30,7 +30,9 @@ pub(super) fn find_first_fault(
         }
         _ => None,
     });
-    if let Some((fault, registers)) = first_fault.filter(|_| incident.trigger != Trigger::Live) {
+    let is_checked = matches!(incident.kind, Kind::MemoryError | Kind::NifMisuse);
+    let is_open = incident.trigger != Trigger::Live && !is_checked;
+    if let Some((fault, registers)) = first_fault.filter(|_| is_open) {
         let cause = Cause::of(&fault, &registers, target.memory());
         (incident.fault, incident.registers) = (fault, registers);
         if !(incident.kind == Kind::Panic && cause.kind() == Kind::Abort) {

@@ -1,6 +1,7 @@
 //! The reporter: takes threads and memory out of the stopped process, and writes the report's files.
 
 mod cause;
+mod checks;
 mod dump;
 mod facts;
 mod heap;
@@ -143,6 +144,7 @@ impl Reporter<'_> {
             deadline: started + time / 3,
             aborted: has_aborted.then_some(plan.landmarks.allocation_error),
             options: HostOptions { keep_nif_arguments },
+            related_processes: checks::erlang_processes(incident),
         };
         let mut evidence = analyzer.examine(&stopped.threads, request);
         let Evidence { facts, stacks, .. } = &mut evidence;
@@ -158,6 +160,7 @@ impl Reporter<'_> {
             .missing
             .extend(stopped.missing.iter().cloned().map(|text| Missing::OtherThreads { text }));
         facts.missing.extend(target.missing.iter().cloned());
+        checks::add(facts, incident, plan);
         facts::add_notes(facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
         heap::read(memory, copies.filter_map(NotesAt::heap_profile), facts);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::error::Error;
 use super::{parse, signal};
-use crate::base::Settings;
+use crate::base::{Check, Settings};
 
 /// Settings for [`init`](crate::init). Each has a `LASTGASP_*` environment variable, which wins.
 ///
@@ -122,6 +122,15 @@ impl Config {
         self
     }
 
+    /// Stops the process at a heap error or a misuse of the NIF API in a guest library
+    /// (`LASTGASP_CHECK`): off by default. It needs Linux and the Cargo feature `check`. Without
+    /// them `init` installs the rest, and then returns an error. If only the variable asks for
+    /// checks, `init` succeeds and reports say that there were none.
+    pub fn check(mut self, check: Check) -> Self {
+        self.settings.check = check;
+        self
+    }
+
     /// Installs the crash reporter with these settings. See [`init`](crate::init).
     ///
     /// # Errors
@@ -136,7 +145,17 @@ impl Config {
         // The caller of a setuid program must not choose where it writes, or what it keeps.
         #[cfg(backend)]
         let lookup = |name: &str| lookup(name).filter(|_| !super::system::is_setuid());
-        super::install(self.resolve(&lookup)?, &lookup)
+        let code_wants_checks = self.settings.check != Check::Off;
+        let config = self.resolve(&lookup)?;
+        let lacks_checks = !cfg!(checks) && config.settings.check != Check::Off;
+        super::install(config, &lookup)?;
+        // The variable may be set for a whole fleet, and must not fail the load of each NIF.
+        match code_wants_checks && lacks_checks {
+            true => {
+                Err(Error::Setting { name: "LASTGASP_CHECK", problem: Check::UNAVAILABLE.into() })
+            }
+            false => Ok(()),
+        }
     }
 
     /// For the plugin, which has no caller to mend an unusable directory. Returns the one it took.
@@ -170,6 +189,7 @@ impl Config {
         read(lookup, "LASTGASP_SNAPSHOT_SIGNAL", &mut s.snapshot_signal, |text| {
             signal::parse(text).map(Some)
         })?;
+        read(lookup, "LASTGASP_CHECK", &mut s.check, parse::check)?;
         s.check()?;
         Ok(self)
     }

@@ -72,6 +72,11 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     #[cfg(backend = "linux")]
     crate::handler::stand_ins::guest_exit::watch();
     system::serve_running_threads();
+    #[cfg(checks)]
+    if plan.settings.check != crate::base::Check::Off {
+        crate::check::install(plan.settings.check);
+        system::after_fork(crate::check::thread::after_fork);
+    }
     // `atexit` would tie the hook to our library, and run it when that is unloaded.
     // SAFETY: our code stays in memory for good.
     unsafe { __cxa_atexit(endings::at_exit, 0, 0) };

@@ -4,11 +4,22 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::base::Check;
+
 pub(super) fn switch(text: &str) -> Result<bool, &'static str> {
     match text {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
         _ => Err("one of 1, true, yes, on, 0, false, no, off"),
+    }
+}
+
+pub(super) fn check(text: &str) -> Result<Check, &'static str> {
+    match (text, switch(text)) {
+        ("sample", _) => Ok(Check::Sample),
+        (_, Ok(true)) => Ok(Check::On),
+        (_, Ok(false)) => Ok(Check::Off),
+        _ => Err("one of on, sample, off"),
     }
 }
 

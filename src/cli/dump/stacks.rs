@@ -49,7 +49,15 @@ pub(super) fn unwind(
 
     let _progress = Progress::start("Unwinding", None);
     let (deadline, options) = (Instant::now() + MOST_TIME, Default::default());
-    let request = Request { crashed_thread, kind, stacks, deadline, aborted: None, options };
+    let request = Request {
+        crashed_thread,
+        kind,
+        stacks,
+        deadline,
+        aborted: None,
+        options,
+        related_processes: Vec::new(),
+    };
     let analyzer = Analyzer::new(process, symbols, Isolation::unguarded(deadline));
     let walked = analyzer.examine(threads, request).stacks;
     let mut walks = Walks::default();

@@ -95,6 +95,18 @@ pub(crate) fn current_registers() -> Registers {
     Registers { arch: ARCH, values }
 }
 
+/// Only the program counter, stack pointer and frame pointer. The link register is saved by then.
+#[cfg(checks)]
+#[inline(always)]
+pub(crate) fn current_frame() -> [u64; 3] {
+    let (pc, sp, fp);
+    // SAFETY: it only reads registers.
+    unsafe {
+        asm!("mov x2, x29", "mov x1, sp", "adr x0, .", out("x0") pc, out("x1") sp, out("x2") fp, out("lr") _);
+    }
+    [pc, sp, fp]
+}
+
 macro_rules! open_frame {
     () => {
         ".cfi_startproc

@@ -63,6 +63,18 @@ pub(crate) fn current_registers() -> Registers {
     Registers { arch: ARCH, values }
 }
 
+/// Only the program counter, stack pointer and frame pointer.
+#[cfg(checks)]
+#[inline(always)]
+pub(crate) fn current_frame() -> [u64; 3] {
+    let (pc, sp, fp);
+    // SAFETY: it only reads registers.
+    unsafe {
+        asm!("mov rdx, rbp; mov rcx, rsp; lea rax, [rip]", out("rax") pc, out("rcx") sp, out("rdx") fp)
+    };
+    [pc, sp, fp]
+}
+
 macro_rules! open_frame {
     () => {
         ".cfi_startproc; endbr64; push rbp; .cfi_def_cfa_offset 16; .cfi_offset rbp, -16

@@ -42,6 +42,12 @@ pub(in crate::handler) fn layouts(reach: Reach) -> impl FnMut(Address) -> Option
     }
 }
 
+/// The same for a module that stays loaded meanwhile.
+#[cfg(checks)]
+pub(crate) fn layout_in(image: ElfImage, address: Address) -> Option<Layout> {
+    Sections::of(image, &Mapped)?.rule(address)
+}
+
 impl Sections {
     fn of(image: ElfImage, memory: &dyn Memory) -> Option<Self> {
         // SAFETY: both slices lie inside a loaded segment. If the module can be unloaded, the walk is

@@ -25,6 +25,8 @@ pub(in crate::hosts) struct Findings {
     pub(super) facts: Vec<Fact>,
     pub(super) threads: Vec<ThreadFindings>,
     pub(super) missing: Vec<String>,
+    /// For the first of the report's related stacks, in their order.
+    pub(super) related: Vec<Vec<Fact>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -57,7 +59,8 @@ pub(super) enum InsertAt {
 impl Findings {
     pub fn each_text(&mut self, visit: &mut dyn FnMut(&str, &mut String)) {
         let of_threads = self.threads.iter_mut().flat_map(|thread| &mut thread.facts);
-        self.facts.iter_mut().chain(of_threads).for_each(|fact| visit(&fact.name, &mut fact.value));
+        let all = self.facts.iter_mut().chain(of_threads).chain(self.related.iter_mut().flatten());
+        all.for_each(|fact| visit(&fact.name, &mut fact.value));
         for thread in &mut self.threads {
             for frame in thread.running.iter_mut().chain(&mut thread.calls) {
                 frame.function.iter_mut().for_each(|function| visit("function", function));
@@ -70,6 +73,13 @@ impl Findings {
     pub fn explain(&self, report: &mut Report) {
         report.hosts.push(HostFacts { name: "beam".to_owned(), facts: self.facts.clone() });
         report.missing.extend(self.missing.iter().map(Into::into));
+        for (stack, facts) in report.related.iter_mut().zip(&self.related) {
+            stack.facts.extend_from_slice(facts);
+            for frame in &mut stack.frames {
+                let name = frame.function.take();
+                frame.function = name.as_deref().and_then(nif_as_written).or(name);
+            }
+        }
         if let Some(size) = failed_allocation(&report.message) {
             report.memory.failed_allocation = Some(size);
         }

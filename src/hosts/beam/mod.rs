@@ -11,6 +11,7 @@ mod findings;
 mod globals;
 mod jit;
 mod process;
+mod related;
 mod scheduler;
 mod stack;
 mod terms;
@@ -24,6 +25,8 @@ use emulator::Emulator;
 pub(super) use findings::Findings;
 use findings::ThreadFindings;
 use globals::Globals;
+#[cfg(checks)]
+pub(crate) use scheduler::place_of_current_process;
 use scheduler::{Scheduler, Schedulers};
 use terms::Terms;
 use thread::SchedulerThread;
@@ -101,6 +104,9 @@ impl Inspector {
         found: &mut Findings,
     ) {
         let mut code = Code::new(terms, &self.globals);
+        let pids = inspection.related_processes.iter();
+        found.related =
+            pids.map(|&pid| related::process_facts(terms, &self.globals, pid)).collect();
         let mut known = Schedulers::default();
         for (thread, native) in inspection.threads.iter().zip(inspection.stacks) {
             let (id, crashed) = (thread.id, thread.id == inspection.crashed_thread);

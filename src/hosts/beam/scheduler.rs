@@ -47,6 +47,19 @@ impl Schedulers {
     }
 }
 
+/// Where the scheduler on a thread keeps the address of the process that it runs.
+#[cfg(checks)]
+pub(crate) fn place_of_current_process(
+    memory: &dyn Memory,
+    thread_pointer: Address,
+) -> Option<Address> {
+    const CURRENT_PROCESS: u64 = 21;
+    let mut schedulers = Schedulers::default();
+    schedulers.of_thread(memory, thread_pointer)?;
+    let start = Address(thread_pointer.0 & !7) - THREAD_DATA_REACH;
+    Some(words::at(memory.read_address(words::at(start, schedulers.slot?))?, CURRENT_PROCESS))
+}
+
 impl Scheduler {
     /// For a thread with no known thread pointer, whose thread-local data is a little above `start`.
     pub fn above_stack(memory: &dyn Memory, start: Address) -> Option<Self> {

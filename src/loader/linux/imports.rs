@@ -74,10 +74,18 @@ fn definitions(image: &ElfImage, name: &CStr) -> Vec<*const Elf64_Sym> {
 }
 
 /// The address and size of `name`, if this module defines it.
-pub(super) fn defined_in(image: &ElfImage, name: &CStr) -> Option<(Address, u64)> {
+pub(crate) fn defined_in(image: &ElfImage, name: &CStr) -> Option<(Address, u64)> {
     // SAFETY: it points into the module's symbol table.
     let symbol = unsafe { definitions(image, name).first()?.read() };
     Some((Address(image.bias) + symbol.st_value, symbol.st_size))
+}
+
+/// Whether the symbol is that of a resolver, which picks the function.
+#[cfg(checks)]
+pub(crate) fn is_indirect(image: &ElfImage, name: &CStr) -> bool {
+    const STT_GNU_IFUNC: u8 = 10;
+    // SAFETY: it points into the module's symbol table.
+    definitions(image, name).iter().any(|it| unsafe { (**it).st_info } & 0xf == STT_GNU_IFUNC)
 }
 
 /// The modules that make up the C library, in load order.
@@ -102,7 +110,7 @@ pub(super) fn in_c_library(name: &CStr) -> Option<(Address, u64)> {
 }
 
 /// Makes every later lookup of each name in this module give its replacement, in place of the address.
-pub(super) fn redefine(image: &ElfImage, swaps: &[(&CStr, Address, usize)]) {
+pub(crate) fn redefine(image: &ElfImage, swaps: &[(&CStr, Address, usize)]) {
     let mut changes = Vec::new();
     for &(name, real, replacement) in swaps {
         // SAFETY: it points into the module's symbol table.
@@ -137,7 +145,7 @@ pub(super) unsafe fn write_code<T>(address: Address, code: T) -> Option<()> {
 }
 
 /// Offers each import's address and name to `replace`, and stores what it returns. It allocates nothing.
-pub(super) fn rebind(
+pub(crate) fn rebind(
     image: &ElfImage,
     replace: impl Fn(usize, &dyn Fn() -> &'static CStr) -> Option<usize>,
 ) {
@@ -167,6 +175,32 @@ pub(super) fn repoint(image: &ElfImage, old: usize, new: usize) {
             // SAFETY: it is an aligned word of a loaded segment.
             if unsafe { (word as *const usize).read_volatile() } == old {
                 patcher.store(Address(word), new as u64);
+            }
+        }
+    }
+}
+
+/// Offers each word of a module's variables to `replace`, and stores what it returns.
+#[cfg(checks)]
+pub(crate) fn repoint_data(
+    image: &ElfImage,
+    is_readable: fn(Address) -> bool,
+    replace: impl Fn(usize) -> Option<usize>,
+) {
+    /// Beyond this much, zeroed data is a buffer.
+    const MOST_ZEROED: u64 = 4 << 20;
+    let (mut patcher, page) = (Patcher::of(image), os::page_size());
+    for data in image.segments(&Mapped, libc::PT_LOAD).filter(|it| it.p_flags & libc::PF_W != 0) {
+        let start = image.start_of(&data).0.next_multiple_of(8);
+        let end = (image.start_of(&data).0 + data.p_memsz.min(data.p_filesz + MOST_ZEROED)) & !7;
+        let pages = (os::page_of(start)..end).step_by(page as usize);
+        for first in pages.filter(|&first| is_readable(Address(first))) {
+            for word in (first.max(start)..end.min(first + page)).step_by(8) {
+                // SAFETY: it is an aligned word of a readable page.
+                let value = unsafe { (word as *const usize).read_volatile() };
+                if let Some(new) = Some(value).filter(|&it| it != 0).and_then(&replace) {
+                    patcher.store(Address(word), new as u64);
+                }
             }
         }
     }

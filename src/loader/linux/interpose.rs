@@ -38,12 +38,7 @@ pub(crate) fn install(abort: (Address, Address)) {
         }
     }
     c_library.iter().for_each(|image| imports::redefine(image, &swaps));
-    // This waits for any `dlopen` under way, whose tables may be bound but not yet sealed. Before the
-    // C library's own constructor has run there is none, and the call would run that.
-    if !loaded::is_before_constructors() {
-        // SAFETY: the executable's own handle is never unloaded.
-        unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
-    }
+    loaded::wait_for_loading();
     loaded::each(|_, image| {
         imports::rebind(image, |bound, _| {
             swaps.iter().find(|(_, real, _)| real.0 == bound as u64).map(|swap| swap.2)

@@ -24,7 +24,7 @@ pub(crate) fn each(mut visit: impl FnMut(&OsStr, &ElfImage)) {
 }
 
 /// The first answer that `pick` gives, in load order.
-pub(super) fn find_map<T>(mut pick: impl FnMut(&OsStr, &ElfImage) -> Option<T>) -> Option<T> {
+pub(crate) fn find_map<T>(mut pick: impl FnMut(&OsStr, &ElfImage) -> Option<T>) -> Option<T> {
     let mut found = None;
     each(|path, image| found = found.take().or_else(|| pick(path, image)));
     found
@@ -36,7 +36,7 @@ pub(crate) fn own_library() -> Option<OsString> {
     find_map(|path, image| (image.base == own.base).then(|| path.into()))
 }
 
-fn executable() -> Address {
+pub(crate) fn executable() -> Address {
     find_map(|_, image| Some(image.base)).unwrap_or_default()
 }
 
@@ -51,8 +51,17 @@ pub(crate) fn keep_in_memory() {
     }
 }
 
+/// Waits for any `dlopen` under way, whose tables may be bound but not yet sealed. Before the C library's
+/// own constructor has run there is none, and the call would run that.
+pub(crate) fn wait_for_loading() {
+    if !is_before_constructors() {
+        // SAFETY: the executable's own handle is never unloaded.
+        unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
+    }
+}
+
 /// Whether our module's constructors run ahead of all others, and so may be running now.
-pub(super) fn is_before_constructors() -> bool {
+fn is_before_constructors() -> bool {
     unsafe extern "C" {
         /// The C library's constructor sets it.
         static program_invocation_name: *const libc::c_char;

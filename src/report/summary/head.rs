@@ -79,6 +79,8 @@ fn title(report: &Report) -> String {
         Kind::StackOverflow => "Stack overflow in",
         Kind::OutOfMemory => "Out of memory in",
         Kind::MemoryPressure => "Memory nearly exhausted in",
+        Kind::MemoryError => "Memory error in",
+        Kind::NifMisuse => "Misuse of the NIF API in",
         Kind::Exit => "Unexpected exit of",
         Kind::Snapshot => "Snapshot of",
     };

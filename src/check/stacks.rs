@@ -1,0 +1,242 @@
+//! Stacks that are cheap to take and to keep. The way out of each function is remembered, and each
+//! distinct stack is stored once.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+
+use once_cell::sync::OnceCell;
+
+use super::redirect::{self, Row, row};
+use crate::base::{Address, Check, Layout};
+use crate::handler::incident::{RELATED_FRAMES as DEPTH, UNLOADED_FRAME};
+use crate::handler::mapped::Mapped;
+use crate::handler::modules::ElfImage;
+use crate::handler::{cpu, os, tables};
+
+/// When the store is nearly full, new stacks are cut to this, so that fewer of them differ.
+const SHORT_DEPTH: usize = 8;
+const RULES: usize = 8192;
+/// No frame is believed to be larger.
+const LARGEST_FRAME: u64 = 8 << 20;
+
+/// 0 is a stack that could not be stored.
+#[derive(Clone, Copy, Default, PartialEq)]
+#[repr(transparent)]
+pub(crate) struct StackId(pub u32);
+
+#[repr(C)]
+struct Stored {
+    hash: AtomicU64,
+    /// Return addresses, and then zeros.
+    frames: [AtomicU64; DEPTH],
+}
+
+struct Store {
+    /// By a hash of the address: the packed rule, and that xor the address, which shows a torn entry.
+    rules: &'static [[AtomicU64; 2]],
+    /// An open hash table of ids, at most half full.
+    index: &'static [AtomicU32],
+    stacks: &'static [Stored],
+    used: AtomicUsize,
+    /// glibc's `_dl_find_object`, from 2.35 on, or 0.
+    find_object: usize,
+}
+
+static STORE: OnceCell<Store> = OnceCell::new();
+
+/// How many stacks are kept.
+pub(super) fn capacity(mode: Check) -> usize {
+    if mode == Check::On { 1 << 17 } else { 1 << 11 }
+}
+
+/// Memory that costs nothing until it is written.
+///
+/// # Safety
+/// All zeros is a `T`.
+pub(super) unsafe fn zeros<T>(count: usize) -> Option<&'static [T]> {
+    let start = os::map_pages(count * size_of::<T>()).ok()?;
+    // SAFETY: the pages are never unmapped, and the caller vouches for their contents.
+    Some(unsafe { std::slice::from_raw_parts(start as *const T, count) })
+}
+
+pub(super) fn prepare(mode: Check) -> Option<()> {
+    let count = capacity(mode);
+    // SAFETY: they are integers only.
+    let (rules, index, stacks) = unsafe { (zeros(RULES)?, zeros(2 * count)?, zeros(count)?) };
+    let find_object = redirect::definition(c"_dl_find_object").map_or(0, |(_, address)| address);
+    STORE.set(Store { rules, index, stacks, used: AtomicUsize::new(1), find_object }).ok()
+}
+
+/// The stack of the calling function.
+#[inline(always)]
+pub(super) fn current() -> StackId {
+    let [pc, sp, fp] = cpu::current_frame();
+    STORE.get().map_or(StackId(0), |store| store.walk(pc, sp, fp))
+}
+
+/// Innermost first, and then zeros. It is safe in a signal handler.
+pub(super) fn frames(id: StackId) -> [Address; DEPTH] {
+    let stored = STORE.get().and_then(|store| store.stacks.get(id.0 as usize));
+    stored
+        .map_or([Address(0); DEPTH], |it| it.frames.each_ref().map(|it| Address(it.load(Relaxed))))
+}
+
+/// The loaded module that holds `address`.
+pub(super) fn module_at(address: Address) -> Option<ElfImage> {
+    STORE.get()?.module_at(address)
+}
+
+/// Another library may take an unloaded one's addresses, with other rules and other names.
+pub(super) fn rows() -> [Row; 1] {
+    [row!(Everyone, c"dlclose", |real, library: usize| -> c_int {
+        let before = unloads();
+        let result = real(library);
+        STORE.get().filter(|_| unloads() != before).inspect(|store| store.forget_unloaded());
+        result
+    })]
+}
+
+fn unloads() -> u64 {
+    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and `to` is the count below.
+        unsafe { to.cast::<u64>().write((*info).dlpi_subs) };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: the callback is given the `u64` that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+    count
+}
+
+/// A [`Layout`] in one word: its size and the distances down to the saved pc and fp, in words.
+#[derive(Clone, Copy)]
+struct Rule(u64);
+
+impl Rule {
+    const BITS: u32 = 20;
+    const FROM_FP: u64 = 1 << 62;
+    /// The walk ends at a function with no table, and at code in no module.
+    const LAST: Self = Self(1 << 63);
+    const NO_MODULE: Self = Self(1 << 63 | 1 << 61);
+
+    fn of(layout: Layout) -> Option<Self> {
+        let field = |bytes: i64| u64::try_from(bytes / 8).ok().filter(|it| it >> Self::BITS == 0);
+        let (size, pc) = (field(layout.size)?, field(-layout.pc_at?)?);
+        let fp = field(-layout.fp_at.unwrap_or(0))?;
+        let base = if layout.from_fp { Self::FROM_FP } else { 0 };
+        Some(Self(base | size | pc << Self::BITS | fp << (2 * Self::BITS)))
+    }
+
+    fn bytes(self, field: u32) -> u64 {
+        (self.0 >> (field * Self::BITS) & ((1 << Self::BITS) - 1)) * 8
+    }
+}
+
+impl Store {
+    #[inline(never)]
+    fn walk(&self, mut pc: u64, mut sp: u64, mut fp: u64) -> StackId {
+        let is_crowded = self.used.load(Relaxed) > self.stacks.len() / 4 * 3;
+        let (mut frames, mut len, mut hash) = ([0; DEPTH], 0, 0u64);
+        let mut rule = self.rule(pc);
+        while len < DEPTH && !(is_crowded && len == SHORT_DEPTH) && rule.0 & Rule::LAST.0 == 0 {
+            let base = if rule.0 & Rule::FROM_FP == 0 { sp } else { fp };
+            let above = base.wrapping_add(rule.bytes(0));
+            if above.wrapping_sub(sp).wrapping_sub(1) > LARGEST_FRAME {
+                break;
+            }
+            // SAFETY: the function's unwind table says that these words are in its frame.
+            let saved = |field| unsafe { ((above - rule.bytes(field)) as *const u64).read() };
+            (pc, sp) = (saved(1) & !(u64::MAX << os::ADDRESS_BITS), above);
+            fp = if rule.bytes(2) == 0 { fp } else { saved(2) };
+            rule = self.rule(pc);
+            if rule.0 == Rule::NO_MODULE.0 {
+                break;
+            }
+            (frames[len], len) = (pc, len + 1);
+            hash = (hash.rotate_left(23) ^ pc).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        }
+        self.intern(hash, &frames[..len])
+    }
+
+    #[inline(always)]
+    fn rule(&self, pc: u64) -> Rule {
+        let entry = &self.rules[(pc ^ pc >> 13) as usize % RULES];
+        let rule = entry[0].load(Relaxed);
+        if rule != 0 && rule ^ entry[1].load(Relaxed) == pc {
+            Rule(rule)
+        } else {
+            self.learn(pc, entry)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn learn(&self, pc: u64, entry: &[AtomicU64; 2]) -> Rule {
+        let call = Address(pc.wrapping_sub(1));
+        let rule = self.module_at(call).map_or(Rule::NO_MODULE, |image| {
+            tables::layout_in(image, call).and_then(Rule::of).unwrap_or(Rule::LAST)
+        });
+        entry[0].store(rule.0, Relaxed);
+        entry[1].store(rule.0 ^ pc, Relaxed);
+        rule
+    }
+
+    /// Without `_dl_find_object`, this takes the lock on the loader's list.
+    fn module_at(&self, address: Address) -> Option<ElfImage> {
+        if self.find_object == 0 {
+            let holds = |image: &ElfImage| image.contains(address);
+            return crate::loader::loaded::find_map(|_, image| Some(*image).filter(holds));
+        }
+        // `struct dl_find_object` (glibc 2.35, dlfcn.h): flags, then where the mapping starts.
+        let mut found = [0u64; 16];
+        // SAFETY: this is the function's type, and the array is larger than its result.
+        let result = unsafe {
+            let find: unsafe extern "C" fn(u64, *mut [u64; 16]) -> c_int =
+                std::mem::transmute(self.find_object);
+            find(address.0, &mut found)
+        };
+        let own = || crate::handler::modules::own().filter(|own| own.contains(address));
+        (result == 0).then(|| ElfImage::at(&Mapped, Address(found[1]))).flatten().or_else(own)
+    }
+
+    #[inline(always)]
+    fn intern(&self, hash: u64, frames: &[u64]) -> StackId {
+        let mask = self.index.len() - 1;
+        let mut place = (hash >> 32) as usize & mask;
+        loop {
+            match self.index[place].load(Acquire) {
+                0 => return self.add(hash, frames, &self.index[place]),
+                id if self.stacks[id as usize].hash.load(Relaxed) == hash => return StackId(id),
+                _ => place = (place + 1) & mask,
+            }
+        }
+    }
+
+    /// If another thread takes the place first, the stack is merely stored again next time.
+    #[cold]
+    fn add(&self, hash: u64, frames: &[u64], place: &AtomicU32) -> StackId {
+        let next = |used| (used < self.stacks.len()).then_some(used + 1);
+        let Ok(id) = self.used.fetch_update(Relaxed, Relaxed, next) else { return StackId(0) };
+        let stored = &self.stacks[id];
+        stored.hash.store(hash, Relaxed);
+        stored.frames.iter().zip(frames).for_each(|(slot, &pc)| slot.store(pc, Relaxed));
+        place.compare_exchange(0, id as u32, Release, Relaxed).ok();
+        StackId(id as u32)
+    }
+
+    fn forget_unloaded(&self) {
+        self.rules.iter().for_each(|entry| entry[0].store(0, Relaxed));
+        for stored in &self.stacks[..self.used.load(Relaxed)] {
+            for frame in &stored.frames {
+                let pc = frame.load(Relaxed);
+                if pc > UNLOADED_FRAME.0 && self.rule(pc).0 == Rule::NO_MODULE.0 {
+                    frame.store(UNLOADED_FRAME.0, Relaxed);
+                    stored.hash.store(0, Relaxed);
+                }
+            }
+        }
+        // The addresses that were in no module just now may soon be in one.
+        self.rules.iter().for_each(|entry| entry[0].store(0, Relaxed));
+    }
+}
