@@ -1,5 +1,6 @@
 //! The command line, with a module for each command. Not part of the library's API.
 
+mod attach;
 mod completions;
 mod debuginfod;
 mod disassemble;
@@ -46,6 +47,7 @@ struct Cli {
 enum Command {
     List(list::Args),
     Show(show::Args),
+    Attach(attach::Args),
     Symbolize(symbolize::Args),
     Heap(heap::Args),
     Doctor(doctor::Args),
@@ -64,6 +66,7 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::List(args) => list::run(args, &mut out),
         Command::Show(args) => show::run(args, &mut out),
+        Command::Attach(args) => attach::run(args, &mut out),
         Command::Symbolize(args) => symbolize::run(args, &mut out),
         Command::Heap(args) => heap::run(args, &mut out),
         Command::Doctor(args) => doctor::run(args, &mut out),

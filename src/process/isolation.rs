@@ -22,6 +22,13 @@ impl Isolation {
         result
     }
 
+    /// For the command line, where a step that panics costs only its own result.
+    #[cfg(all(feature = "cli", backend = "linux"))]
+    pub fn catching_panics(deadline: Instant) -> Self {
+        use std::panic::{AssertUnwindSafe, catch_unwind};
+        Self { guard: |_, step| drop(catch_unwind(AssertUnwindSafe(step))), deadline }
+    }
+
     /// For a caller that no process waits on.
     #[cfg(any(test, feature = "cli"))]
     pub fn unguarded(deadline: Instant) -> Self {

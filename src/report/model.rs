@@ -86,7 +86,7 @@ pub(crate) enum WrittenBy {
     Fork,
     /// The signal handler alone: one thread, and no names.
     Handler,
-    /// The command line, from a minidump.
+    /// The command line, from a minidump, a core file or a running process.
     #[default]
     Dump,
 }

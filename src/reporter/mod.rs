@@ -49,9 +49,21 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy)
     let isolation = Isolation { guard, deadline: started + time * 3 / 4 };
     let reporter = Reporter { target, plan, symbols: &symbols, started, isolation };
     let mut incident = *incident;
-    let (mut evidence, mut dump, stopped) = reporter.capture(&mut incident, stopped);
-    let mut held = stop_at_once.then_some(stopped);
+    let (evidence, dump, stopped) = reporter.capture(&mut incident, stopped);
+    write(&reporter, incident, evidence, dump, stop_at_once.then_some(stopped), written_by);
+}
 
+/// Names the frames and stores the files. Returns their directory, unless none could be written.
+fn write(
+    reporter: &Reporter<'_>,
+    incident: Incident,
+    mut evidence: Evidence,
+    mut dump: Dump,
+    mut held: Option<Stopped>,
+    written_by: WrittenBy,
+) -> Option<PathBuf> {
+    let Reporter { target, plan, symbols, started, isolation } = *reporter;
+    let (time, is_dying) = (plan.settings.deadline, incident.trigger != Trigger::Live);
     let secrets = redact::collect_secrets(target, plan);
     dump.redact(&secrets, target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, written_by);
@@ -67,8 +79,8 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy)
     for detail in [Detail::Names, Detail::Lines] {
         // Lookups stop by themselves at half time, so this only ends one that is stuck.
         let isolation = Isolation { deadline: started + time * 5 / 4, ..isolation };
-        evidence.look_up(&target.modules, &symbols, detail, isolation);
-        let name = |it: &Evidence| isolation.run(|| it.report(&target.modules, &symbols, detail));
+        evidence.look_up(&target.modules, symbols, detail, isolation);
+        let name = |it: &Evidence| isolation.run(|| it.report(&target.modules, symbols, detail));
         let named = name(&evidence).or_else(|| {
             let mut native = written.is_none().then(|| evidence.clone())?;
             native.findings = Default::default();
@@ -96,6 +108,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy)
         let Settings { max_reports, max_total_size, .. } = plan.settings;
         store::prune(root, &incident.id().to_string(), max_reports, max_total_size);
     }
+    dir
 }
 
 struct Reporter<'a> {

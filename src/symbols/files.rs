@@ -125,10 +125,12 @@ impl Files {
     /// Tries the cheap places first: the last one opens every file below the search directories.
     fn find_here(&self, id: &[u8], role: Role, named: Named, wanted: Wanted) -> Option<ObjectFile> {
         let first = |paths: Vec<PathBuf>| {
-            paths
-                .iter()
+            let root = self.search.root.as_ref();
+            let inside = paths.iter().filter_map(|it| Some(root?.join(it.strip_prefix("/").ok()?)));
+            inside
+                .chain(paths.iter().cloned())
                 .filter(|path| path.exists())
-                .find_map(|it| self.check(it, id).filter(wanted))
+                .find_map(|it| self.check(&it, id).filter(wanted))
         };
         first(self.search.in_trees(id, role))
             .or_else(|| first(named(&self.search)))

@@ -92,6 +92,13 @@ impl Symbolizer {
         Self { deadline: Some(deadline), ..Self::default() }
     }
 
+    /// For a process whose paths start at `root`.
+    #[cfg(all(feature = "cli", backend = "linux"))]
+    pub fn also_below(self, root: Option<PathBuf>) -> Self {
+        let dirs = self.search.dirs.clone();
+        Self { search: Rc::new(Search { dirs, root, ..Search::default() }), ..self }
+    }
+
     /// Asks `name_of` about modules that have no file, as the system libraries of macOS have none.
     #[cfg(backend = "macos")]
     pub fn or_else(self, name_of: NameOf) -> Self {

@@ -31,6 +31,8 @@ pub(crate) type Download = Box<dyn Fn(&[u8], Role) -> Result<Option<PathBuf>, St
 #[derive(Default)]
 pub(super) struct Search {
     pub dirs: Vec<PathBuf>,
+    /// The root of a container, below which each place is tried too.
+    pub root: Option<PathBuf>,
     pub download: OnceCell<Download>,
     pub files: OnceCell<Vec<PathBuf>>,
     pub build_ids: OnceCell<Vec<(Vec<u8>, PathBuf)>>,

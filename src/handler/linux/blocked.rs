@@ -103,7 +103,7 @@ impl BlockedCall {
     }
 }
 
-pub(super) fn is_epoll_wait(number: i64) -> bool {
+pub(crate) fn is_epoll_wait(number: i64) -> bool {
     #[cfg(target_arch = "x86_64")]
     if number == libc::SYS_epoll_wait {
         return true;

@@ -55,7 +55,34 @@ impl Stop {
         seen: Option<&BlockedCall>,
         finish_call: usize,
     ) -> Option<(Registers, Address)> {
-        cpu::read_and_repair(self.thread, dir, seen, finish_call)
+        self.read_and_repair(dir, seen, &|| Some(finish_call))
+    }
+
+    /// As [`Self::read`], but `finish_call` is asked for only if a transfer was cut short.
+    pub fn read_and_repair(
+        &self,
+        dir: &FixedPath,
+        seen: Option<&BlockedCall>,
+        finish_call: &dyn Fn() -> Option<usize>,
+    ) -> Option<(Registers, Address)> {
+        let read = self.registers()?;
+        cpu::repair(self.thread, dir, seen, finish_call);
+        Some(read)
+    }
+
+    pub fn registers(&self) -> Option<(Registers, Address)> {
+        cpu::read(self.thread)
+    }
+
+    /// The stop of an interrupted thread, once it has come. Unlike [`next_stop`] it waits for nothing.
+    #[cfg(feature = "cli")]
+    pub fn of(thread: u32) -> Option<Self> {
+        // The signal's number, an error number and the code lead the 128 bytes of `siginfo_t`.
+        let mut info = [0i32; 32];
+        // SAFETY: `info` outlives the call.
+        unsafe { syscall!(SYS_ptrace, libc::PTRACE_GETSIGINFO, thread, 0, &raw mut info) }.ok()?;
+        let is_event = info[2] >> 8 == libc::PTRACE_EVENT_STOP;
+        Some(Self { thread, signal: if is_event { 0 } else { info[0] } })
     }
 
     pub fn release(&self) {

@@ -9,22 +9,29 @@ use crate::handler::os::syscall;
 /// How many buffers of a `writev` or `sendmsg` are carried on.
 const MOST_BUFFERS: usize = 128;
 
-pub(super) fn read_and_repair(
+fn raw_registers(thread: u32) -> Option<user_regs_struct> {
+    // SAFETY: the struct is integers only.
+    unsafe {
+        let mut registers: user_regs_struct = core::mem::zeroed();
+        transfer(libc::PTRACE_GETREGSET as _, thread, libc::NT_PRSTATUS, &mut registers)?;
+        Some(registers)
+    }
+}
+
+pub(super) fn repair(
     thread: u32,
     dir: &FixedPath,
     _seen: Option<&BlockedCall>,
-    finish_call: usize,
-) -> Option<(Registers, Address)> {
+    finish_call: &dyn Fn() -> Option<usize>,
+) -> Option<()> {
+    let old = raw_registers(thread)?;
+    let mut new = repeat(old).or_else(|| finish_transfer(thread, dir, old, finish_call))?;
     // SAFETY: the struct is integers only.
-    let r = unsafe {
-        let mut registers: user_regs_struct = core::mem::zeroed();
-        transfer(libc::PTRACE_GETREGSET as _, thread, libc::NT_PRSTATUS, &mut registers)?;
-        registers
-    };
-    if let Some(mut repaired) = repeat(r).or_else(|| finish_transfer(thread, dir, r, finish_call)) {
-        // SAFETY: as above.
-        unsafe { transfer(libc::PTRACE_SETREGSET as _, thread, libc::NT_PRSTATUS, &mut repaired) };
-    }
+    unsafe { transfer(libc::PTRACE_SETREGSET as _, thread, libc::NT_PRSTATUS, &mut new) }
+}
+
+pub(super) fn read(thread: u32) -> Option<(Registers, Address)> {
+    let r = raw_registers(thread)?;
     let (mut values, in_order) = (
         [0; 34],
         [
@@ -51,7 +58,7 @@ fn finish_transfer(
     thread: u32,
     dir: &FixedPath,
     old: user_regs_struct,
-    finish_call: usize,
+    finish_call: &dyn Fn() -> Option<usize>,
 ) -> Option<user_regs_struct> {
     let (number, done) = (old.orig_rax as i64, Some(old.rax).filter(|&done| done as i64 > 0)?);
     let file_type = || blocked::file_type(dir, old.rdi);
@@ -118,7 +125,7 @@ fn finish_transfer(
         // SAFETY: it changes the other process's stack only, where nothing is kept.
         unsafe { syscall!(SYS_ptrace, libc::PTRACE_POKEDATA, thread, address.0, word) }.ok()?;
     }
-    Some(user_regs_struct { rsp: top.0, rip: finish_call as u64, ..new })
+    Some(user_regs_struct { rsp: top.0, rip: finish_call()? as u64, ..new })
 }
 
 /// Copies the `iovec`s that lie after `done` bytes, and returns how many. `None` if there are none.

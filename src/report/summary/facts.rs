@@ -81,7 +81,7 @@ pub(super) fn process(page: &mut Page, report: &Report) {
         WrittenBy::Exec => "the reporter, in a fresh address space",
         WrittenBy::Fork => "the reporter, in a fork of the process",
         WrittenBy::Handler => "the signal handler alone",
-        WrittenBy::Dump => "the command line, from a minidump",
+        WrittenBy::Dump => "the command line",
     };
     let rows = [
         ("executable", report.process.executable.clone()),

@@ -68,12 +68,16 @@ pub(super) fn module(image: &ElfImage, path: &[u8]) -> Module {
     Module { base: image.base, size: image.size, path, build_id, mapped_file: None }
 }
 
-/// The path itself while it names the same inode; else a link to the mapping, which only the
-/// privileged may open unless it is the executable.
+/// The path itself while it names the same inode, here or in the process's container; else a link to
+/// the mapping, which only the privileged may open unless it is the executable.
 fn mapped_file(mapping: &Mapping, inode: u64, proc_dir: &Path) -> Option<PathBuf> {
     let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
     let is_same = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == inode);
-    let candidates = [mapping.name.clone(), proc_dir.join("exe")];
+    let inside = proc_dir.join("root").join(mapping.name.strip_prefix("/").ok()?);
+    // Two file systems may give the same path the same inode number.
+    let device = |path: &Path| fs::metadata(path).map(|file| file.dev()).ok();
+    let is_shared = !is_same(&inside) || device(&inside) == device(&mapping.name);
+    let candidates = [if is_shared { mapping.name.clone() } else { inside }, proc_dir.join("exe")];
     candidates
         .into_iter()
         .find(is_same)

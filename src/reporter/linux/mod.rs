@@ -1,6 +1,10 @@
 //! How the reporter starts on Linux, and reads a process through ptrace and `/proc`.
 
+#[cfg(feature = "cli")]
+mod attach;
 pub(super) mod busiest;
+#[cfg(feature = "cli")]
+pub(crate) mod landmarks;
 mod maps;
 pub(crate) mod memory;
 pub(super) mod pressure;
@@ -9,6 +13,8 @@ mod start;
 mod target;
 mod threads;
 
+#[cfg(feature = "cli")]
+pub(crate) use attach::attach;
 pub(crate) use start::launcher;
 pub(crate) use target::Target;
 pub(crate) use threads::{Stopped, id_in_namespace};

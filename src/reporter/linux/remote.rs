@@ -52,7 +52,7 @@ type Page = (Address, Vec<u8>);
 /// Keeps recent pages, since unwinders and hosts read a word at a time, and refuses what the process
 /// itself could not read.
 pub(super) struct Cached {
-    source: &'static dyn Memory,
+    source: Box<dyn Memory>,
     /// A thread of the process, if `source` is that process's own memory.
     thread: Option<u64>,
     may_read_directly: OnceCell<bool>,
@@ -62,7 +62,7 @@ pub(super) struct Cached {
 }
 
 impl Cached {
-    pub fn new(source: &'static dyn Memory, thread: Option<u64>) -> Self {
+    pub fn new(source: Box<dyn Memory>, thread: Option<u64>) -> Self {
         Self {
             source,
             thread,

@@ -42,7 +42,7 @@ impl Target {
         let is_renumbered = incident.proc_dir.to_string() != format!("/proc/{}", incident.thread);
         let mut target = Self {
             memory: Cached::new(
-                if is_live { &MemoryFile } else { &OwnMemory },
+                if is_live { Box::new(MemoryFile) } else { Box::new(OwnMemory) },
                 is_live.then_some(incident.thread),
             ),
             is_live,
@@ -74,6 +74,36 @@ impl Target {
         target.add_own_module(plan);
         target.modules.sort_by_key(|module| module.base);
         Some(target)
+    }
+
+    /// A process that does not know of us. Its threads have the ids that it knows them by.
+    #[cfg(feature = "cli")]
+    pub(super) fn outside(proc_dir: PathBuf, memory: Box<dyn Memory>) -> Self {
+        let maps = fs::read(proc_dir.join("maps")).unwrap_or_default();
+        let is_renumbered = super::id_in_namespace(&proc_dir).is_some();
+        let mut target = Self {
+            memory: Cached::new(memory, None),
+            is_live: true,
+            tasks: Some(Tasks { dir: proc_dir.join("task"), is_renumbered, finish_call: 0 }),
+            mappings: maps::parse(&maps).map(|(mapping, _)| mapping).collect(),
+            modules: Vec::new(),
+            missing: Vec::new(),
+            proc_dir: Some(proc_dir.clone()),
+            maps,
+        };
+        target.forget_memory();
+        target.modules =
+            maps::modules(&target.maps, &target.memory, &proc_dir, &mut target.missing);
+        target
+    }
+
+    /// Where the process's paths start, if that may not be where ours do.
+    #[cfg(feature = "cli")]
+    pub(super) fn other_root(&self) -> Option<PathBuf> {
+        let dir = self.proc_dir.as_ref()?;
+        let is_apart =
+            fs::read_link(dir.join("ns/mnt")).ok() != fs::read_link("/proc/self/ns/mnt").ok();
+        is_apart.then(|| dir.join("root"))
     }
 
     /// Its file may be there for us alone, and once its library is unloaded no list has it.
@@ -109,7 +139,7 @@ impl Target {
         stopped
     }
 
-    fn forget_memory(&self) {
+    pub(super) fn forget_memory(&self) {
         let forbidden =
             self.mappings.iter().filter(|mapping| !mapping.readable && !mapping.executable);
         self.memory.reset(forbidden.map(|mapping| mapping.range.clone()).collect());

@@ -60,7 +60,7 @@ pub(super) fn thread_name(dir: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(name)).into_owned())
 }
 
-fn fixed(dir: &Path) -> FixedPath {
+pub(super) fn fixed(dir: &Path) -> FixedPath {
     FixedPath::new(dir.as_os_str().as_bytes())
 }
 
