@@ -14,6 +14,10 @@ pub(crate) const MACHINE_AT: u64 = 48;
 /// In an `mcontext_t`: the thread state, after the exception state.
 pub(crate) const THREAD_STATE_AT: u64 = 16;
 
+/// From the thread pointer: the values of the keys that `pthread_key_create` gives out. A library's
+/// thread-local variables are on the heap, behind one of them (libpthread, src/types_internal.h).
+pub(crate) const KEY_VALUES: core::ops::Range<u64> = 256 * 8..768 * 8;
+
 /// An `x86_thread_state64_t` and whatever follows it, or an `arm_thread_state64_t`.
 pub(crate) type ThreadState = [u64; 34];
 

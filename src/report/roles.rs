@@ -181,7 +181,10 @@ fn is_library(frame: &Frame) -> bool {
 /// A user's FFI functions often start with `lean_` too, but may have lines or a library of their own.
 fn is_linked_lean_runtime(frame: &Frame) -> bool {
     frame.file.is_none()
-        && frame.module.as_ref().is_some_and(|module| !module.contains(".so"))
+        && frame
+            .module
+            .as_ref()
+            .is_some_and(|module| !module.contains(".so") && !module.ends_with(".dylib"))
         && frame.function.as_ref().is_some_and(|name| starts_with_any(name, LEAN_RUNTIME))
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::debug_map::DebugMap;
 use super::lookup::Lookup;
 use super::object_file::ObjectFile;
 use crate::report::{Missing, SymbolGap};
@@ -46,12 +47,17 @@ pub(super) fn missing<'a>(lookups: impl Iterator<Item = &'a Lookup>) -> Vec<Miss
 pub(super) fn obstacle(lookup: &Lookup) -> Option<Gap> {
     let shortfall = lookup.shortfall.borrow();
     let info = lookup.debug_info.get().and_then(Option::as_ref);
+    let map = lookup.files.debug_map_if_read();
+    let in_objects = map.into_iter().flat_map(DebugMap::opened).map(|object| &object.debug_info);
+    let damage = info.into_iter().chain(in_objects).find_map(|info| info.damage.get());
     if shortfall.time {
         let why = "reading them would have kept the process waiting; `lastgasp show` adds them";
         Some(("some lines", why.into()))
     } else if let Some(reason) = shortfall.unreadable {
         Some(("lines", format!("the debug info was not read, because {reason}")))
-    } else if let Some(error) = info.and_then(|info| info.damage.get()) {
+    } else if let Some(why) = map.and_then(|map| map.obstacle.get()) {
+        Some(("some lines", why.clone()))
+    } else if let Some(error) = damage {
         Some(("some lines", format!("the debug info is damaged ({error})")))
     } else {
         let lost = info.and_then(|info| info.lost_split_file.get());
@@ -83,7 +89,7 @@ fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
     let is_rust = binary.is_some_and(ObjectFile::is_rust);
     let is_system = !is_rust && SYSTEM_DIRS.iter().any(|dir| module.path.starts_with(dir));
     // Stubs and the kernel's own code (the vDSO) have no names to find.
-    let is_complete = files.with_dwarf().is_some() && !shortfall.lines;
+    let is_complete = files.has_debug_info() && !shortfall.lines;
     if is_complete || binary.is_none() && is_vdso(&module.path) {
         return None;
     }
@@ -106,7 +112,10 @@ fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
         "the file was not found; pass a directory with a copy to `lastgasp show --symbols`".into()
     } else {
         let fix = match binary {
-            Some(object) if object.is_mach_o => "keep the dSYM beside it",
+            Some(object) if object.is_mach_o => {
+                "build with `-g` or Cargo's `debug = \"line-tables-only\"`, and either do not strip \
+                 or keep the dSYM beside it"
+            }
             _ if is_rust => {
                 "set `debug = \"line-tables-only\"` and no `strip` under [profile.release]"
             }

@@ -26,6 +26,8 @@ pub(crate) struct Audit {
     pub has_names: bool,
     /// The file that has lines for the library's own code.
     pub lines_in: Option<PathBuf>,
+    /// They are in the object files that it was linked from.
+    pub lines_in_objects: bool,
     /// The lines are in a form that only the command line reads.
     pub needs_show: bool,
     /// The error names a function without unwind tables, unless no function has any.
@@ -50,6 +52,9 @@ impl Standalone {
             self.at(*address).iter().filter_map(|call| call.symbol.file.as_deref()).any(is_own)
         });
 
+        let debug_map = self.0.files.debug_map();
+        debug_map.inspect(|map| map.open_all(&self.0.files));
+
         let covered = unwind_ranges(self.0.objects());
         let bare = sample.iter().filter(|(address, _)| covered.at(*address).next().is_none());
         let bare: Vec<_> = bare.map(|(_, name)| name).collect();
@@ -71,6 +76,7 @@ impl Standalone {
             has_lastgasp: binary.has_section(".note.lastgasp"),
             has_names: self.0.objects().any(ObjectFile::has_full_symbol_table),
             lines_in: self.0.files.with_dwarf().filter(|_| has_lines).map(|it| it.path.clone()),
+            lines_in_objects: debug_map.is_some() && has_lines,
             needs_show: self.0.files.with_dwarf().is_some_and(|it| it.is_zstd(".debug_info")),
             unwind_tables,
         })

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::compression;
+use super::debug_map::DebugMap;
 use super::dwarf::SplitFiles;
 use super::object_file::ObjectFile;
 use super::search::{self, Role, SYSTEM_DEBUG_DIR, Search, with_suffix};
-use crate::process::{Module, hex, path_from};
+use crate::process::{Module, READS_MACH_O, hex, path_from};
 
 #[derive(Default)]
 pub(super) struct Files {
@@ -16,6 +17,7 @@ pub(super) struct Files {
     search: Rc<Search>,
     binary: OnceCell<Option<ObjectFile>>,
     separate: OnceCell<Option<ObjectFile>>,
+    debug_map: OnceCell<Option<DebugMap>>,
     embedded: OnceCell<Result<Option<ObjectFile>, &'static str>>,
     /// Files that looked right and were not, each with the reason.
     pub refused: RefCell<Vec<(PathBuf, String)>>,
@@ -63,6 +65,21 @@ impl Files {
         self.separate().or(self.binary()).filter(|object| object.has_dwarf())
     }
 
+    /// The list of object files that a Mach-O file has in place of debug info. A dSYM comes first.
+    pub fn debug_map(&self) -> Option<&DebugMap> {
+        let binary = self.binary().filter(|it| READS_MACH_O && it.is_mach_o)?;
+        let read = || self.with_dwarf().is_none().then(|| DebugMap::of(binary))?;
+        self.debug_map.get_or_init(read).as_ref()
+    }
+
+    pub fn debug_map_if_read(&self) -> Option<&DebugMap> {
+        self.debug_map.get()?.as_ref().filter(|_| READS_MACH_O)
+    }
+
+    pub fn has_debug_info(&self) -> bool {
+        self.with_dwarf().is_some() || self.debug_map().is_some()
+    }
+
     /// The symbol table that some distributions compress into a stripped file (MiniDebugInfo).
     pub fn embedded(&self) -> Result<Option<&ObjectFile>, &'static str> {
         let expand = || {
@@ -89,14 +106,18 @@ impl Files {
         let mut packages = vec![with_suffix(&self.module.path, ".dwp")];
         packages
             .extend((object.path != self.module.path).then(|| with_suffix(&object.path, ".dwp")));
+        SplitFiles::new(packages, Box::new(self.places()))
+    }
+
+    /// Where a file that the build left at some path may be now.
+    pub fn places(&self) -> impl Fn(&Path) -> Vec<PathBuf> + use<> {
         let (search, beside) = (self.search.clone(), real_directory(&self.module.path));
-        let places = move |path: &Path| {
+        move |path: &Path| {
             let mut places =
                 vec![path.to_owned(), beside.join(path.file_name().unwrap_or_default())];
             places.dedup();
             [places, search.named_like(path)].concat()
-        };
-        SplitFiles::new(packages, Box::new(places))
+        }
     }
 
     /// The places that gdb and lldb would try.

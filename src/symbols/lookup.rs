@@ -10,6 +10,7 @@ use super::object_file::ObjectFile;
 use super::search::SYSTEM_DEBUG_DIR;
 use super::table::Binding;
 use super::{Detail, Symbol, names};
+use crate::process::READS_MACH_O;
 
 /// How many bytes are decompressed while a process waits: about 2 ms for a distribution's debug file
 /// (glibc's would take 40), and about half a second for the user's own.
@@ -72,7 +73,7 @@ impl Lookup {
         // Start-up code has no lines in any build, but a Rust function should.
         let lacks_lines = detail == Detail::Lines
             && outermost.file.is_none()
-            && (self.files.with_dwarf().is_none() || name.is_some_and(names::is_rust));
+            && (!self.files.has_debug_info() || name.is_some_and(names::is_rust));
         let mut shortfall = self.shortfall.borrow_mut();
         shortfall.names |= name.is_none();
         shortfall.lines |= lacks_lines;
@@ -113,9 +114,14 @@ impl Lookup {
 
     fn calls_at(&self, address: u64) -> Vec<Call> {
         let out_of_time = || self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
-        let Some(object) = self.files.with_dwarf() else { return Vec::new() };
-        let info = (!out_of_time()).then(|| self.debug_info.get_or_init(|| self.open(object)));
-        let calls = info.and_then(Option::as_ref).map(|info| info.calls_at(address, &out_of_time));
+        let calls = if let Some(object) = self.files.with_dwarf() {
+            let info = (!out_of_time()).then(|| self.debug_info.get_or_init(|| self.open(object)));
+            info.and_then(Option::as_ref).map(|info| info.calls_at(address, &out_of_time))
+        } else if READS_MACH_O && let Some(map) = self.files.debug_map() {
+            (!out_of_time()).then(|| map.calls_at(&self.files, address, &out_of_time))
+        } else {
+            return Vec::new();
+        };
         let calls = calls.unwrap_or_default();
         self.shortfall.borrow_mut().time |= calls.is_empty() && out_of_time();
         calls

@@ -4,11 +4,13 @@ mod advice;
 #[cfg(feature = "cli")]
 mod audit;
 mod compression;
+mod debug_map;
 mod dwarf;
 mod files;
 #[cfg(all(test, feature = "cli", backend = "linux"))]
 mod fuzz;
 mod kept;
+mod linked_object;
 mod lookup;
 mod names;
 mod object_file;

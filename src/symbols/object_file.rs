@@ -181,7 +181,7 @@ pub(super) fn identities(path: &Path) -> Vec<(&'static str, Vec<u8>)> {
     architectures(&bytes).into_iter().filter_map(identity).collect()
 }
 
-fn map_for_good(path: &Path) -> Result<&'static [u8], String> {
+pub(super) fn map_for_good(path: &Path) -> Result<&'static [u8], String> {
     let file = fs::metadata(path).map_err(|error| error.to_string())?;
     let source = Source::File(path.to_owned(), file.len(), file.modified().ok());
     kept::once(source, || Ok(&Box::leak(Box::new(map(path)?))[..]))
@@ -198,7 +198,7 @@ fn map(path: &Path) -> Result<Mmap, String> {
     unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())
 }
 
-fn architectures(bytes: &[u8]) -> Vec<&[u8]> {
+pub(super) fn architectures(bytes: &[u8]) -> Vec<&[u8]> {
     fn slices<'a>(arches: &[impl FatArch], bytes: &'a [u8]) -> Vec<&'a [u8]> {
         arches.iter().filter_map(|arch| arch.data(bytes).ok()).collect()
     }

@@ -61,9 +61,9 @@ impl Standalone {
 
     /// Why debug info that exists could not be used.
     pub fn obstacle(&self) -> Option<String> {
-        advice::obstacle(&self.0).map(|(_, why)| why).or_else(|| {
-            advice::refusal(&self.0, false).filter(|_| self.0.files.with_dwarf().is_none())
-        })
+        advice::obstacle(&self.0)
+            .map(|(_, why)| why)
+            .or_else(|| advice::refusal(&self.0, false).filter(|_| !self.0.files.has_debug_info()))
     }
 
     /// As [`Symbolizer::missing`].

@@ -10,6 +10,7 @@ pub const ARM64: u16 = 12;
 pub const BASE: u64 = 0x1_0000_0000;
 const STACK: u64 = 0x7_0000_0000;
 const THREAD: u32 = 77;
+const CRASHPAD_INFO: u32 = 0x4350_0001;
 const HEADER_SIZE: usize = 32;
 
 /// One thread, stopped at the first instruction of a function of one module.
@@ -22,6 +23,10 @@ pub struct FakeDump {
     pub pc: u64,
     pub return_address: u64,
     pub build_id: Vec<u8>,
+    /// The module's path, if not `/gone/cells`.
+    pub path: Option<&'static str>,
+    /// The module's annotations that have no key, for a stream of Crashpad's.
+    pub list_annotations: Vec<&'static str>,
     /// Further streams, by type.
     pub streams: Vec<(u32, Vec<u8>)>,
 }
@@ -54,7 +59,8 @@ impl FakeDump {
         // Where the call left it, and in the record that the frame pointer leads to.
         let caller = self.return_address.to_le_bytes();
         let stack = append(&mut file, &record(256, &[(0, &caller), (72, &caller)]));
-        let name: Vec<u8> = "/gone/cells".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let name: Vec<u8> =
+            self.path.unwrap_or("/gone/cells").encode_utf16().flat_map(u16::to_le_bytes).collect();
         let name = append(&mut file, &[&(name.len() as u32).to_le_bytes()[..], &name].concat());
         let identity = append(&mut file, &self.identity());
 
@@ -81,6 +87,9 @@ impl FakeDump {
             (7, record(56, &system)),
         ];
         streams.extend(self.streams.clone());
+        if !self.list_annotations.is_empty() {
+            streams.push((CRASHPAD_INFO, self.crashpad_info(&mut file)));
+        }
 
         let mut directory = Vec::new();
         for (kind, bytes) in &streams {
@@ -92,6 +101,19 @@ impl FakeDump {
             [(0, &b"MDMP\x93\xa7"[..]), (8, &[streams.len() as u8]), (12, &directory[4..])];
         file[..HEADER_SIZE].copy_from_slice(&record(HEADER_SIZE, &header));
         file
+    }
+
+    /// The stream leads to a list of modules, a module to a list of offsets, and each to a text.
+    fn crashpad_info(&self, file: &mut Vec<u8>) -> Vec<u8> {
+        let mut list = (self.list_annotations.len() as u32).to_le_bytes().to_vec();
+        for text in &self.list_annotations {
+            let counted = [&(text.len() as u32).to_le_bytes(), text.as_bytes(), b"\0"].concat();
+            list.extend(&append(file, &counted)[4..]);
+        }
+        let list = append(file, &list);
+        let module = append(file, &record(28, &[(0, &[1]), (4, &list)]));
+        let modules = append(file, &record(16, &[(0, &[1]), (8, &module)]));
+        record(52, &[(0, &[1]), (44, &modules)])
     }
 
     fn context(&self) -> Vec<u8> {

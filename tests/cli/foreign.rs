@@ -180,3 +180,34 @@ fn mach_exceptions_become_kinds() {
         assert_eq!(as_json(show(dir.path()))["kind"], kind, "{exception:#x}");
     }
 }
+
+fn shown(fake: &FakeDump) -> (Value, String) {
+    let dir = harness::tempdir().unwrap();
+    fs::write(dir.path().join("crash.dmp"), fake.bytes()).unwrap();
+    (as_json(show(dir.path())), succeed(show(dir.path())).stdout)
+}
+
+#[test]
+fn crashpads_annotations_without_keys_are_kept_in_order() {
+    let notes = ["abort() called", "größe: 3", "abort() called"];
+    let (report, text) =
+        shown(&FakeDump { list_annotations: notes.into(), ..FakeDump::segfault(MACOS, ARM64) });
+    let expected = json!({ "note 1": notes[0], "note 2": notes[1], "note 3": notes[2] });
+    assert_eq!(report["annotations"], expected);
+    assert_has(&text, &notes);
+}
+
+#[test]
+fn apples_libraries_get_no_advice_for_linux() {
+    let (for_linux, for_macos) = ("DEBUGINFOD_URLS", "that release of macOS");
+    for (os, path, advice, other) in [
+        (MACOS, "/usr/lib/system/libsystem_kernel.dylib", for_macos, for_linux),
+        (MACOS, "/usr/lib/dyld", for_macos, for_linux),
+        (MACOS, "/System/Library/Frameworks/AppKit.framework/AppKit", for_macos, for_linux),
+        (LINUX, "/usr/lib/libgone.so.1", for_linux, for_macos),
+    ] {
+        let (report, text) = shown(&FakeDump { path: Some(path), ..FakeDump::segfault(os, ARM64) });
+        assert_has(&report["missing"].to_string(), &[advice]);
+        assert!(!text.contains(other), "{text}");
+    }
+}

@@ -14,9 +14,9 @@ use super::{Function, functions, lastgasp};
 const ADDRESSES: usize = 10_000;
 
 /// A function's linker name and its `file:line`, for each inlined call.
-type Answer = Vec<(String, String)>;
+pub type Answer = Vec<(String, String)>;
 
-fn answers(mut run: Run, binary: &Path, addresses: &[u64]) -> Vec<Answer> {
+pub fn answers(mut run: Run, binary: &Path, addresses: &[u64]) -> Vec<Answer> {
     let input = run.scratch().join("addresses");
     fs::write(&input, addresses.iter().map(|it| format!("{it:#x}\n")).collect::<String>()).unwrap();
     run.command.stdin(File::open(input).unwrap()).env_remove("DEBUGINFOD_URLS");

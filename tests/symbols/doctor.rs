@@ -7,14 +7,14 @@ use harness::{Cgroup, Ending, Outcome, Run, build, hosts};
 use super::{LASTGASP, Workshop, lastgasp};
 
 /// The subjects of the lines that say FIX, checked against the exit status.
-fn faults(outcome: &Outcome) -> Vec<&str> {
+pub fn faults(outcome: &Outcome) -> Vec<&str> {
     let lines = outcome.stdout.lines().filter_map(|line| line.strip_prefix("  FIX  "));
     let faults: Vec<_> = lines.map(|line| line[..15].trim()).collect();
     assert_eq!(outcome.ending, Ending::Exit((!faults.is_empty()).into()), "{outcome:?}");
     faults
 }
 
-fn examine(shop: &Workshop, arguments: &[&str]) -> Outcome {
+pub fn examine(shop: &Workshop, arguments: &[&str]) -> Outcome {
     let mut run = lastgasp("doctor").args(arguments);
     run.command.current_dir(&shop.dir);
     run.finish()

@@ -176,6 +176,7 @@ fn mach_o_with_a_dsym_without_one_stripped_and_universal() {
         assert_complete(&shop.symbolize(&file, &[]));
         assert_complete(&shop.symbolize(&format!("{file}.dSYM"), &[]));
         shop.sh(&format!("mkdir -p kept; mv {file}.dSYM kept; llvm-strip -x {file} -o stripped"));
+        shop.sh(&format!("rm {arch}.o"));
         assert_only(&shop.symbolize(&file, &[]), "hidden_step at ??:?", "dSYM");
         assert_only(&shop.symbolize("stripped", &[]), "?? ??:0", "names and lines");
         assert_complete(&shop.symbolize("stripped", &["--symbols", "kept"]));

@@ -4,6 +4,7 @@
 mod agreement;
 mod command;
 mod crashes;
+mod debug_map;
 mod debuginfod;
 mod doctor;
 mod finding;

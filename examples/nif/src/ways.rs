@@ -138,8 +138,10 @@ fn division_by_zero() {
 /// As a C library that the NIF wraps would.
 #[inline(never)]
 fn failed_assert() {
+    let (test, function) = (c"rows > 0".as_ptr(), c"resize".as_ptr());
+    let (first, last) = if cfg!(target_os = "macos") { (function, test) } else { (test, function) };
     // SAFETY: the arguments are C strings.
-    unsafe { __assert_fail(c"rows > 0".as_ptr(), c"table.c".as_ptr(), 42, c"resize".as_ptr()) }
+    unsafe { __assert_fail(first, c"table.c".as_ptr(), 42, last) }
 }
 
 #[inline(never)]
@@ -150,6 +152,8 @@ fn raise(signal: i32) {
 
 unsafe extern "C" {
     fn div(dividend: i32, divisor: i32) -> u64;
+    /// Apple's takes the function first, and the test last.
+    #[cfg_attr(target_os = "macos", link_name = "__assert_rtn")]
     fn __assert_fail(
         test: *const libc::c_char,
         file: *const libc::c_char,

@@ -88,6 +88,11 @@ pub(super) fn examine(path: &Path, file: &Standalone) -> Result<Vec<Finding>, &'
 fn lines(path: &Path, file: &Standalone, audit: &Audit, fix: Fix) -> Finding {
     const SUBJECT: &str = "line tables";
     match (&audit.lines_in, file.obstacle()) {
+        (None, None) if audit.lines_in_objects => Finding::note(
+            SUBJECT,
+            "in the build's object files; to have lines without those, make a dSYM",
+            fix,
+        ),
         (None, Some(obstacle)) => Finding::bad(SUBJECT, obstacle, fix),
         (None, None) => {
             Finding::bad(SUBJECT, "none, so frames will have no file, line or inlined call", fix)

@@ -7,3 +7,4 @@ pub(crate) mod image;
 pub(crate) mod symbols;
 #[cfg(test)]
 mod tests;
+pub(crate) mod waits;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use memchr::memmem;
 use object::{Object, ObjectSection, ObjectSegment};
 
-use crate::process::{Address, Arch, Module};
+use crate::process::{Address, Arch, Module, READS_MACH_O};
 
 /// What `erts_exit` is given right after the scheduler loop is called (`erl_process.c`, OTP 25 to 29).
 const LOOP_ENDED: &[u8] = b"Scheduler thread number %beu terminated";
@@ -41,25 +41,54 @@ impl Emulator {
             object::Architecture::Aarch64 => Arch::Aarch64,
             _ => return None,
         };
-        let bias = module.base - file.segments().map(|segment| segment.address()).min()?;
-        let place = |name| {
+        let Sections { header, constants, variables } = Sections::of(&file)?;
+        let place = |linked: u64| module.base + linked.wrapping_sub(header);
+        let text = file.section_by_name(".text")?;
+        let constants = constants.iter().filter_map(|name| {
             let section = file.section_by_name(name)?;
-            Some(bias + section.address()..bias + section.address() + section.size())
-        };
-        let constants = file.section_by_name(".rodata")?.data().ok()?;
-        let constants_start = place(".rodata")?.start;
-        let data = file.section_by_name(".data")?.data().ok()?;
+            Some((place(section.address()), section.data().ok()?))
+        });
         // The banner is a variable, which a compiler may see to be constant.
-        let build = [data, constants].into_iter().find_map(|bytes| {
+        let data = file.section_by_name(".data")?.data().ok()?;
+        let mut initialized = [data].into_iter().chain(constants.clone().map(|(_, bytes)| bytes));
+        let build = initialized.find_map(|bytes| {
             memmem::find_iter(bytes, b"Erlang/OTP ").find_map(|start| Build::parse(&bytes[start..]))
         })?;
+        let message =
+            |(start, bytes): (Address, _)| Some(start + memmem::find(bytes, LOOP_ENDED)? as u64);
         Some(Self {
             arch,
             build,
             image: module.range(),
-            code: place(".text")?,
-            variables: place(".data")?.start..place(".bss")?.end,
-            loop_ended: memmem::find(constants, LOOP_ENDED).map(|at| constants_start + at as u64),
+            code: place(text.address())..place(text.address()) + text.size(),
+            variables: place(variables.start)..place(variables.end),
+            loop_ended: constants.clone().find_map(message),
+        })
+    }
+}
+
+/// What differs between ELF and Mach-O, in the addresses of the file. The `object` crate finds
+/// `.text` and `.data` in both.
+struct Sections {
+    header: u64,
+    constants: &'static [&'static str],
+    variables: Range<u64>,
+}
+
+impl Sections {
+    fn of(file: &object::File<'_>) -> Option<Self> {
+        if READS_MACH_O && file.format() == object::BinaryFormat::MachO {
+            // The lowest segment is `__PAGEZERO`, and zeroed variables are in two sections.
+            let segment = |name| file.segments().find(|it| it.name() == Ok(Some(name)));
+            let (header, data) = (segment("__TEXT")?.address(), segment("__DATA")?);
+            let variables = data.address()..data.address().wrapping_add(data.size());
+            return Some(Self { header, constants: &["__cstring", "__const"], variables });
+        }
+        let (data, zeroed) = (file.section_by_name(".data")?, file.section_by_name(".bss")?);
+        Some(Self {
+            header: file.segments().map(|segment| segment.address()).min()?,
+            constants: &[".rodata"],
+            variables: data.address()..zeroed.address().wrapping_add(zeroed.size()),
         })
     }
 }

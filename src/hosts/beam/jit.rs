@@ -41,9 +41,13 @@ impl Emulator {
                 let holds = |value: u64| operand == (value as u32).to_le_bytes();
                 holds(message - (pc + end)) || holds(message.0)
             }),
-            // `add x1, xN, #low_twelve_bits`
-            Arch::Aarch64 => instructions(&code)
-                .any(|add| add & !0x3e0 == 0x9100_0001 | (message.0 as u32 & 0xfff) << 10),
+            // `add x1, xN, #low_twelve_bits`, which a linker makes `adr x1` within 1 MiB.
+            Arch::Aarch64 => (0..).step_by(4).zip(instructions(&code)).any(|(at, instruction)| {
+                let distance = (message - (pc + at)) as u32;
+                let adr = 0x1000_0001 | (distance & 3) << 29 | (distance >> 2 & 0x7_ffff) << 5;
+                instruction & !0x3e0 == 0x9100_0001 | (message.0 as u32 & 0xfff) << 10
+                    || instruction == adr
+            }),
         }
     }
 

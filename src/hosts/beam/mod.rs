@@ -10,6 +10,8 @@ mod emulator;
 mod findings;
 mod globals;
 mod jit;
+#[cfg(all(test, backend = "linux"))]
+mod mac_tests;
 mod process;
 mod related;
 mod scheduler;
@@ -19,6 +21,8 @@ mod terms;
 mod tests;
 mod thread;
 mod words;
+
+use std::path::Path;
 
 use code::Code;
 use emulator::Emulator;
@@ -52,9 +56,8 @@ impl Inspector {
         let mut candidates = modules.iter().filter(|module| module.name().starts_with("beam"));
         let emulator =
             candidates.find_map(|module| Emulator::read(module, symbols.binary(module)?))?;
-        // `load_nif` adds the extension, which spares us the system's versioned libraries.
         let is_nif = |module: &&Module| {
-            module.name().ends_with(".so") && symbols.find(module, "nif_init").is_some()
+            has_nif_extension(&module.path) && symbols.find(module, "nif_init").is_some()
         };
         Some(Self {
             globals: Globals::find(&emulator, memory),
@@ -111,7 +114,7 @@ impl Inspector {
         for (thread, native) in inspection.threads.iter().zip(inspection.stacks) {
             let (id, crashed) = (thread.id, thread.id == inspection.crashed_thread);
             let scheduler = match thread.thread_pointer {
-                Some(pointer) => known.of_thread(terms.memory, pointer),
+                Some(pointer) => known.of_thread(inspection.process.os, terms.memory, pointer),
                 None => inspection
                     .above_stack(native)
                     .and_then(|at| Scheduler::above_stack(terms.memory, at)),
@@ -162,4 +165,10 @@ impl Inspector {
     fn is_in_nif_library(&self, address: Address) -> bool {
         module_at(&self.nif_libraries, address).is_some()
     }
+}
+
+/// `load_nif` adds `.so`, which spares us the system's versioned libraries. On macOS that name is
+/// often a link to a `.dylib`, and dyld records where it leads.
+fn has_nif_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == "so" || it == "dylib" && !path.starts_with("/usr/lib"))
 }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::words;
-use crate::process::{Address, Memory};
+use crate::base::darwin::KEY_VALUES;
+use crate::process::{Address, Memory, Os};
 
 /// Thread-local data and the C library's record of the thread are this close to the thread pointer.
 const THREAD_DATA_REACH: u64 = 2560;
@@ -31,14 +32,23 @@ pub(super) struct Schedulers {
 }
 
 impl Schedulers {
-    pub fn of_thread(&mut self, memory: &dyn Memory, thread_pointer: Address) -> Option<Scheduler> {
-        let start = Address(thread_pointer.0 & !7) - THREAD_DATA_REACH;
+    pub fn of_thread(
+        &mut self,
+        os: Os,
+        memory: &dyn Memory,
+        thread_pointer: Address,
+    ) -> Option<Scheduler> {
+        let pointer = Address(thread_pointer.0 & !7);
+        let Range { start, end } = match os {
+            Os::Linux => pointer - THREAD_DATA_REACH..pointer + THREAD_DATA_REACH,
+            Os::MacOs => pointer + KEY_VALUES.start..pointer + KEY_VALUES.end,
+        };
         let near = thread_pointer - 2 * THREAD_DATA_REACH..thread_pointer + 2 * THREAD_DATA_REACH;
         let read = |data| Scheduler::read(memory, Address(data), &near);
         if let Some(slot) = self.slot {
             return read(memory.read_u64(words::at(start, slot))?);
         }
-        let slots = words::read_up_to(memory, start, THREAD_DATA_REACH as usize / 4);
+        let slots = words::read_up_to(memory, start, (end - start) as usize / 8);
         // From the top, because below the thread's data is its stack, with copies of the pointer.
         let mut slots = slots.into_iter().enumerate().rev();
         let (slot, scheduler) = slots.find_map(|(slot, word)| Some((slot, read(word)?)))?;

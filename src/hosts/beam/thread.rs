@@ -6,7 +6,7 @@ use super::findings::{InsertAt, ThreadFindings};
 use super::process::ErlangProcess;
 use super::scheduler::{Scheduler, SchedulerKind};
 use super::terms::Terms;
-use super::{Inspector, arguments, jit, stack};
+use super::{Inspector, arguments, has_nif_extension, jit, stack};
 use crate::process::{Address, Arch, Mapping, mapping_at};
 use crate::report::{Fact, Frame};
 use crate::unwind::{FoundBy, RawFrame, Stack};
@@ -123,9 +123,8 @@ impl SchedulerThread<'_> {
     /// The target of a wild call is in no module either, nor is a library that was overwritten.
     fn may_be_jit_code(&self, frame: &RawFrame) -> bool {
         let address = frame.code_address();
-        let is_generated = |mapping: &Mapping| {
-            mapping.executable && mapping.name.extension().is_none_or(|it| it != "so")
-        };
+        let is_generated =
+            |mapping: &Mapping| mapping.executable && !has_nif_extension(&mapping.name);
         !self.vm.is_in_module(address)
             && match self.mappings {
                 [] => !(self.scheduler.in_nif && address == frame.pc),

@@ -6,10 +6,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::handler::adopt::{ASKED, CARRIER};
+use crate::handler::darwin::waits::can_take_signal;
 use crate::handler::mach::{self, Port};
 use crate::handler::stand_ins::threads;
+use crate::handler::vm_stderr::VM_IMAGE;
 use crate::handler::{dispositions, os, signal_stacks};
-use crate::process::{Arch, Registers};
+use crate::process::{Address, Memory};
 
 type Hook = extern "C" fn(event: u32, thread: libc::pthread_t, address: *mut c_void, size: usize);
 
@@ -71,8 +73,9 @@ fn ask(thread: &Port, mark: &AtomicU64) {
         safe fn __pthread_kill(port: u32, signal: i32) -> i32;
     }
     let Some((id, _)) = thread.identity().filter(|(id, _)| *id != os::thread_id()) else { return };
+    let [start, end] = VM_IMAGE.each_ref().map(|word| Address(word.load(SeqCst)));
     if thread.suspend() {
-        if thread.registers().as_ref().is_some_and(can_take_signal) {
+        if thread.registers().is_some_and(|it| can_take_signal(&ByKernel, &it, &(start..end))) {
             mark.store(id, SeqCst);
             if __pthread_kill(thread.0, CARRIER) != 0 {
                 mark.store(0, SeqCst);
@@ -82,21 +85,15 @@ fn ask(thread: &Port, mark: &AtomicU64) {
     }
 }
 
-/// Whether the thread is in no system call, or in one whose callers wait again after a signal.
-fn can_take_signal(registers: &Registers) -> bool {
-    /// `psynch_mutexwait`, `psynch_cvwait` and both `ulock_wait`s (XNU 11417, syscalls.master).
-    const WAITS: [u64; 4] = [301, 305, 515, 544];
-    const UNIX_CLASS: u64 = 2 << 24;
-    let mut before = [0u8; 4];
-    // SAFETY: the kernel writes no more than the four bytes, and fails where we would fault.
-    let result = unsafe {
-        let (from, to) = ((registers.pc() - 4).0, before.as_mut_ptr() as u64);
-        mach2::vm::mach_vm_read_overwrite(mach::task(), from, 4, to, &mut 0)
-    };
-    let number = match registers.arch {
-        Arch::X86_64 => registers.values[0] ^ UNIX_CLASS,
-        Arch::Aarch64 => registers.values[16],
-    };
-    let is_in_call = before.ends_with(crate::base::darwin::system_call(registers.arch));
-    result == 0 && (!is_in_call || WAITS.contains(&number))
+/// Our own memory, read by the kernel, which fails where we would fault.
+struct ByKernel;
+
+impl Memory for ByKernel {
+    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
+        let (size, to) = (buffer.len() as u64, buffer.as_mut_ptr() as u64);
+        // SAFETY: the kernel writes no more than the buffer holds.
+        let result =
+            unsafe { mach2::vm::mach_vm_read_overwrite(mach::task(), address.0, size, to, &mut 0) };
+        if result == 0 { buffer.len() } else { 0 }
+    }
 }

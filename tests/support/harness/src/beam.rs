@@ -18,15 +18,19 @@ pub struct Beam {
 }
 
 impl Beam {
+    /// The installation that has this `erl`.
+    pub fn at(erl: PathBuf) -> Self {
+        Self { erl, other_programs: None }
+    }
+
     /// The system's own: OTP 25 on Debian 12, stripped of its symbol table.
     pub fn system() -> Option<Self> {
-        hosts::tool("erl").map(|erl| Self { erl, other_programs: None })
+        hosts::tool("erl").map(Self::at)
     }
 
     /// A release from the [`hosts::prefixes`].
     pub fn otp(release: u32) -> Option<Self> {
-        hosts::installed(&format!("otp{release}"), "erl")
-            .map(|erl| Self { erl, other_programs: None })
+        hosts::installed(&format!("otp{release}"), "erl").map(Self::at)
     }
 
     /// The system's and OTP 29.
