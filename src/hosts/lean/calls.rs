@@ -54,9 +54,8 @@ impl Calls {
             let end = Address(u64::MAX);
             unseen = Some(unseen.map_or(frames.last()?.sp, |unseen| unseen.start)..end);
         }
-        let current = thread_pointer.and_then(|pointer| {
-            Interpreter::current(memory, pointer, &(innermost.sp..Address(u64::MAX)))
-        });
+        let current =
+            thread_pointer.and_then(|pointer| Interpreter::current(process, pointer, innermost.sp));
         // The search passes over an interpreter that is in the middle of a change.
         if let Some(current) = &current
             && interpreters.first().is_none_or(|found| current.address < found.address)

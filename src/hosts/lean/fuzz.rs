@@ -9,15 +9,15 @@ use super::objects::Object;
 use crate::process::{Address, Regions};
 use crate::unwind::{FoundBy, RawFrame};
 
-const WORDS: usize = 80;
-const STACK: usize = 60;
+pub(super) const WORDS: usize = 80;
+pub(super) const STACK: usize = 60;
 
-fn at(word: usize) -> u64 {
+pub(super) fn at(word: usize) -> u64 {
     (1 << 32) + 8 * word as u64
 }
 
 /// As Lean 4.33 lays things out. Every name and string is `interpreter`.
-fn small_heap() -> Vec<u64> {
+pub(super) fn small_heap() -> Vec<u64> {
     let header = |tag: u64, fields: u64| tag << 56 | fields << 48;
     let [name, text, info, atom, array, node, map, core, some, closure, term, calls] =
         [0, 4, 10, 13, 16, 20, 24, 27, 42, 44, 45, 54].map(at);

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::name::Name;
 use super::objects::{Object, words};
 use super::runtime::is_toolchain_module;
-use crate::process::{Address, Memory, Process, mapping_at};
+use crate::base::darwin;
+use crate::process::{Address, Memory, Os, Process, mapping_at};
 
 /// Three `std::vector`s (variables, join points, calls), then references to the environment and options.
 const HEADER_WORDS: usize = 11;
@@ -65,12 +66,22 @@ impl Interpreter {
 
     /// The innermost one, which the thread-local variable `g_interpreter` points to. It alone may
     /// have been stopped while it changed one of its vectors.
-    pub fn current(
-        memory: &dyn Memory,
-        thread_pointer: Address,
-        stack: &Range<Address>,
-    ) -> Option<Self> {
-        let variables = words(memory, thread_pointer - THREAD_LOCAL_REACH, 2 * THREAD_LOCAL_REACH);
+    pub fn current(process: &Process<'_>, thread_pointer: Address, sp: Address) -> Option<Self> {
+        let memory = process.memory;
+        let (variables, stack) = match process.os {
+            Os::Linux => (
+                words(memory, thread_pointer - THREAD_LOCAL_REACH, 2 * THREAD_LOCAL_REACH),
+                sp..Address(u64::MAX),
+            ),
+            // They are on the heap, where another thread's may follow them.
+            Os::MacOs => {
+                let Range { start, end } = darwin::KEY_VALUES;
+                let blocks = words(memory, thread_pointer + start, end - start).into_iter();
+                let read = |block| words(memory, Address(block), THREAD_LOCAL_REACH);
+                let variables = blocks.filter(|&block| block != 0).flat_map(read).collect();
+                (variables, sp..mapping_at(process.mappings, sp)?.range.end)
+            }
+        };
         let pointers = variables.into_iter().map(Address).filter(|word| stack.contains(word));
         let headers: Vec<_> = pointers
             .map(|address| (address, words(memory, address, HEADER_WORDS as u64 * 8)))

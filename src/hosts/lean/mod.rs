@@ -10,6 +10,8 @@ mod fuzz;
 mod interleave;
 mod interpreter;
 mod kernel;
+#[cfg(all(test, backend = "linux"))]
+mod mac_tests;
 mod mangling;
 mod name;
 mod objects;
