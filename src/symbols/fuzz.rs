@@ -11,18 +11,20 @@ use super::{Symbolizer, names};
 
 const SOURCE: &str = "tests/support/fixtures/symbols.c";
 
-/// Damages the library at `path` in every part, each as often as any other however small it is.
-fn damage(path: &Path) {
-    let whole = fs::read(path).unwrap();
-    let file = object::File::parse(&*whole).unwrap();
-    let step = file.symbols().find(|it| it.name().unwrap().contains("hidden_step")).unwrap();
+/// Damages a file of `library` in every part, each as often as any other however small it is.
+fn damage(path: &Path, library: &Path) {
+    let (whole, linked) = (fs::read(path).unwrap(), fs::read(library).unwrap());
+    let [file, linked] = [&whole, &linked].map(|bytes| object::File::parse(&**bytes).unwrap());
+    let written = path.metadata().unwrap().modified().unwrap();
+    let step = linked.symbols().find(|it| it.name().unwrap().contains("hidden_step")).unwrap();
     let sections = file.sections().filter_map(|section| section.file_range());
     let sections = sections.map(|(at, size)| at as usize..(at + size) as usize);
     let parts: Vec<Range<usize>> =
         sections.chain([0..512, 0..whole.len()]).filter(|part| !part.is_empty()).collect();
     let read = |bytes: &[u8]| {
         harness::rewrite(path, bytes);
-        let opened = Symbolizer::default().open(path, None).ok()?;
+        fs::File::open(path).unwrap().set_modified(written).unwrap();
+        let opened = Symbolizer::default().open(library, None).ok()?;
         let found = (0..12).flat_map(|offset| opened.at(step.address() + offset));
         let found: Vec<_> = found.map(|located| located.symbol).collect();
         Some((found, opened.obstacle(), opened.missing()))
@@ -37,6 +39,7 @@ fn damage(path: &Path) {
         }
         changed += usize::from(read(&bytes) != sound);
     });
+    assert_eq!(read(&whole), sound);
     assert!(changed > 0, "no damage had any effect");
 }
 
@@ -47,7 +50,7 @@ fn elf_files() {
     for flag in ["-gdwarf-5", "-gdwarf-2", "-gz", "-flto"] {
         let bare = ["-shared", "-fPIC", "-nostdlib", "-Wl,-z,noseparate-code,-z,norelro", flag];
         build::compile(SOURCE, &library, &bare);
-        damage(&library);
+        damage(&library, &library);
     }
 }
 
@@ -56,7 +59,18 @@ fn mach_o_files() {
     let dir = harness::tempdir().unwrap();
     let library = dir.path().join("lib.dylib");
     if build::mach_o("aarch64", SOURCE, &library, &[]).is_some() {
-        damage(&library);
+        damage(&library, &library);
+    }
+}
+
+#[test]
+fn a_debug_map_and_its_object_file() {
+    let dir = harness::tempdir().unwrap();
+    let (object, library) = (dir.path().join("lib.o"), dir.path().join("lib.dylib"));
+    if build::mach_o("aarch64", SOURCE, &object, &["-g", "-c"]).is_some() {
+        build::mach_o("aarch64", object.to_str().unwrap(), &library, &[]);
+        damage(&object, &library);
+        damage(&library, &library);
     }
 }
 

@@ -176,5 +176,7 @@ fn a_library_built_without_debug_info_is_told_how_to_get_it() {
         compile("arm64", "-g0", SOURCE, "lib.o") + LINK + " -arch arm64 lib.o -o lib.dylib";
     let Some(shop) = build(&script) else { return };
     assert_only(&shop.symbolize("lib.dylib", &[]), "hidden_step at ??:?", "build with `-g`");
-    assert_eq!(faults(&examine(&shop, &["lib.dylib"])), ["line tables"]);
+    let doctor = examine(&shop, &["lib.dylib"]);
+    assert_eq!(faults(&doctor), ["line tables"]);
+    assert!(doctor.stdout.contains("Compile with -g, and do not strip."), "{}", doctor.stdout);
 }

@@ -48,6 +48,7 @@ pub(super) fn examine(path: &Path, file: &Standalone) -> Result<Vec<Finding>, &'
     let audit = file.audit().filter(|audit| audit.has_code);
     let audit = audit.ok_or("it is a debug file; name the library that it belongs to")?;
     let fix = |[rust, other]: [Fix; 2]| if audit.is_rust { rust } else { other };
+    let needs_dsym = audit.lines_in_objects || audit.is_mach_o && file.obstacle().is_some();
     let mut findings = vec![
         match audit.build_id.is_empty() {
             false => Finding::good("build id", hex(&audit.build_id)),
@@ -74,7 +75,7 @@ pub(super) fn examine(path: &Path, file: &Standalone) -> Result<Vec<Finding>, &'
                 fix(NAMES),
             ),
         },
-        lines(path, file, &audit, fix(if audit.is_mach_o { LINES_IN_DSYM } else { LINES })),
+        lines(path, file, &audit, fix(if needs_dsym { LINES_IN_DSYM } else { LINES })),
     ];
     findings.extend(match audit.has_lastgasp {
         true => Some(Finding::good("lastgasp", "linked in")),
