@@ -65,7 +65,7 @@ pub(crate) fn place_of_current_process(
 ) -> Option<Address> {
     const CURRENT_PROCESS: u64 = 21;
     let mut schedulers = Schedulers::default();
-    schedulers.of_thread(memory, thread_pointer)?;
+    schedulers.of_thread(Os::Linux, memory, thread_pointer)?;
     let start = Address(thread_pointer.0 & !7) - THREAD_DATA_REACH;
     Some(words::at(memory.read_address(words::at(start, schedulers.slot?))?, CURRENT_PROCESS))
 }
