@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use super::stuck::{Search, Subject};
 use super::{Evidence, allocation, exception, overflow};
 use crate::hosts::{HostOptions, Inspection, Inspectors};
 use crate::process::{Address, Isolation, Process, Registers, Thread};
-use crate::report::{self, Kind, Missing, Report};
+use crate::report::{self, Kind, Missing, Report, Stuck};
 use crate::symbols::Symbolizer;
 use crate::unwind::{Stack, Unwinder};
 
 /// What the source knows beyond the process's state, and what is wanted of it.
 pub(crate) struct Request {
     pub crashed_thread: u64,
+    /// Unless it is `Crashed`, the evidence may mark another thread than `crashed_thread`.
+    pub subject: Subject,
     /// The cause as the signal alone tells it.
     pub kind: Kind,
     /// Stacks that need no walk, by thread id.
@@ -61,9 +64,35 @@ impl<'a> Analyzer<'a> {
             walked.map(|(it, new)| request.stacks.remove(&it.id).unwrap_or(new)).collect();
 
         let Self { process, symbols, isolation, unwinder, hosts, missing } = self;
-        let Request { crashed_thread, kind, aborted, options, .. } = request;
-        let mut facts =
-            Report { kind, threads: list_threads(threads, crashed_thread), ..Report::default() };
+        let Request { crashed_thread, subject, kind, aborted, options, .. } = request;
+        let all: Vec<_> = threads.iter().map(|thread| thread.id).collect();
+        let inspection = Inspection {
+            process: &process,
+            threads,
+            stacks: &stacks,
+            crashed_thread,
+            suspects: &all,
+            kind,
+            options,
+            related_processes: &request.related_processes,
+            isolation,
+        };
+        // The hosts read more of the thread that leads, so they read again once it is known.
+        let search = || {
+            let findings = hosts.inspect(&inspection, &mut Vec::new());
+            isolation.run(|| {
+                Search::new(&process, threads, &stacks, &findings, symbols).run(
+                    &subject,
+                    crashed_thread,
+                    kind,
+                )
+            })?
+        };
+        let (stuck, lead) = (subject != Subject::Crashed).then(search).flatten().unzip();
+        let crashed_thread = lead.unwrap_or(crashed_thread);
+        let suspects: Vec<_> = stuck.iter().flat_map(Stuck::waits).map(|it| it.thread).collect();
+        let listed = list_threads(threads, crashed_thread);
+        let mut facts = Report { kind, threads: listed, stuck, ..Report::default() };
         facts.missing = [unfinished_walks(threads, &stacks, crashed_thread), missing].concat();
         let crashed = threads.iter().zip(&stacks).find(|(thread, _)| thread.id == crashed_thread);
         facts.threads[0].stack = crashed
@@ -87,17 +116,8 @@ impl<'a> Analyzer<'a> {
             let uncaught = || exception::uncaught(&process, stacks.first()?, symbols);
             facts.message = isolation.run(uncaught).flatten().unwrap_or_default();
         }
-        let (process, kind) = (&process, facts.kind);
-        let inspection = Inspection {
-            process,
-            threads,
-            stacks: &stacks,
-            crashed_thread,
-            kind,
-            options,
-            related_processes: &request.related_processes,
-            isolation,
-        };
+        let inspection =
+            Inspection { crashed_thread, suspects: &suspects, kind: facts.kind, ..inspection };
         let findings = hosts.inspect(&inspection, &mut facts.missing);
         let stacks = threads.iter().map(|thread| thread.id).zip(stacks).collect();
         Evidence { facts, stacks, findings }

@@ -10,6 +10,7 @@ pub(crate) mod instruction;
 mod memory;
 mod overflow;
 mod related;
+mod stuck;
 
 use std::collections::BTreeMap;
 
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::examine::list_threads;
 pub(crate) use self::examine::{Analyzer, Request};
 pub(crate) use self::memory::RUST_FAILURE;
+pub(crate) use self::stuck::Subject;
 use crate::hosts::Findings;
 use crate::process::{self, Isolation, Module};
 use crate::report::{self, Frame, Report};
@@ -84,6 +86,7 @@ impl Evidence {
         related::name(&mut report.related, modules, symbols, detail);
         overflow::find_jumped_guard(&mut report);
         self.findings.explain(&mut report);
+        stuck::relate(&mut report);
         memory::find_failure_in_raw_record(&mut report);
         memory::name_limit(&mut report);
         report.missing.extend(symbols.missing());

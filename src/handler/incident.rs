@@ -121,7 +121,7 @@ pub(crate) struct Incident {
     pub thread: u64,
     pub registers: Registers,
     pub thread_pointer: Address,
-    /// The thread that the report marks as crashed, or 0 for the busiest.
+    /// The thread that the report marks as crashed, or 0 for the stuck or else the busiest one.
     pub marked_thread: u64,
     /// The notes that hold the fatal panic, and its serial there, if it has unwound the stack.
     pub unwound_panic: Option<(Address, u64)>,

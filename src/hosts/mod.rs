@@ -24,6 +24,8 @@ pub(crate) struct Inspection<'a> {
     /// One for each thread, in the same order.
     pub stacks: &'a [Stack],
     pub crashed_thread: u64,
+    /// Threads that may be stuck, whose work is wanted although they did not crash.
+    pub suspects: &'a [u64],
     /// The cause as the signal alone tells it. A fatal `exit` arrives as [`Kind::Abort`].
     pub kind: Kind,
     pub options: HostOptions,

@@ -11,12 +11,14 @@ pub(crate) mod samples;
 mod signature;
 mod source;
 pub(crate) mod store;
+mod stuck;
 pub(crate) mod summary;
 
 pub(crate) use display::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
-pub(crate) use roles::{instantiates_metavariables, is_standard};
+pub(crate) use roles::{guest_modules, instantiates_metavariables, is_standard};
+pub(crate) use stuck::{Awaited, Stuck, Wait};
 
 pub(crate) use crate::base::report::Kind;
 

@@ -32,6 +32,9 @@ pub(crate) struct Report {
     pub threads: Vec<Thread>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub related: Vec<Related>,
+    /// Only where no thread crashed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<super::Stuck>,
     #[serde(default)]
     pub hosts: Vec<HostFacts>,
     #[serde(default)]

@@ -188,6 +188,16 @@ fn is_linked_lean_runtime(frame: &Frame) -> bool {
         && frame.function.as_ref().is_some_and(|name| starts_with_any(name, LEAN_RUNTIME))
 }
 
+/// The modules that may hold the user's code: not the system's, a host's or our plugin.
+pub(crate) fn guest_modules(modules: &[crate::process::Module]) -> Vec<crate::process::Module> {
+    let system = SystemModules::of(&modules.iter().map(Module::from).collect::<Vec<_>>());
+    let is_guest = |module: &&crate::process::Module| {
+        let frame = Frame { module: Some(module.name()), ..Frame::default() };
+        !(system.contains(&frame) || is_library(&frame) || is_lastgasp(&frame))
+    };
+    modules.iter().filter(is_guest).cloned().collect()
+}
+
 /// Whether the frame is in Lean's `instantiateMVars`, by its name in Lean or in C++.
 pub(crate) fn instantiates_metavariables(frame: &Frame) -> bool {
     const STARTS: &str = "Lean.instantiateMVars Lean.instantiateExprMVars \

@@ -9,6 +9,7 @@ mod private_heap;
 mod redact;
 mod stacks;
 mod steps;
+mod stuck;
 #[cfg_attr(backend = "linux", path = "linux/mod.rs")]
 #[cfg_attr(backend = "macos", path = "macos/mod.rs")]
 mod system;
@@ -152,6 +153,7 @@ impl Reporter<'_> {
         let has_aborted = incident.kind == Kind::Abort && incident.fault.raised;
         let request = Request {
             crashed_thread: incident.marked_thread,
+            subject: stuck::subject(incident),
             kind: incident.kind,
             stacks: [(stopped.threads[0].id, own_stack)].into(),
             deadline: started + time / 3,
@@ -160,6 +162,7 @@ impl Reporter<'_> {
             related_processes: checks::erlang_processes(incident),
         };
         let mut evidence = analyzer.examine(&stopped.threads, request);
+        stuck::adopt(&mut evidence.facts, incident, target);
         let Evidence { facts, stacks, .. } = &mut evidence;
         if !facts.message.is_empty() {
             (incident.kind, incident.message) = (facts.kind, Text::of(facts.message.as_bytes()));

@@ -6,7 +6,7 @@ use crate::handler::turn::Turn;
 use crate::report::Kind;
 
 /// Returns the report's directory, or why there is none. It allocates nothing in this process.
-/// A snapshot by signal marks the busiest thread and tells standard error, since it has no caller.
+/// A snapshot by signal marks the stuck or busiest thread and tells standard error, since it has no caller.
 #[inline(never)]
 pub(crate) fn report(
     turn: Turn,

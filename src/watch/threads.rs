@@ -162,7 +162,7 @@ extern "C" fn partner<const TAKES_SNAPSHOTS: bool>(_: *mut c_void) -> *mut c_voi
 }
 
 fn take_snapshot(turn: Turn) {
-    let message = b"a signal asked for this; the marked thread is the busiest";
+    let message = b"a signal asked for this";
     if let Err(reason) = live::report(turn, message, true) {
         let text = Text::<200>::formatted(format_args!("lastgasp: no snapshot: {reason}\n"));
         standard_error::announce(text.as_bytes());

@@ -51,6 +51,7 @@ pub(super) fn unwind(
     let (deadline, options) = (Instant::now() + MOST_TIME, Default::default());
     let request = Request {
         crashed_thread,
+        subject: Default::default(),
         kind,
         stacks,
         deadline,

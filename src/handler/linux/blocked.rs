@@ -2,7 +2,8 @@
 
 use super::kernel_files::{FixedPath, words};
 use super::os;
-use crate::base::Address;
+use crate::base::{Address, Arch, Registers};
+use crate::handler::cpu;
 
 /// A system call that a thread was seen to be blocked in. The number is -1 in a page fault.
 #[derive(Clone, Copy, Default)]
@@ -52,6 +53,17 @@ impl BlockedCall {
         (call.sp, call.pc) = (Address(next()?), Address(next()?));
         // A thread that has ended has zeros.
         (call.pc.0 != 0).then_some(call)
+    }
+
+    /// Those that `/proc` tells: pc, sp and the first three arguments. The others are zero.
+    pub fn registers(&self) -> Registers {
+        let mut registers = Registers::at(cpu::ARCH, self.pc, self.sp);
+        let ([first, second, third, ..], values) = (self.arguments, &mut registers.values);
+        match cpu::ARCH {
+            Arch::X86_64 => (values[5], values[4], values[1]) = (first, second, third),
+            Arch::Aarch64 => (values[0], values[1], values[2]) = (first, second, third),
+        }
+        registers
     }
 
     /// `None` unless the call can go on as if no handler had run. `dir` is the thread's in `/proc`.

@@ -64,7 +64,10 @@ impl Runtime {
                 Some(interleave(&stack.frames, &calls, &read_name))
             });
             let (failed, interleaved) = (interleaved.is_none(), interleaved.flatten());
-            let Elaboration { file, mut facts } = match crashed || interleaved.is_some() {
+            let Elaboration { file, mut facts } = match crashed
+                || interleaved.is_some()
+                || inspection.suspects.contains(&thread.id)
+            {
                 true => Elaboration::read(process.memory, &stack.frames),
                 false => Elaboration::default(),
             };

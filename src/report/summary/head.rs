@@ -17,6 +17,7 @@ pub(super) fn write(page: &mut Page, report: &Report) {
     if let Some(cause) = deeper_cause {
         row(page, "").add(Style::Cause, &shortened(&cause, LONGEST_CAUSE));
     }
+    super::stuck::write(page, report);
     let thread = report.crashed_thread();
     let in_lean = lean::leading_frames(report);
     let frames = in_lean.as_deref().unwrap_or(report.crashed_frames());

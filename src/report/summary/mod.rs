@@ -10,6 +10,7 @@ mod overflow;
 mod page;
 mod rules;
 mod stack;
+mod stuck;
 #[cfg(test)]
 mod tests;
 mod threads;

@@ -9,6 +9,7 @@ const NEAR_NULL: u64 = 64 << 10;
 
 /// The first rule that applies decides, so one with stronger evidence goes above a general one.
 pub(super) const RULES: &[Rule] = &[
+    Rule { when: super::stuck::applies, then: super::stuck::diagnose },
     Rule {
         when: |c| c.is(Kind::Snapshot),
         then: |_| advise("Take another snapshot and compare: a stack that has not moved is stuck."),

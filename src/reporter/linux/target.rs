@@ -150,6 +150,23 @@ impl Target {
         fs::read(self.proc_dir.as_ref()?.join(name)).ok()
     }
 
+    /// What kind of thing a descriptor is. Its path is left out, since that may be private.
+    pub fn file_type(&self, descriptor: u32) -> Option<&'static str> {
+        const TYPES: [(&str, &str); 5] = [
+            ("pipe:", "pipe"),
+            ("socket:", "socket"),
+            ("/dev/pts/", "terminal"),
+            ("/dev/tty", "terminal"),
+            ("/", "file"),
+        ];
+        // The oldest thread is asked, since the reporting one may be the watcher, which has its own.
+        let mut threads = self.tasks.as_ref()?.list().into_iter().take(2);
+        let link =
+            threads.find_map(|(_, dir)| dir.join(format!("fd/{descriptor}")).read_link().ok())?;
+        let link = link.to_string_lossy();
+        TYPES.iter().find(|(start, _)| link.starts_with(start)).map(|&(_, name)| name)
+    }
+
     pub fn command_line(&self) -> Vec<String> {
         let bytes = self.proc_file("cmdline").unwrap_or_default();
         let arguments = bytes.split_inclusive(|&byte| byte == 0);

@@ -13,7 +13,7 @@ use crate::handler::blocked::{Activity, BlockedCall};
 use crate::handler::incident::{Incident, Trigger};
 use crate::handler::kernel_files::{FixedPath, status_field};
 use crate::handler::tracing::{self, Stop};
-use crate::process::{Registers, Thread};
+use crate::process::Thread;
 
 /// How long to wait with no thread stopping. One in an uninterruptible sleep may never.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -162,7 +162,7 @@ fn ask_to_stop(
         None | Some(Activity::Running) => None,
         Some(Activity::Blocked(call)) if call.outlasts_a_stop(&fixed(dir)) => Some(call),
         Some(Activity::Blocked(call)) => {
-            thread.registers = Some(Registers::at(incident.registers.arch, call.pc, call.sp));
+            thread.registers = Some(call.registers());
             return Ok(None);
         }
         // The file is guarded as ptrace is.

@@ -93,6 +93,10 @@ impl Target {
         Stopped { threads, missing }
     }
 
+    pub fn file_type(&self, _descriptor: u32) -> Option<&'static str> {
+        None
+    }
+
     pub fn command_line(&self) -> Vec<String> {
         // SAFETY: it only returns the address of a global.
         let table = OwnMemory.read_address(Address::of(unsafe { libc::_NSGetArgv() }));

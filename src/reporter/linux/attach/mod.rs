@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use self::pause::{Seen, Task};
 use super::busiest::busiest_thread;
 use super::{Target, landmarks, launcher};
-use crate::analysis::{Analyzer, Evidence, Request};
+use crate::analysis::{Analyzer, Evidence, Request, Subject};
 use crate::base::Settings;
 use crate::base::text::{self, Text};
 use crate::handler::cpu::ARCH;
@@ -89,6 +89,7 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
         (incident.marked_thread, incident.registers) = marked;
         let request = Request {
             crashed_thread: incident.marked_thread,
+            subject: Subject::Stuck,
             kind: incident.kind,
             stacks: Default::default(),
             deadline: started + time / 3,
@@ -97,6 +98,7 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
             related_processes: Vec::new(),
         };
         let mut evidence = analyzer.examine(&threads, request);
+        crate::reporter::stuck::adopt(&mut evidence.facts, incident, target);
         let dump = Dump::capture(&process, &threads, &evidence.stacks, incident, plan, target);
         evidence.facts.missing.extend(missing.map(|text| Missing::OtherThreads { text }));
         Ok((evidence, dump))

@@ -14,7 +14,6 @@ use std::{io, thread};
 use super::super::threads::{fixed, thread_name};
 use super::{access, transfer};
 use crate::handler::blocked::{Activity, BlockedCall, is_epoll_wait};
-use crate::handler::cpu::ARCH;
 use crate::handler::kernel_files::stat_field;
 use crate::handler::os;
 use crate::handler::tracing::{self, Stop};
@@ -47,7 +46,7 @@ impl Task {
 
     pub fn asleep_at(&self) -> Option<Registers> {
         match Activity::of(&fixed(&self.dir)) {
-            Activity::Blocked(call) => Some(Registers::at(ARCH, call.pc, call.sp)),
+            Activity::Blocked(call) => Some(call.registers()),
             _ => None,
         }
     }
@@ -168,7 +167,7 @@ impl<'a> Pause<'a> {
             Activity::Running => None,
             Activity::Blocked(call) if task.may_stop_in(&call) => Some(call),
             Activity::Blocked(call) => {
-                self.seen.threads[index].registers = Some(Registers::at(ARCH, call.pc, call.sp));
+                self.seen.threads[index].registers = Some(call.registers());
                 return Ok(());
             }
             Activity::Unknown if access::is_alive(&task.dir) => return Err(libc::EACCES),

@@ -1,0 +1,29 @@
+//! The reporter's side of the search for a stuck thread.
+
+use super::Target;
+use crate::analysis::Subject;
+use crate::handler::incident::{Incident, Trigger};
+use crate::report::{Kind, Report};
+
+pub(super) fn subject(incident: &Incident) -> Subject {
+    /// Linux 6.1, include/uapi/asm-generic/siginfo.h. The others are a fault, or aim at one thread.
+    const SI_USER_OR_QUEUE: [i32; 2] = [0, -1];
+    let fault = &incident.fault;
+    let was_sent = fault.signal != 0 && !fault.raised && SI_USER_OR_QUEUE.contains(&fault.code);
+    match incident.kind {
+        Kind::Snapshot if !incident.announce => Subject::Asker,
+        Kind::Snapshot => Subject::Stuck,
+        _ if was_sent && incident.trigger != Trigger::Live => Subject::Stuck,
+        _ => Subject::Crashed,
+    }
+}
+
+/// Has the dump mark the thread that the analysis chose, and says what the awaited descriptors are.
+pub(super) fn adopt(facts: &mut Report, incident: &mut Incident, target: &Target) {
+    incident.marked_thread = facts.crashed_thread().map_or(incident.marked_thread, |it| it.id);
+    let waits = facts.stuck.iter_mut().flat_map(|it| it.chain.iter_mut().chain(&mut it.others));
+    for wait in waits {
+        wait.file_type =
+            wait.descriptor.and_then(|number| target.file_type(number)).map(Into::into);
+    }
+}
