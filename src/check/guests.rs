@@ -3,6 +3,10 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
+use once_cell::sync::OnceCell;
+
+use super::stop::note;
+use crate::base::Address;
 use crate::handler::modules::{self, ElfImage};
 use crate::loader::{imports, loaded};
 
@@ -16,14 +20,42 @@ pub(super) fn is_named(path: &OsStr, names: &str) -> bool {
     names.split(' ').any(|start| name.starts_with(start.as_bytes()))
 }
 
+/// The libraries that ran before `init`, and may have put the address of the real `free` where we cannot
+/// find it. It would crash on a block of ours, so they are given none.
+static LEFT_ALONE: OnceCell<Vec<Address>> = OnceCell::new();
+
+pub(super) fn prepare() {
+    let allocates = [c"malloc", c"calloc", c"realloc", c"strdup", c"enif_alloc"];
+    let frees = [c"free", c"realloc", c"enif_free", c"enif_realloc"];
+    let mut found = Vec::new();
+    if !loaded::is_before_constructors() {
+        loaded::each(|path, image| {
+            if is_guest(path, image) && imports::calls_and_takes(image, &allocates, &frees) {
+                found.push(image.base);
+            }
+        });
+    }
+    if !found.is_empty() {
+        note(
+            "heap checks of libraries that were loaded before init and keep a pointer to free: preload the plugin to check them",
+        );
+    }
+    LEFT_ALONE.set(found).ok();
+}
+
+pub(super) fn is_left_alone(image: &ElfImage) -> bool {
+    LEFT_ALONE.get().is_some_and(|all| all.contains(&image.base))
+}
+
 /// The executable is the host's, and so is the C library. So are the libraries that `lean` starts with,
 /// since they hold all of Lean.
 pub(super) fn is_guest(path: &OsStr, image: &ElfImage) -> bool {
     if modules::own().is_some_and(|own| own.base == image.base) {
         return imports::defined_in(image, c"initialize_lastgasp_plugin").is_none();
     }
-    image.base != loaded::executable()
-        && !is_named(path, ALLOCATORS)
-        && !is_named(path, "ld-linux libpthread.so libdl.so linux-vdso")
-        && !(modules::is_permanent(image.base) && loaded::exported(c"lean_main").is_some())
+    let is_host = image.base == loaded::executable()
+        || is_named(path, ALLOCATORS)
+        || is_named(path, "ld-linux libpthread.so libdl.so linux-vdso")
+        || (modules::is_permanent(image.base) && loaded::exported(c"lean_main").is_some());
+    !is_host
 }

@@ -2,7 +2,7 @@
 //!
 //! The wrappers are stacked: a NIF calls those of `nif`, which call those of `heap`, which call the VM.
 //! So `nif` sees the pointers that the NIF sees, and the data of an owned binary or of a resource may
-//! be in our memory, with no header of the VM's before it.
+//! be in our memory, with no header of the VM's before it: see [`heap::vm_resource`].
 #![allow(dead_code)]
 
 mod guests;
@@ -20,5 +20,7 @@ pub(crate) fn install(mode: Check) {
     if thread::prepare().is_none() || stacks::prepare(mode).is_none() {
         return stop::note("heap and NIF checks: there was no memory for their tables");
     }
+    guests::prepare();
     redirect::apply(&stacks::rows());
+    heap::install(mode);
 }

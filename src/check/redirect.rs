@@ -4,14 +4,16 @@
 //! wrapper to each library that is loaded later, before its constructors run, and to `dlsym`; neither
 //! that nor `dlopen` is wrapped. Then the modules that are already loaded are put right.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr, c_void};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::guests::is_guest;
 use super::thread::is_readable;
 use crate::base::Address;
+use crate::handler::cpu;
 use crate::handler::modules::{self, ElfImage};
+use crate::handler::walk::{self, Reach};
 use crate::loader::{imports, loaded};
 
 /// Whose calls reach a wrapper.
@@ -85,6 +87,11 @@ pub(crate) fn definition(name: &CStr) -> Option<(ElfImage, usize)> {
 /// A name may be in one table only once. If a later table has it too, that wrapper is called first, and
 /// its `real` is the earlier wrapper.
 pub(crate) fn apply(rows: &[Row]) {
+    apply_to(rows, is_guest);
+}
+
+/// The same, with a narrower choice of guests among the modules that are loaded already.
+pub(super) fn apply_to(rows: &[Row], is_guest: fn(&OsStr, &ElfImage) -> bool) {
     let found = rows.iter().filter_map(|row| Some((row, definition(row.name)?)));
     let found: Vec<_> = found.collect();
     found.iter().for_each(|(row, (_, real))| row.real.set(*real));
@@ -139,4 +146,30 @@ fn rebind_guest(image: &ElfImage, rows: &[&Row]) {
     });
     // What it has looked up already, as Rustler does, and its variables that hold `free` and the like.
     imports::repoint_data(image, is_readable, |word| Some(leading_to(word).first()?.wrapper));
+}
+
+/// The callers of `init` may hold a function's address in a register, to call it again afterwards. So
+/// the registers are pushed, and put right along with the frames that may have saved them.
+pub(super) fn repoint_callers(rows: &[Row]) {
+    struct Search<'a> {
+        rows: &'a [Row],
+        start: usize,
+        end: usize,
+    }
+    unsafe extern "C" fn search(search: *mut c_void) {
+        // SAFETY: it is the value below, and the words are this thread's stack above our own frame.
+        unsafe {
+            let Search { rows, start, end } = search.cast::<Search<'_>>().read();
+            for word in (start..end).step_by(8).map(|at| at as *mut usize) {
+                let value = word.read_volatile();
+                if let Some(row) = rows.iter().find(|row| value != 0 && row.real.get() == value) {
+                    word.write_volatile(row.wrapper);
+                }
+            }
+        }
+    }
+    let outermost = walk::frames(&cpu::current_registers(), Reach::Safe).take(64).last();
+    let mut found = Search { rows, start: 0, end: outermost.map_or(0, |it| it.sp.0 as usize) };
+    // SAFETY: the stack stays the same, and nothing gives up.
+    unsafe { cpu::call_recoverably(search, (&raw mut found).cast(), 0, &raw mut found.start) };
 }

@@ -22,6 +22,7 @@ pub(crate) struct Thread {
     is_busy: Cell<bool>,
     /// On a scheduler of the BEAM, where it keeps the address of the process that it runs.
     current_process: Cell<Option<Address>>,
+    pub(super) heap: super::heap::PerThread,
 }
 
 pub(super) fn prepare() -> Option<()> {
@@ -75,6 +76,7 @@ unsafe extern "C" fn on_exit(record: *mut c_void) {
 
 /// The thread that goes on in the child has a new id.
 pub(crate) extern "C" fn after_fork() {
+    super::heap::after_fork();
     if let Some(thread) = HAS_KEY.load(Relaxed).then(existing).flatten() {
         thread.id.set(os::thread_id() as u32);
     }
@@ -83,6 +85,10 @@ pub(crate) extern "C" fn after_fork() {
 impl Thread {
     pub fn id(&self) -> u32 {
         self.id.get()
+    }
+
+    pub fn is_scheduler(&self) -> bool {
+        self.current_process.get().is_some()
     }
 
     /// The pid of the Erlang process that runs on this thread now, as a term; otherwise 0.

@@ -4,7 +4,7 @@ use libc::{SIG_DFL, SIGABRT};
 
 use super::cause::{Cause, Fault};
 use super::guard::{self, OwnMemory};
-use super::incident::{Incident, Plan, Trigger};
+use super::incident::{EXPLAIN_FAULT, Incident, Plan, Trigger};
 use super::machine::Context;
 use super::turn::{self, Turn};
 use super::walk::Trace;
@@ -84,6 +84,9 @@ pub(super) fn describe_fault(incident: &mut Incident, fault: Fault, plan: &Plan)
     let cause = Cause::of(&incident.fault, &incident.registers, &OwnMemory);
     incident.kind = cause.kind();
     incident.message.print(format_args!("{cause}"));
+    if let Some(explain) = EXPLAIN_FAULT.get() {
+        explain(incident);
+    }
     if fault.signal == SIGABRT && incident.fault.raised {
         last_words::explain_abort(incident, plan);
         super::vm_stderr::explain_abort(incident, plan);

@@ -23,6 +23,9 @@ pub(crate) static ARMED: AtomicBool = AtomicBool::new(false);
 /// What the checks of `LASTGASP_CHECK` have had to leave out, and why.
 pub(crate) static CHECK_NOTES: [Once<&str>; 4] = [const { Once::new() }; 4];
 
+/// Set by the heap checks. It gives a fault in their memory its real cause.
+pub(crate) static EXPLAIN_FAULT: Once<fn(&mut Incident)> = Once::new();
+
 pub(crate) const RELATED_FRAMES: usize = 24;
 /// Stands for a return address in a library that is gone.
 pub(crate) const UNLOADED_FRAME: Address = Address(1);

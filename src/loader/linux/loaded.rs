@@ -61,7 +61,7 @@ pub(crate) fn wait_for_loading() {
 }
 
 /// Whether our module's constructors run ahead of all others, and so may be running now.
-fn is_before_constructors() -> bool {
+pub(crate) fn is_before_constructors() -> bool {
     unsafe extern "C" {
         /// The C library's constructor sets it.
         static program_invocation_name: *const libc::c_char;
