@@ -95,8 +95,7 @@ impl Config {
 
     /// Has no effect, since Lean frames are looked for in every release
     /// (`LASTGASP_ANY_LEAN_VERSION`).
-    pub fn any_lean_version(mut self, any: bool) -> Self {
-        self.settings.any_lean_version = any;
+    pub fn any_lean_version(self, _any: bool) -> Self {
         self
     }
 
@@ -183,7 +182,8 @@ impl Config {
         read(lookup, "LASTGASP_KEEP_COMMAND_LINE", &mut s.keep_command_line, parse::switch)?;
         read(lookup, "LASTGASP_SCRUB_STACKS", &mut s.scrub_stacks, parse::switch)?;
         read(lookup, "LASTGASP_KEEP_NIF_ARGUMENTS", &mut s.keep_nif_arguments, parse::switch)?;
-        read(lookup, "LASTGASP_ANY_LEAN_VERSION", &mut s.any_lean_version, parse::switch)?;
+        // It has no effect, but a bad value is still an error.
+        read(lookup, "LASTGASP_ANY_LEAN_VERSION", &mut false, parse::switch)?;
         read(lookup, "LASTGASP_WATCH_MEMORY", &mut s.watch_memory, parse::switch)?;
         read(lookup, "LASTGASP_MEMORY_LIMIT", &mut s.memory_limit, parse::limit)?;
         read(lookup, "LASTGASP_SNAPSHOT_SIGNAL", &mut s.snapshot_signal, |text| {

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use harness::{Ending, Report, build, hosts};
+use harness::{Ending, Report, Run, build, hosts};
 
 use crate::{fact, lean};
 
 /// The head has a line that starts with each label and holds its text.
 #[track_caller]
-fn assert_head(report: &Report, rows: &[(&str, &str)]) {
+pub(crate) fn assert_head(report: &Report, rows: &[(&str, &str)]) {
     let head: Vec<_> = report.summary.lines().take_while(|line| !line.is_empty()).collect();
     for (label, text) in rows {
         let fits = |line: &&str| line.trim_start().starts_with(label) && line.contains(text);
@@ -19,8 +19,25 @@ fn assert_head(report: &Report, rows: &[(&str, &str)]) {
     }
 }
 
+/// The report of an overflow. This does not wait for Lean to end: its own handler allocates, and so
+/// never returns if the stack ran out inside `malloc`.
+pub(crate) fn overflow(run: Run) -> Report {
+    let running = run.start();
+    let is_full = |report: &Report| {
+        report.summary.contains("phase: ") && report.crashed()["facts"][0]["name"] == "phase"
+    };
+    let full = || Report::all_in(&running.scratch().join("reports")).into_iter().find(is_full);
+    let stat = format!("/proc/{}/stat", running.child.id());
+    let has_ended = || fs::read_to_string(&stat).unwrap().contains(") Z ");
+    let found = running.wait_until("an end", || match has_ended() {
+        true => Some(full()),
+        false => full().map(Some),
+    });
+    found.unwrap_or_else(|| panic!("no overflow: {:.2000}", running.finish().stdout))
+}
+
 /// Builds the module `name` in `dir`.
-fn compile(dir: &Path, name: &str, source: &str) {
+pub(crate) fn compile(dir: &Path, name: &str, source: &str) {
     let (file, olean) = (format!("{name}.lean"), format!("{name}.olean"));
     fs::write(dir.join(&file), source).unwrap();
     let mut lean = Command::new(hosts::installed("lean", "lean").unwrap());
@@ -42,7 +59,7 @@ def holder : Nat := let _x := loopy; 0"
         )
     };
     let Some(run) = lean(&source("assignLevelMVar u.mvarId! (.succ u)")) else { return };
-    let report = run.finish().report();
+    let report = overflow(run);
     let rounds = report.frames().iter().filter_map(|frame| frame["repeat"].as_u64()).max().unwrap();
     let rounds = format!("{},{:03} times", rounds / 1000, rounds % 1000);
     let rows = [
@@ -59,17 +76,6 @@ def holder : Nat := let _x := loopy; 0"
 }
 
 #[test]
-fn an_overflow_while_a_message_is_printed() {
-    let source = "theorem pick : ∃ o : Option Nat, o = o := by
-  refine ⟨?w, ?_⟩
-  cases ?w with
-  | none => rfl
-  | some _ => rfl";
-    let Some(run) = lean(source) else { return };
-    assert_head(&run.finish().report(), &[("phase: printing a message", "Test.lean")]);
-}
-
-#[test]
 fn the_kernel_names_the_theorem_that_it_checks_on_another_thread() {
     let source = "def tree : Nat → Nat → Nat
   | 0, s => s % 5
@@ -80,6 +86,8 @@ theorem culprit : tree 40 1 = 3 := Eq.trans (b := tree 40 1) rfl (by decide +ker
     let report = run.env("LASTGASP_MEMORY_LIMIT", "500M").finish().report();
     assert!(fact(report.crashed(), "checking").starts_with("culprit"), "{}", report.summary);
     assert_head(&report, &[("In ", "culprit"), ("phase: kernel", "Test.lean"), ("Try", "kernel")]);
+    let inside = report.summary.lines().find(|line| line.starts_with("  Inside")).unwrap();
+    assert!(!inside.contains("alloc"), "{inside}");
 }
 
 #[test]

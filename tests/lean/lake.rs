@@ -98,6 +98,7 @@ fn a_compiled_executable_with_the_plugin_preloaded() {
         let report = outcome.report();
         assert_eq!((outcome.ending, report.kind()), (ending, kind));
         report.assert_calls(&[&format!("Runaway.{argument}"), "main"]);
+        assert_eq!(report.summary.contains("`LEAN_STACK_SIZE_KB`"), kind == "stack_overflow");
         // Lean's runtime and library are in the same file, and are not the user's.
         let own = report.frames().iter().find(|frame| frame["own_code"] == true).unwrap();
         assert_eq!(own["language"], "lean", "{}", report.summary);

@@ -1,9 +1,12 @@
 //! The real `lean`, `lake` and language server, with the plugin.
 
+mod advice;
+mod clang;
 mod deaths;
 mod frames;
 mod heads;
 mod lake;
+mod phases;
 mod server;
 mod survivals;
 

@@ -10,7 +10,7 @@ use crate::process::Address;
 use crate::report::{Frame, Language, instantiates_metavariables};
 
 /// Prefixes of the runtime's functions that only pass a call on.
-const FORWARDERS: [&str; 14] = [
+const FORWARDERS: &[&str] = &[
     "lean_apply_",
     "lean_eval_const",
     "lean_internal_panic",
@@ -23,9 +23,16 @@ const FORWARDERS: [&str; 14] = [
     "lean::task_manager::",
     "std::_Function_handler<lean_object* (lean::ir::",
     "std::_Function_handler<void (), lean_run_main",
-    // The same two under libc++.
+    // The same under libc++, which is linked into Lean's library with its ways to end a process.
+    "std::__1::__function::__func<lean::task_manager::",
     "std::__1::__function::__func<lean::ir::",
     "std::__1::__function::__func<lean_run_main",
+    "std::__terminate",
+    "demangling_terminate_handler",
+    "abort_message",
+    "__abort_message",
+    "__cxa_throw",
+    "__cxa_rethrow",
 ];
 
 /// Renames compiled Lean functions and marks the runtime's forwarding functions.

@@ -62,9 +62,9 @@ fn contexts_are_read_in_the_layouts_of_other_releases() {
     let (sound, fields) = (read(&small_heap()), |count: u64| count << 48);
     let [text, node, map, core, some, closure] = [4, 20, 24, 27, 42, 44].map(at);
     let layouts: [(usize, &[u64]); 4] = [
-        // `Core.Context` with fewer fields, and with its file in a parent structure.
+        // `Core.Context` with fewer fields, and as `Context.Cold`, `currRecDepth` and `ref`.
         (27, &[fields(12), text, map, 1, 1, 1, node]),
-        (27, &[fields(3), core + 32, 1, node, fields(8), text, map]),
+        (27, &[fields(3), core + 32, 1, node, fields(13), text, map]),
         // `Term.Context` without `fixedTermElabs`, and with `auxDeclToFullName`.
         (45, &[fields(7), some, 1, 1, closure, 1, 1, 1, 0]),
         (45, &[fields(8), some, 1, 1, 1, closure, 1, 1, 1]),

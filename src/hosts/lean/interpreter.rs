@@ -1,4 +1,4 @@
-//! The call stacks of Lean's interpreters: `class interpreter` in library/ir_interpreter.cpp (4.33).
+//! The call stacks of Lean's interpreters: `class interpreter` in library/ir_interpreter.cpp (4.33, 4.35).
 //!
 //! An interpreter is a local variable, and a thread nests a new one whenever it calls a closure from
 //! another environment. Nothing links them, so they are found on the native stack by their shape.

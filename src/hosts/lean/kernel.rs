@@ -1,6 +1,7 @@
 //! The declaration that the kernel is checking. It often does so on a thread of its own, which has no
 //! elaborator's context to say so.
 
+use std::iter::successors;
 use std::ops::Range;
 
 use super::elaboration::{GUESS, slots};
@@ -12,6 +13,7 @@ use crate::unwind::RawFrame;
 /// that the declaration uses, which have the same shape.
 const CALLEES: usize = 3;
 const CALLERS: usize = 4;
+const MOST_MEMBERS: usize = 4;
 
 /// `entries` are the functions through which Lean gives the kernel a declaration.
 pub(super) fn declaration(
@@ -31,10 +33,24 @@ pub(super) fn declaration(
     Some(format!("{name}{}", if is_clear { "" } else { GUESS }))
 }
 
-/// The first four constructors of `Declaration`, in Lean/Declaration.lean (4.33), each hold a
-/// structure that extends `ConstantVal`.
+/// `Declaration` is in Lean/Declaration.lean (4.33). Of a mutual block, each member is named.
 fn name_of(declaration: Object<'_>) -> Option<String> {
-    matches!(declaration.shape()?, (0..=3, 1)).then_some(())?;
-    let constant = declaration.field(0)?.field(0)?.constructor(0, 3)?;
-    Some(constant.field(0)?.name()?.origin().declaration)
+    // A `ConstantVal` and an `InductiveType` both have three fields, and start with the name.
+    let name = |it: Object<'_>| Some(it.constructor(0, 3)?.field(0)?.name()?.origin().declaration);
+    let names = match declaration.shape()? {
+        // An axiom, definition, theorem or opaque constant, which extends `ConstantVal`.
+        (0..=3, 1) => return name(declaration.field(0)?.field(0)?),
+        // Mutual definitions.
+        (5, 1) => members(declaration.field(0)?).map(|it| name(it.field(0)?)).collect(),
+        // Inductive types.
+        (6, 3) => members(declaration.field(2)?).map(name).collect::<Option<Vec<_>>>(),
+        _ => None,
+    };
+    names.filter(|names| !names.is_empty()).map(|names| names.join(" and "))
+}
+
+/// The first elements of a `List`.
+fn members(list: Object<'_>) -> impl Iterator<Item = Object<'_>> {
+    let cells = successors(list.constructor(1, 2), |cell| cell.field(1)?.constructor(1, 2));
+    cells.take(MOST_MEMBERS).filter_map(|cell| cell.field(0))
 }

@@ -120,6 +120,11 @@ fn starts_with_digit(text: &str) -> bool {
 }
 
 fn mangle(name: &Name) -> String {
+    mangle_as(name, true)
+}
+
+/// Without `marks`, as the older releases did it.
+fn mangle_as(name: &Name, marks: bool) -> String {
     let mut mangled = String::new();
     let mut after_underscore = false;
     for (index, part) in name.0.iter().enumerate() {
@@ -133,7 +138,7 @@ fn mangle(name: &Name) -> String {
                 let start = escaped.trim_start_matches('_');
                 let unclear =
                     start.is_empty() || starts_with_digit(start) || escape_code(start).is_some();
-                if unclear || after_underscore {
+                if marks && (unclear || after_underscore) {
                     mangled += "00";
                 }
                 mangled += &escaped;
@@ -184,6 +189,13 @@ mod tests {
             });
             assert!(found.eq(parts.split('\x1f')), "{symbol} gave {name}");
             assert!(written.is_empty() || name.origin().declaration == written, "{name}");
+
+            // Without marks, an `_` that ends a part cannot be told from one that starts the next.
+            let is_unclear = |part: &Part| matches!(part, Part::Text(text) if text.ends_with('_') && text != "_at_");
+            if !name.0.iter().rev().skip(1).any(is_unclear) {
+                let old = demangle(&format!("l_{}", mangle_as(&name, false)));
+                assert_eq!(old.map(|(found, _)| found.origin()), Some(name.origin()), "{name}");
+            }
         }
     }
 

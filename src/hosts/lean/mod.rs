@@ -18,6 +18,7 @@ mod objects;
 mod oleans;
 mod phase;
 mod runtime;
+mod source;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -72,6 +73,7 @@ impl Runtime {
                 false => Elaboration::default(),
             };
             let checked = kernel::declaration(process.memory, &stack.frames, &self.kernel_entries);
+            facts.retain(|fact| checked.is_none() || fact.name != "declaration");
             facts.extend(checked.map(|name| Fact::new("checking", name)));
             findings.threads.insert(thread.id, ThreadFindings { interleaved, facts, failed });
             findings.file = findings.file.or(file);

@@ -5,6 +5,7 @@ mod diagnosis;
 mod facts;
 mod head;
 mod lean;
+mod lean_overflow;
 mod memory;
 mod overflow;
 mod page;

@@ -37,6 +37,21 @@ pub(super) fn diagnose(crash: &Crash<'_>) -> Diagnosis {
     Diagnosis { cause: size.into_iter().chain(frame).reduce(|a, b| format!("{a} {b}")), ..found }
 }
 
+/// How to give the crashed thread more stack.
+pub(super) fn larger_stack(crash: &Crash<'_>) -> String {
+    enlarge(crash, crash.report.crashed_thread().and_then(|thread| thread.stack), None)
+}
+
+/// Whether the thread is Lean's, in a compiled program of a release that reads `LEAN_STACK_SIZE_KB`.
+/// Those are the releases that run `main` through `lean_run_main`.
+fn is_sized_by_lean(crash: &Crash<'_>) -> bool {
+    let has = |frames: &[Frame], start: &str| {
+        frames.iter().any(|it| it.function.as_ref().is_some_and(|name| name.starts_with(start)))
+    };
+    has(crash.frames, "lean::lthread::")
+        && crash.report.threads.iter().any(|thread| has(&thread.frames, "lean_run_main"))
+}
+
 /// How to give this very thread more stack, about `wanted` bytes.
 fn enlarge(crash: &Crash<'_>, stack: Option<StackMemory>, wanted: Option<u64>) -> String {
     let flag = crash.fact("scheduler").map(|kind| match kind {
@@ -61,6 +76,7 @@ fn enlarge(crash: &Crash<'_>, stack: Option<StackMemory>, wanted: Option<u64>) -
             None => format!("raise this scheduler's stack with `erl {flag}`"),
         },
         _ if is_leans && program.ends_with("/lean") => "raise `lean --tstack`, which is in KiB".into(),
+        _ if is_sized_by_lean(crash) => "raise the environment variable `LEAN_STACK_SIZE_KB`".into(),
         (StackOwner::Thread, _) => {
             "ask for a larger stack where this thread is started, as with `pthread_attr_setstacksize`".into()
         }

@@ -1,7 +1,7 @@
 //! The diagnosis: one table, from evidence to cause and advice.
 
 use super::diagnosis::{Crash, Rule, advise};
-use super::{beam, lean, memory, overflow};
+use super::{beam, lean, lean_overflow, memory, overflow};
 use crate::report::abort::FailedCheck;
 use crate::report::{Bytes, Kind, Pattern};
 
@@ -14,7 +14,8 @@ pub(super) const RULES: &[Rule] = &[
         when: |c| c.is(Kind::Snapshot),
         then: |_| advise("Take another snapshot and compare: a stack that has not moved is stuck."),
     },
-    Rule { when: lean::overflows_on_metavariables, then: lean::cyclic_metavariable },
+    Rule { when: lean_overflow::on_metavariables, then: lean_overflow::cyclic_metavariable },
+    Rule { when: lean_overflow::in_leans_code, then: lean_overflow::deep_input },
     Rule {
         when: |c| lacks_memory(c) && lean::is_in_phase(c, "kernel"),
         then: lean::kernel_computes,
@@ -30,6 +31,7 @@ pub(super) const RULES: &[Rule] = &[
         },
     },
     Rule { when: lean::faults, then: lean::fault },
+    Rule { when: lean::gives_up, then: lean::gave_up },
     Rule {
         when: |c| c.is(Kind::OutOfMemory) && memory::absurd_request(&c.report.memory).is_some(),
         then: |c| {
