@@ -96,13 +96,16 @@ impl LinkedObject {
     }
 }
 
-/// The file, or each member of it that has the listed name, with its time in seconds.
+/// An object file's bytes, and its time in seconds.
+type Candidate = (&'static [u8], Option<u64>);
+
+/// The file, or each member of it that has the listed name.
 fn candidates(
     path: &Path,
     listed: &Listed,
     architecture: Architecture,
     written: Option<SystemTime>,
-) -> Result<Vec<(&'static [u8], Option<u64>)>, String> {
+) -> Result<Vec<Candidate>, String> {
     let is_ours =
         |bytes: &[u8]| MachO::parse(bytes).is_ok_and(|it| it.architecture() == architecture);
     let mut found = Vec::new();
