@@ -1,7 +1,7 @@
 //! Whether an abort came of a failed allocation.
 
 use super::memory::{DEEPEST, RUST_FAILURE, is_rust_error_handler};
-use crate::process::{self, Address, Memory, MemoryExt, Process, Thread};
+use crate::process::{self, Address, Arch, Memory, MemoryExt, Process, Thread};
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{RawFrame, Stack, Unwinder};
 
@@ -38,7 +38,10 @@ pub(super) fn failure(
         return Some(RUST_FAILURE);
     }
     let is_bad_alloc = |pointer| is_bad_alloc_in_flight(memory, pointer) == Some(true);
-    let caught = thread.thread_pointer.into_iter().flat_map(|at| caught_exceptions(memory, at));
+    let caught = thread
+        .thread_pointer
+        .into_iter()
+        .flat_map(|at| caught_exceptions(memory, process.arch, at));
     pointers(memory, sp).chain(caught).any(is_bad_alloc).then_some(CPP_FAILURE)
 }
 
@@ -46,6 +49,7 @@ pub(super) fn failure(
 /// runtime's thread-local `__cxa_eh_globals` is sure to point to it.
 fn caught_exceptions(
     memory: &dyn Memory,
+    arch: Arch,
     thread_pointer: Address,
 ) -> impl Iterator<Item = Address> {
     /// How far it is into a `__cxa_exception`: in libstdc++, and in libc++abi since LLVM 10.
@@ -54,7 +58,7 @@ fn caught_exceptions(
     // The libraries that a program starts with have their variables beside the thread pointer.
     let beside = (0..16).map(move |index| thread_pointer - 8 * REACH + index * REACH);
     // Those loaded later are listed in glibc's vector, of which the length precedes the first entry.
-    let vector_at = if cfg!(target_arch = "x86_64") { thread_pointer + 8 } else { thread_pointer };
+    let vector_at = if arch == Arch::X86_64 { thread_pointer + 8 } else { thread_pointer };
     let vector = memory.read_address(vector_at).unwrap_or_default();
     let count = memory.read_u64(vector - 16).unwrap_or(0).min(MOST_MODULES);
     let blocks = (1..=count).filter_map(move |index| memory.read_address(vector + 16 * index));

@@ -55,7 +55,7 @@ impl<'a> Analyzer<'a> {
 
     /// The process is stopped meanwhile. The facts that this gives are the threads, the kind and what
     /// is missing, and a message only where it found a better cause.
-    pub fn examine(self, threads: &[Thread], mut request: Request) -> Evidence {
+    pub fn examine(&self, threads: &[Thread], mut request: Request) -> Evidence {
         let is_new = |thread: &Thread| !request.stacks.contains_key(&thread.id);
         let registers: Vec<_> =
             threads.iter().map(|it| it.registers.filter(|_| is_new(it))).collect();
@@ -63,7 +63,7 @@ impl<'a> Analyzer<'a> {
         let stacks: Vec<_> =
             walked.map(|(it, new)| request.stacks.remove(&it.id).unwrap_or(new)).collect();
 
-        let Self { process, symbols, isolation, unwinder, hosts, missing } = self;
+        let Self { process, symbols, isolation, ref unwinder, ref hosts, ref missing } = *self;
         let Request { crashed_thread, subject, kind, aborted, options, .. } = request;
         let all: Vec<_> = threads.iter().map(|thread| thread.id).collect();
         let inspection = Inspection {
@@ -93,7 +93,8 @@ impl<'a> Analyzer<'a> {
         let suspects: Vec<_> = stuck.iter().flat_map(Stuck::waits).map(|it| it.thread).collect();
         let listed = list_threads(threads, crashed_thread);
         let mut facts = Report { kind, threads: listed, stuck, ..Report::default() };
-        facts.missing = [unfinished_walks(threads, &stacks, crashed_thread), missing].concat();
+        facts.missing =
+            [unfinished_walks(threads, &stacks, crashed_thread), missing.clone()].concat();
         let crashed = threads.iter().zip(&stacks).find(|(thread, _)| thread.id == crashed_thread);
         facts.threads[0].stack = crashed
             .and_then(|(thread, stack)| overflow::stack_memory(&process, thread, stack, kind));
@@ -104,7 +105,7 @@ impl<'a> Analyzer<'a> {
                     threads.first()?,
                     stacks.first()?,
                     error_handler,
-                    &unwinder,
+                    unwinder,
                     symbols,
                 )
             })?

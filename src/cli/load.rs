@@ -12,13 +12,22 @@ pub(super) struct Loaded {
     pub was_raw: bool,
 }
 
-/// `path` is a report's directory, one of its files, or any minidump.
+/// `path` is a report's directory, one of its files, any minidump, or a core file.
 /// What the report lacks is filled in from the files on this machine and in `symbol_dirs`.
 pub(super) fn open(path: &Path, symbol_dirs: &[PathBuf]) -> Result<Loaded> {
     let (symbols, has_symbol_dirs) =
         (debuginfod::symbolizer(symbol_dirs)?, !symbol_dirs.is_empty());
     let (stored, dump) = match Source::of(path)? {
         Source::Dump(dump) => (None, dump),
+        #[cfg(backend = "linux")]
+        Source::Core(core) => {
+            return Ok(Loaded {
+                report: super::core_file::report(&core, &symbols)?,
+                was_raw: false,
+            });
+        }
+        #[cfg(not(backend = "linux"))]
+        Source::Core(core) => return Err("core files are read on Linux only").about(&core),
         Source::Json(file) if has_symbol_dirs => {
             return Err("--symbols needs the report's directory or its crash.dmp").about(&file);
         }

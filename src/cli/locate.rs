@@ -74,6 +74,30 @@ pub(super) enum Source {
     Dir(PathBuf),
     Json(PathBuf),
     Dump(PathBuf),
+    /// A core file, or something that is compressed as systemd compresses one.
+    Core(PathBuf),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Packing {
+    Zstd,
+    Xz,
+    Lz4,
+}
+
+impl Packing {
+    pub fn of(start: &[u8]) -> Option<Self> {
+        match start {
+            [0x28, 0xb5, 0x2f, 0xfd, ..] => Some(Self::Zstd),
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Self::Xz),
+            [0x04, 0x22, 0x4d, 0x18, ..] => Some(Self::Lz4),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn is_core(start: &[u8]) -> bool {
+    start.starts_with(b"\x7fELF") && matches!(start.get(16..18), Some([4, 0] | [0, 4]))
 }
 
 impl Source {
@@ -87,6 +111,8 @@ impl Source {
             .about(path)?;
         if dump::is_minidump(&start) {
             Ok(Self::Dump(path.to_owned()))
+        } else if is_core(&start) || Packing::of(&start).is_some() {
+            Ok(Self::Core(path.to_owned()))
         } else if json::is_object(&start) {
             Ok(Self::Json(path.to_owned()))
         } else if !path.ends_with(store::SUMMARY) {
@@ -109,11 +135,13 @@ impl Source {
 
 fn foreign_file(start: &[u8]) -> &'static str {
     match start {
-        [0x7f, b'E', b'L', b'F', rest @ ..] if rest.get(12) == Some(&4) => {
-            "this is a kernel core dump, not a minidump; open it with gdb or lldb"
+        [0xcf, 0xfa, 0xed, 0xfe, rest @ ..] if rest.get(8) == Some(&4) => {
+            "this is a core file of macOS, and only those of Linux are read; open it with lldb"
         }
-        [0x7f, b'E', b'L', b'F', ..] => "this is a program or library, not a minidump or a report",
-        [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
+        [0x7f, b'E', b'L', b'F', ..] => {
+            "this is a program or library, not a minidump, a core file or a report"
+        }
+        [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => {
             "this is compressed, not a minidump or a report; unpack it first"
         }
         _ if start.starts_with(b"=erl_crash_dump") => {

@@ -2,6 +2,8 @@
 
 mod attach;
 mod completions;
+#[cfg(backend = "linux")]
+mod core_file;
 mod debuginfod;
 mod disassemble;
 mod doctor;

@@ -13,14 +13,15 @@ const EXAMPLES: &str = "\
 Examples:
   lastgasp show                              The newest report
   lastgasp show crash.dmp --symbols debug/   Name the frames of a stripped build
+  lastgasp show core.4711                    A core file, plain or as systemd compresses it
   lastgasp show --markdown                   For pasting into a bug report
   lastgasp show --html -o crash.html         One page, with the memory curve and the heap graph";
 
-/// Show a report, or any Linux or macOS minidump
+/// Show a report, any Linux or macOS minidump, or a Linux core file
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// A report's directory, id or file, a minidump, or a directory of reports [default: the newest report]
+    /// A report's directory, id or file, a minidump, a core file, or a directory of reports [default: the newest report]
     #[arg(value_parser = input::path())]
     path: Option<PathBuf>,
     /// Look here for binaries and debug files, by build id; may be repeated

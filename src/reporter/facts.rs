@@ -6,12 +6,14 @@ use std::io::{BufRead, BufReader};
 
 use super::Target;
 use crate::analysis::instruction;
+use crate::base::Settings;
 use crate::base::report::FORMAT;
 use crate::base::time::Utc;
-use crate::handler::incident::{Incident, Plan};
+use crate::handler::cause::{Delivered, Fault};
+use crate::handler::incident::{Incident, Landmarks, Plan};
 use crate::handler::notes::NotesAt;
 use crate::handler::privacy;
-use crate::process::{self, Memory};
+use crate::process::{self, Memory, Module};
 use crate::report::{self, Breadcrumb, ProcessFacts, Report, Signal, WrittenBy};
 
 const LONGEST_VARIABLE: usize = 32 << 10;
@@ -58,13 +60,13 @@ pub(super) fn add(
     report.message = incident.message.to_string();
     report.time = Some(incident.time.to_string());
     report.written_by = written_by;
-    report.signal = (fault.signal != 0).then(|| Signal {
-        name: fault.signal_name().into(),
-        number: fault.as_delivered().number,
-        code: fault.as_delivered().code,
-        address: fault.known_address(),
-    });
-    report.process = process_facts(target, incident, plan);
+    report.signal = (fault.signal != 0).then(|| signal(&fault));
+    let (memory, arguments) = (target.memory(), target.command_line());
+    report.process = ProcessFacts {
+        id: incident.pid,
+        instance: target.instance(),
+        ..of_process(memory, &target.modules, &arguments, &plan.landmarks, &plan.settings)
+    };
     report.modules = target.modules.iter().map(report::Module::from).collect();
     let build = [
         ("lastgasp", env!("CARGO_PKG_VERSION")),
@@ -85,24 +87,33 @@ pub(super) fn add_instruction(report: &mut Report, target: &Target, incident: &I
     instruction::explain(report, target.memory(), &target.mappings, &incident.registers, cpu_info);
 }
 
-fn process_facts(target: &Target, incident: &Incident, plan: &Plan) -> ProcessFacts {
-    let memory = target.memory();
+pub(crate) fn signal(fault: &Fault) -> Signal {
+    let Delivered { name, number, code } = fault.as_delivered();
+    Signal { name: name.into(), number, code, address: fault.known_address() }
+}
+
+/// The program, and as much of its arguments and environment as the settings keep.
+pub(crate) fn of_process(
+    memory: &dyn Memory,
+    modules: &[Module],
+    command_line: &[String],
+    landmarks: &Landmarks,
+    settings: &Settings,
+) -> ProcessFacts {
     let mut buffer = vec![0; LONGEST_VARIABLE];
-    let environment = privacy::variables(memory, &plan.landmarks).filter_map(|string| {
+    let environment = privacy::variables(memory, landmarks).filter_map(|string| {
         let len = memory.read_string(string, &mut buffer);
         let (name, value) = privacy::split_variable(&buffer[..len])?;
-        (plan.settings.keep_environment || privacy::is_allowed(name))
-            .then(|| (text(name), text(value)))
+        (settings.keep_environment || privacy::is_allowed(name)).then(|| (text(name), text(value)))
     });
     // No list of secret options could be complete, so no argument is kept.
-    let kept = if plan.settings.keep_command_line { usize::MAX } else { 0 };
-    let executable = process::module_at(&target.modules, plan.landmarks.executable);
+    let kept = if settings.keep_command_line { usize::MAX } else { 0 };
+    let executable = process::module_at(modules, landmarks.executable);
     ProcessFacts {
-        id: incident.pid,
         executable: executable.map(|module| module.path.display().to_string()),
         environment: environment.collect(),
-        command_line: target.command_line().into_iter().take(kept).collect(),
-        instance: target.instance(),
+        command_line: command_line.iter().take(kept).cloned().collect(),
+        ..ProcessFacts::default()
     }
 }
 

@@ -3,13 +3,13 @@
 mod cause;
 mod checks;
 mod dump;
-mod facts;
+pub(crate) mod facts;
 mod heap;
 mod private_heap;
-mod redact;
+pub(crate) mod redact;
 mod stacks;
 mod steps;
-mod stuck;
+pub(crate) mod stuck;
 #[cfg_attr(backend = "linux", path = "linux/mod.rs")]
 #[cfg_attr(backend = "macos", path = "macos/mod.rs")]
 mod system;
@@ -65,7 +65,7 @@ fn write(
 ) -> Option<PathBuf> {
     let Reporter { target, plan, symbols, started, isolation } = *reporter;
     let (time, is_dying) = (plan.settings.deadline, incident.trigger != Trigger::Live);
-    let secrets = redact::collect_secrets(target, plan);
+    let secrets = redact::collect_secrets(target.memory(), &plan.landmarks, &plan.settings);
     dump.redact(&secrets, target, &plan.settings);
     facts::add(&mut evidence.facts, target, &incident, plan, written_by);
     isolation.run(|| facts::add_instruction(&mut evidence.facts, target, &incident));

@@ -3,9 +3,9 @@
 use std::alloc::{self, Layout};
 use std::mem;
 
-use super::Target;
 use crate::analysis::Evidence;
-use crate::handler::incident::Plan;
+use crate::base::{Memory, Settings};
+use crate::handler::incident::Landmarks;
 use crate::handler::privacy::{Content, Secrets, WITHHELD};
 use crate::report::{Missing, Report};
 
@@ -13,7 +13,11 @@ use crate::report::{Missing, Report};
 const CODE_FACTS: &str = "context elaborating erlang_process erts file flavor function initial_call \
     module nif nif_library otp position scheduler started_as";
 
-pub(super) fn collect_secrets(target: &Target, plan: &Plan) -> Box<Secrets> {
+pub(crate) fn collect_secrets(
+    memory: &dyn Memory,
+    landmarks: &Landmarks,
+    settings: &Settings,
+) -> Box<Secrets> {
     let layout = Layout::new::<Secrets>();
     // SAFETY: zeros are a valid set. It is too large to pass through the stack.
     let mut secrets = unsafe {
@@ -23,12 +27,12 @@ pub(super) fn collect_secrets(target: &Target, plan: &Plan) -> Box<Secrets> {
         }
         Box::from_raw(zeros.cast::<Secrets>())
     };
-    secrets.collect(target.memory(), &plan.landmarks, &plan.settings);
+    secrets.collect(memory, landmarks, settings);
     secrets
 }
 
 /// Every report is made from the evidence, so what is blanked here is in none of them.
-pub(super) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
+pub(crate) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
     evidence.findings.each_text(&mut |name, value| {
         let content = match name {
             "arguments" => Content::Note,
@@ -57,7 +61,7 @@ pub(super) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
 }
 
 /// Naming the frames brings in more paths, so this also runs on each finished report.
-pub(super) fn paths(report: &mut Report, secrets: &Secrets) {
+pub(crate) fn paths(report: &mut Report, secrets: &Secrets) {
     (report.stacks_mut().flatten())
         .flat_map(|frame| {
             [&mut frame.function, &mut frame.file, &mut frame.module, &mut frame.source]

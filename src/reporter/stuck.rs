@@ -2,14 +2,19 @@
 
 use super::Target;
 use crate::analysis::Subject;
+use crate::handler::cause::Fault;
 use crate::handler::incident::{Incident, Trigger};
 use crate::report::{Kind, Report};
 
-pub(super) fn subject(incident: &Incident) -> Subject {
+/// Whether another process sent the signal, and to no thread in particular.
+pub(crate) fn is_for_the_process(fault: &Fault) -> bool {
     /// Linux 6.1, include/uapi/asm-generic/siginfo.h. The others are a fault, or aim at one thread.
     const SI_USER_OR_QUEUE: [i32; 2] = [0, -1];
-    let fault = &incident.fault;
-    let was_sent = fault.signal != 0 && !fault.raised && SI_USER_OR_QUEUE.contains(&fault.code);
+    fault.signal != 0 && !fault.raised && SI_USER_OR_QUEUE.contains(&fault.code)
+}
+
+pub(super) fn subject(incident: &Incident) -> Subject {
+    let was_sent = is_for_the_process(&incident.fault);
     match incident.kind {
         Kind::Snapshot if !incident.announce => Subject::Asker,
         Kind::Snapshot => Subject::Stuck,

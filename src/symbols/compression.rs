@@ -64,10 +64,11 @@ fn zstd(_: &[u8], _: u64) -> Result<Vec<u8>, &'static str> {
 
 /// The object file inside a `.gnu_debugdata` section (MiniDebugInfo).
 #[cfg(feature = "cli")]
-pub(super) fn xz(mut data: &'static [u8]) -> Result<&'static [u8], &'static str> {
+pub(super) fn xz(data: &'static [u8]) -> Result<&'static [u8], &'static str> {
     kept::once(source(data), || {
         let mut bytes = Vec::new();
-        lzma_rs::xz_decompress(&mut data, &mut bytes).map_err(|_| DAMAGED)?;
+        std::io::Read::read_to_end(&mut lzma_rust2::XzReader::new(data, false), &mut bytes)
+            .map_err(|_| DAMAGED)?;
         Ok(bytes.leak())
     })
 }

@@ -160,10 +160,10 @@ impl Symbolizer {
         Some((file.address_of(name), file.section(name).ok().filter(|bytes| !bytes.is_empty())?))
     }
 
-    /// A file below the search directories that has the file name of `path`, whatever it holds.
+    /// The files below the search directories that have the file name of `path`, whatever they hold.
     #[cfg(feature = "cli")]
-    pub fn file_named_like(&self, path: &std::path::Path) -> Option<PathBuf> {
-        self.search.named_like(path).into_iter().next()
+    pub fn files_named_like(&self, path: &std::path::Path) -> Vec<PathBuf> {
+        self.search.named_like(path)
     }
 
     /// Why modules that were asked about gave no names or no lines, each with how to get more.

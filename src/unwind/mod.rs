@@ -115,6 +115,16 @@ impl FoundBy {
     }
 }
 
+/// The registers that a signal interrupted on Linux, from the `context` of a [`FoundBy::SignalFrame`].
+#[cfg(all(feature = "cli", backend = "linux"))]
+pub(crate) fn interrupted_registers(
+    arch: crate::process::Arch,
+    context: Address,
+    memory: &dyn Memory,
+) -> Option<crate::process::Registers> {
+    signal_linux::registers(arch, context, &mut window::Window::new(memory))
+}
+
 /// A host's way past code that has no unwind table, such as a JIT's.
 pub(crate) trait Bridge {
     /// The caller of `frame`, whose `pc` is in no module.

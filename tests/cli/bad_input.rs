@@ -35,7 +35,7 @@ fn a_bad_file_is_named_with_its_cause() {
         ([&dump[..8], &[0xff; 24]].concat(), "damaged"),
         (FakeDump::segfault(WINDOWS, X86_64).bytes(), "only Linux and macOS"),
         (FakeDump::segfault(LINUX, X86).bytes(), "only x86_64 and aarch64"),
-        (b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x04\0".into(), "kernel core dump"),
+        (b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x04\0".into(), "core file is cut off"),
         (b"=erl_crash_dump:0.5\n".into(), "crashdump_viewer"),
         (b"\x1f\x8b\x08".into(), "unpack it"),
         (report[..report.len() / 2].into(), "cut off"),

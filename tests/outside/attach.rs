@@ -58,7 +58,7 @@ fn the_main_thread_may_have_ended() {
 }
 
 /// The program is process 1 of a container. Its file and debug file exist only there.
-pub fn contained(way: &str) -> Option<(Running, u32)> {
+fn contained(way: &str) -> Option<(Running, u32)> {
     let unshare = hosts::tool("unshare").filter(|_| hosts::is_root())?;
     let script = format!(
         "mkdir in && mount -t tmpfs none in && cd in && objcopy --only-keep-debug $0 app.dbg && \
@@ -80,6 +80,12 @@ fn a_container_has_its_own_files_and_thread_ids() {
     let main = thread_in(&report.json, "await_reply");
     assert_eq!(main["id"], 1);
     assert!(frames(main).concat().contains("outside.c"), "{}", report.summary);
+}
+
+#[test]
+fn a_deadlock_is_found_in_a_container() {
+    let Some((_running, pid)) = contained("deadlock") else { return };
+    assert_deadlock(&attach(pid).json);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
 mod attach;
+mod cores;
 mod real_hosts;
 mod refusals;
 mod unnoticed;
@@ -11,10 +12,11 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::OnceLock;
 
-use harness::{Ending, Outcome, Report, Run, Running, build};
+use harness::{Ending, Outcome, Report, Run, Running, build, file_starting, hosts, with_cores};
 use serde_json::Value;
 
 const LASTGASP: &str = env!("CARGO_BIN_EXE_lastgasp");
+const PLUGIN: &str = "liblastgasp_plugin.so";
 const SOURCE: &str = "tests/support/fixtures/outside.c";
 /// The first is for the environment, the second for the arguments, and the program sets the third.
 const SECRETS: [&str; 3] = ["env-5f4e3d2c1b", "arg-9a8b7c6d5e", "late-0a1b2c3d4e"];
@@ -86,6 +88,38 @@ fn succeed(run: Run) -> Outcome {
 #[track_caller]
 fn attach(pid: u32) -> Report {
     succeed(lastgasp("attach").arg(pid.to_string())).report()
+}
+
+fn preloaded(run: Run) -> Run {
+    run.env("LD_PRELOAD", build::fixture(PLUGIN))
+}
+
+/// Runs a program to its death. The core is deleted with the outcome.
+fn kernel_core(run: Run) -> Option<(Outcome, PathBuf)> {
+    let outcome = with_cores(run).finish();
+    outcome.core().map(|core| (outcome, core))
+}
+
+fn gcore(running: &Running) -> Option<PathBuf> {
+    let (pid, core) = (running.child.id().to_string(), running.scratch().join("dumped"));
+    let run = Run::new(hosts::tool("gcore")?).arg("-o").arg(&core).arg(&pid);
+    succeed(run.env("DEBUGINFOD_URLS", ""));
+    Some(core.with_extension(pid))
+}
+
+#[track_caller]
+fn shown(path: &Path) -> Value {
+    serde_json::from_str(&succeed(lastgasp("show").arg(path).arg("--json")).stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_deadlock(report: &Value) {
+    let (stuck, sides) = (&report["stuck"], ["transfer", "audit"].map(|it| thread_in(report, it)));
+    assert!(stuck["deadlock"] == true && sides.iter().any(|it| it["crashed"] == true), "{stuck}");
+    for [one, other] in [sides, [sides[1], sides[0]]] {
+        let mut chain = stuck["chain"].as_array().unwrap().iter();
+        assert!(chain.any(|it| it["thread"] == one["id"] && it["owner"] == other["id"]), "{stuck}");
+    }
 }
 
 #[track_caller]

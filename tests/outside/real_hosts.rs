@@ -8,8 +8,6 @@ use harness::{Report, Run, build, hosts};
 
 use crate::*;
 
-const PLUGIN: &str = "liblastgasp_plugin.so";
-
 /// Starts a host, and waits until it reads standard input, which never comes.
 fn start_reading(mut run: Run) -> (Running, u32) {
     run.command.stdin(Stdio::piped());
@@ -33,19 +31,39 @@ fn assert_same_when_stuck(host: impl Fn() -> Run, with_plugin: fn(Run) -> Run, f
     build::succeed(Command::new("kill").args(["-URG", &pid.to_string()]));
     let is_whole = |report: &Report| !report.missing().contains("did not finish reading");
     let stored = || Report::all_in(&running.scratch().join("reports")).pop().filter(is_whole);
-    let inside = frames(thread_in(&running.wait_until("a snapshot", stored).json, function));
+    let inside = running.wait_until("a snapshot", stored);
+    let calls = |report: &Value| frames(thread_in(report, function));
 
-    let (_running, pid) = start_reading(host());
-    assert_eq!(frames(thread_in(&attach(pid).json, function)), inside);
+    let (running, pid) = start_reading(with_cores(host()));
+    let attached = attach(pid);
+    assert_eq!(calls(&attached.json), calls(&inside.json));
+    assert_eq!(thread_in(&attached.json, function)["crashed"], true, "{}", attached.summary);
+
+    // `show` reads the system's debug files for longer than a reporter does, so it is given both.
+    build::succeed(Command::new("kill").args(["-ABRT", &pid.to_string()]));
+    running.wait_until("its end", || (tasks(pid).len() == 1).then_some(()));
+    let outcome = running.finish();
+    let Some(core) = outcome.core().map(|core| shown(&core)) else { return };
+    assert_eq!(calls(&core), calls(&shown(&inside.dir)));
+    assert_eq!(thread_in(&core, function)["crashed"], true);
 }
 
-fn preloaded(run: Run) -> Run {
-    run.env("LD_PRELOAD", build::fixture(PLUGIN))
+/// `host` dies below `function`.
+fn assert_same_when_dead(host: impl Fn() -> Run, with_plugin: fn(Run) -> Run, function: &str) {
+    let Some((_outcome, core)) = kernel_core(host()) else { return };
+    let inside = with_plugin(host()).finish();
+    let [outside, inside] = [core, inside.report().dir].map(|path| shown(&path));
+    assert_eq!(frames(thread_in(&outside, function)), frames(&inside["threads"][0]));
+    for field in ["kind", "signature"] {
+        assert_eq!(outside[field], inside[field]);
+    }
 }
 
 fn erlang(beam: &Beam, nif: &str) -> Run {
     let load = format!("ok = foreign:load(\"{}\", fine)", foreign_nif());
-    beam.eval(&format!("{load}, lists:map(fun(_) -> foreign:{nif}() end, [1])")).arg("-noinput")
+    beam.eval(&format!("{load}, lists:map(fun(_) -> foreign:{nif}() end, [1])"))
+        .args(["-noinput", "+MIscs", "32"])
+        .env("MALLOC_ARENA_MAX", "1")
 }
 
 #[test]
@@ -54,6 +72,24 @@ fn a_stuck_nif() {
         for nif in ["await_reply", "await_reply_on_dirty_io"] {
             assert_same_when_stuck(|| erlang(&beam, nif), preloaded, "lists:map/2");
         }
+    }
+}
+
+#[test]
+fn a_crashed_nif() {
+    for beam in Beam::oldest_and_newest() {
+        assert_same_when_dead(|| erlang(&beam, "crash"), preloaded, "lists:map/2");
+    }
+}
+
+#[test]
+fn gdbs_core_of_a_beam() {
+    for beam in Beam::oldest_and_newest() {
+        let (running, pid) = start_reading(erlang(&beam, "await_reply"));
+        let Some(core) = gcore(&running) else { return };
+        let attached = succeed(lastgasp("attach").arg(pid.to_string()));
+        let [core, attached] = [core, attached.report().dir].map(|path| shown(&path));
+        assert_eq!(frames(thread_in(&core, "lists:map/2")), frames(&attached["threads"][0]));
     }
 }
 
@@ -77,5 +113,13 @@ fn a_stuck_lean_declaration() {
     let host = || lean("return (← (← IO.FS.Handle.mk \"/dev/stdin\" .read).getLine).length");
     if host().is_some() {
         assert_same_when_stuck(|| host().unwrap(), with_plugin, "outer");
+    }
+}
+
+#[test]
+fn a_crashed_lean_declaration() {
+    let host = || lean("return (unsafeCast ((← IO.monoMsNow) % 2) : Array Nat).size");
+    if host().is_some() {
+        assert_same_when_dead(|| host().unwrap(), with_plugin, "outer");
     }
 }

@@ -10,11 +10,12 @@ use minidump::{
 
 use super::exception::{self, Event};
 use super::file::Dump;
+use super::memory::Mapped;
 use crate::analysis::{instruction, list_threads};
 use crate::base::report::FORMAT;
 use crate::base::time::Utc;
 use crate::handler::cause::{Cause, SEGV_ACCERR, SIGSEGV};
-use crate::process::{self, Address, Memory, Os, Registers};
+use crate::process::{self, Os, Registers};
 use crate::report::{Kind, ProcessFacts, Report, Signal};
 
 /// The command line and environment stay in the dump: nobody has taken the secrets out of them.
@@ -72,7 +73,7 @@ fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'
             let blamed = dump.threads.iter().find(|thread| thread.id == report.threads[0].id);
             let registers = blamed.and_then(|thread| thread.registers);
             let registers = registers.unwrap_or(Registers { arch: dump.arch, values: [0; 34] });
-            let cause = Cause::of(&fault, &registers, &Mapped(dump));
+            let cause = Cause::of(&fault, &registers, &Mapped(&dump.memory, &dump.mappings));
             report.kind = cause.kind();
             report.message = match (dump.os, fault.is_synchronous()) {
                 (Os::Linux, true) => cause.to_string(),
@@ -98,18 +99,6 @@ fn explain(report: &mut Report, dump: &Dump<'_>, exception: &MinidumpException<'
         dump.file.get_stream::<MinidumpMacCrashInfo>().map(|info| info.raw).unwrap_or_default();
     for text in notes.iter().filter_map(|note| note.message()) {
         report.message += &format!("\n{}", text.trim_end());
-    }
-}
-
-/// Says which addresses could be read in the process, though the dump holds few of them.
-struct Mapped<'a, 'd>(&'a Dump<'d>);
-
-impl Memory for Mapped<'_, '_> {
-    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
-        match process::mapping_at(&self.0.mappings, address) {
-            Some(mapping) if mapping.readable => buffer.len(),
-            _ => self.0.memory.read_some(address, buffer),
-        }
     }
 }
 

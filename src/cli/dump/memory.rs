@@ -1,6 +1,6 @@
 //! A dump's memory, read in place: a full-memory dump may be larger than this machine's.
 
-use crate::process::{Address, Memory};
+use crate::process::{self, Address, Mapping, Memory};
 
 /// Sorted by address, and none lies within another.
 pub(super) struct Pieces<'a>(Vec<(Address, &'a [u8])>);
@@ -36,6 +36,17 @@ impl Memory for Pieces<'_> {
             done += crate::base::text::copy(&mut buffer[done..], piece);
         }
         done
+    }
+}
+
+/// Says which addresses could be read in the process, though a dump may hold few of them.
+pub(in crate::cli) struct Mapped<'a>(pub &'a dyn Memory, pub &'a [Mapping]);
+
+impl Memory for Mapped<'_> {
+    fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
+        let held = self.0.read_some(address, buffer);
+        let is_readable = process::mapping_at(self.1, address).is_some_and(|it| it.readable);
+        if is_readable { buffer.len() } else { held }
     }
 }
 

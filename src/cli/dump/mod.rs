@@ -3,7 +3,7 @@
 mod exception;
 mod file;
 mod foreign;
-mod memory;
+pub(super) mod memory;
 mod merge;
 mod stacks;
 

@@ -24,7 +24,10 @@ impl Namer {
         for module in &mut modules {
             // Whatever has the path of a deleted file is another file, so only a copy will do.
             let undeleted = module.path.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
-            let copy = symbols.file_named_like(undeleted.map_or(&module.path, Path::new));
+            let copy = symbols
+                .files_named_like(undeleted.map_or(&module.path, Path::new))
+                .into_iter()
+                .next();
             module.mapped_file =
                 copy.or_else(|| module.path.is_file().then(|| module.path.clone()));
         }

@@ -166,7 +166,7 @@ pub(crate) struct LinkMap {
     #[cfg_attr(not(target_env = "gnu"), allow(dead_code))]
     pub address: Address,
     pub bias: Address,
-    name: Address,
+    pub name: Address,
 }
 
 /// The libraries in load order. An entry is only read when it is asked for.

@@ -14,6 +14,7 @@ use crate::handler::{os, tracing};
 const PF_KTHREAD: u64 = 0x20_0000;
 const CAP_SYS_PTRACE: u64 = 1 << 19;
 
+pub(super) const ENDED: &str = "it ended before it could be read";
 const GRANT: &str = "run lastgasp with sudo or, in a container, add the capability \
     (`--cap-add SYS_PTRACE` for Docker, `kubectl debug --profile=general` for a pod)";
 
@@ -86,7 +87,7 @@ pub(super) fn is_alive(dir: &Path) -> bool {
 pub(super) fn refusal(dir: &Path, error: &io::Error) -> String {
     let rights = |dir: &Path| Rights::of(&fs::read(dir.join("status")).ok()?);
     let both = rights(Path::new("/proc/self")).zip(rights(dir)).filter(|_| is_alive(dir));
-    let Some((ours, theirs)) = both else { return "it ended before it could be read".into() };
+    let Some((ours, theirs)) = both else { return ENDED.into() };
     let parties = Parties {
         ours,
         theirs,

@@ -73,8 +73,20 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
     let analyzer = Analyzer::new(process, symbols, isolation);
     let tasks: Vec<_> =
         target.tasks.iter().flat_map(|it| it.list()).filter_map(Task::new).collect();
-    // A walk of the sleeping threads loads most unwind tables while the process still runs.
-    analyzer.walk(&tasks.iter().map(Task::asleep_at).collect::<Vec<_>>(), Instant::now());
+    let request = |crashed_thread, deadline| Request {
+        crashed_thread,
+        subject: Subject::Stuck,
+        kind: Kind::Snapshot,
+        stacks: Default::default(),
+        deadline,
+        aborted: None,
+        options: HostOptions { keep_nif_arguments },
+        related_processes: Vec::new(),
+    };
+    // A rehearsal on the sleeping threads loads tables and symbols while the process still runs.
+    let sleeping: Vec<_> = tasks.iter().map(Task::as_it_sleeps).collect();
+    let first = sleeping.first().ok_or(access::ENDED)?;
+    analyzer.examine(&sleeping, request(first.id, Instant::now()));
 
     let is_beam = target.modules.iter().any(|module| module.name().starts_with("beam."));
     let longest = if is_beam { LONGEST_BEAM_PAUSE } else { time / 3 };
@@ -84,20 +96,10 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
         let known = || threads.iter().filter_map(|thread| Some((thread.id, thread.registers?)));
         let marked = known().find(|(id, _)| *id == incident.marked_thread);
         let Some(marked) = marked.or_else(|| known().next()) else {
-            return Err(missing.unwrap_or_else(|| "it ended before it could be read".into()));
+            return Err(missing.unwrap_or_else(|| access::ENDED.into()));
         };
         (incident.marked_thread, incident.registers) = marked;
-        let request = Request {
-            crashed_thread: incident.marked_thread,
-            subject: Subject::Stuck,
-            kind: incident.kind,
-            stacks: Default::default(),
-            deadline: started + time / 3,
-            aborted: None,
-            options: HostOptions { keep_nif_arguments },
-            related_processes: Vec::new(),
-        };
-        let mut evidence = analyzer.examine(&threads, request);
+        let mut evidence = analyzer.examine(&threads, request(marked.0, started + time / 3));
         crate::reporter::stuck::adopt(&mut evidence.facts, incident, target);
         let dump = Dump::capture(&process, &threads, &evidence.stacks, incident, plan, target);
         evidence.facts.missing.extend(missing.map(|text| Missing::OtherThreads { text }));

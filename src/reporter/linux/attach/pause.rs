@@ -44,7 +44,16 @@ impl Task {
         (!matches!(state, 'Z' | 'X')).then_some(Self { id, outer_id, dir, name, state })
     }
 
-    pub fn asleep_at(&self) -> Option<Registers> {
+    /// With the registers that `/proc` tells, if it is asleep.
+    pub fn as_it_sleeps(&self) -> Thread {
+        Thread { registers: self.asleep_at(), ..self.thread() }
+    }
+
+    fn thread(&self) -> Thread {
+        Thread { id: self.id, name: self.name.clone(), ..Thread::default() }
+    }
+
+    fn asleep_at(&self) -> Option<Registers> {
         match Activity::of(&fixed(&self.dir)) {
             Activity::Blocked(call) => Some(call.registers()),
             _ => None,
@@ -114,8 +123,7 @@ struct Pause<'a> {
 impl<'a> Pause<'a> {
     fn new(tasks: &'a [Task], mappings: &'a [Mapping], longest: Duration) -> Self {
         let memory = tasks.iter().find_map(|task| File::open(task.dir.join("mem")).ok());
-        let thread = |it: &Task| Thread { id: it.id, name: it.name.clone(), ..Thread::default() };
-        let threads = tasks.iter().map(thread).collect();
+        let threads = tasks.iter().map(Task::thread).collect();
         let seen = Seen { threads, stacks: Vec::new(), missing: None };
         let (asked, held) = (Vec::new(), Vec::new());
         Self { tasks, mappings, memory, end: Instant::now() + longest, seen, asked, held }

@@ -12,5 +12,5 @@ pub mod victim;
 pub use cgroup::Cgroup;
 pub use random::{Random, fuzz, rewrite};
 pub use report::Report;
-pub use run::{Ending, Outcome, Run, Running};
+pub use run::{Ending, Outcome, Run, Running, file_starting, with_cores};
 pub use tempfile::{TempDir, tempdir};

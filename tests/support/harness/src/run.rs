@@ -176,6 +176,12 @@ impl Outcome {
         self.scratch.path().join("reports")
     }
 
+    /// The core file of a child that ran [`with_cores`], unless `core_pattern` sends it elsewhere.
+    pub fn core(&self) -> Option<PathBuf> {
+        file_starting("core", self.scratch.path())
+            .or_else(|| crate::hosts::skip("core_pattern leaves no file in the working directory"))
+    }
+
     /// Every report, oldest first.
     pub fn reports(&self) -> Vec<Report> {
         Report::all_in(&self.report_dir())
@@ -195,6 +201,29 @@ impl Outcome {
         );
         reports.remove(0)
     }
+}
+
+/// Lets the child dump core.
+pub fn with_cores(mut run: Run) -> Run {
+    let allow = || {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` outlives both calls.
+        unsafe {
+            libc::getrlimit(libc::RLIMIT_CORE, &mut limit);
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_CORE, &limit);
+        }
+        Ok(())
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { run.command.pre_exec(allow) };
+    run
+}
+
+/// A file in `dir` whose name has this start.
+pub fn file_starting(start: &str, dir: &Path) -> Option<PathBuf> {
+    let mut entries = fs::read_dir(dir).ok()?.flatten();
+    entries.find(|it| it.file_name().to_string_lossy().starts_with(start)).map(|it| it.path())
 }
 
 fn text(dir: &Path, name: &str) -> String {
