@@ -5,7 +5,7 @@ use std::fs;
 use harness::{Ending, Run};
 
 use crate::heads::{assert_head, compile, overflow};
-use crate::{bare_lean, lean, lean_with_ffi};
+use crate::{bare_lean, lean, lean_with_ffi, with_data_limit};
 
 const LARGER_STACK: &str = "--tstack=262144";
 
@@ -34,14 +34,25 @@ theorem grows (f : Nat → Nat) (_step : ∀ n, f n = f (n + 1) + 1) (h : g = 0)
 
 #[test]
 fn decide_on_a_large_range() {
-    let source = |tactic: &str| {
-        format!("set_option maxRecDepth 100000\nexample : ∀ n < 3000, n != 5000 := by {tactic}")
+    let proof = |tactic: &str| {
+        let source =
+            format!("set_option maxRecDepth 10000\nexample : ∀ n < 600, n != 2025 := by {tactic}");
+        lean(&source).map(|run| run.env("LEAN_STACK_SIZE_KB", "2048"))
     };
-    let Some(run) = lean(&source("decide")) else { return };
+    let Some(run) = proof("decide") else { return };
     let rows = [("Lean was", "unfolding"), ("In ", " example"), ("Try", "`native_decide`")];
     assert_head(&overflow(run), &rows);
-    passes(lean(&source("native_decide")));
-    passes(lean(&source("decide")).map(|run| run.arg(LARGER_STACK)));
+    passes(proof("native_decide"));
+    passes(proof("decide").map(|run| run.arg(LARGER_STACK)));
+}
+
+#[test]
+fn thread_stacks_that_do_not_fit_a_limit() {
+    // There is room for the first such stack, whose failure Lean would catch, and not for a second.
+    let limited = |stack| lean("def one := 1").map(|run| with_data_limit(run.arg(stack), 2700));
+    let Some(run) = limited("--tstack=1000000") else { return };
+    assert_head(&run.finish().report(), &[("Cause", "create thread"), ("Try", "`--tstack`")]);
+    passes(limited("--tstack=8192"));
 }
 
 #[test]

@@ -189,6 +189,10 @@ pub(super) fn gave_up(crash: &Crash<'_>) -> Diagnosis {
         advise(
             "Load the library that defines it, with `precompileModules` in Lake or `lean --load-dynlib`.",
         )
+    } else if says("failed to create thread") {
+        advise(
+            "Each thread reserves its whole stack. Lower `LEAN_STACK_SIZE_KB` or `--tstack`, or raise the limit on memory or threads.",
+        )
     } else if is_in_panic(crash) {
         advise("Look for a `panic!`, or a failed `get!` or `a[i]!`. Its text is on standard error.")
             .because("Likely a Lean panic, which ends the process under LEAN_ABORT_ON_PANIC.")
