@@ -114,6 +114,22 @@ fn a_nif_overwritten_by_cp_is_the_cause_and_install_cures_it() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn a_build_for_another_cpu_is_cured_by_a_plain_one() {
+    let (Some(beam), dir) = (Beam::system(), harness::tempdir().unwrap()) else { return };
+    let run = |flags| {
+        build_nif(dir.path(), flags);
+        eval(&beam, dir.path(), "misled:run(fused)").finish()
+    };
+    assert_eq!(run(&[]).ending, Ending::Exit(0));
+    let outcome = run(&["-march=bdver1"]);
+    if outcome.ending == Ending::Exit(0) {
+        return eprintln!("this CPU runs FMA4");
+    }
+    assert_head(&outcome.report(), &["needs FMA4", "lacks", "-march=native"]);
+}
+
+#[test]
 fn one_absurd_allocation_is_not_a_leak() {
     each_beam(|beam, dir| {
         let run =

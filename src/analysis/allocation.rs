@@ -1,6 +1,7 @@
 //! Whether an abort came of a failed allocation.
 
 use super::memory::{DEEPEST, RUST_FAILURE, is_rust_error_handler};
+use super::refused_size;
 use crate::process::{self, Address, Arch, Memory, MemoryExt, Process, Thread};
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{RawFrame, Stack, Unwinder};
@@ -10,7 +11,7 @@ const REACH: u64 = 2048;
 
 const CPP_FAILURE: &str = "an allocation failed with std::bad_alloc";
 
-/// The cause, if the aborting thread with this stack is doing so because an allocation failed. It goes
+/// The cause and the size, if the thread with this stack is aborting because an allocation failed. It goes
 /// by what the thread is doing now, so a failure that the program got over counts for nothing.
 ///
 /// `error_handler` is the `handle_alloc_error` that is linked with us, and so needs no symbol.
@@ -21,7 +22,7 @@ pub(super) fn failure(
     error_handler: Address,
     unwinder: &Unwinder<'_>,
     symbols: &Symbolizer,
-) -> Option<&'static str> {
+) -> Option<(&'static str, Option<u64>)> {
     let (memory, sp) = (process.memory, stack.frames.first()?.sp);
     let name = |frame: &RawFrame| {
         let module = process::module_at(process.modules, frame.code_address())?;
@@ -31,18 +32,21 @@ pub(super) fn failure(
         unwinder.is_in_function(frame, error_handler)
             || name(frame).is_some_and(|name| is_rust_error_handler(&name))
     };
-    let mut proved = stack.frames.iter().take(DEEPEST).take_while(|it| !it.found_by.is_guess());
-    if proved.any(is_error_handler)
-        || pointers(memory, sp - REACH).any(|pointer| is_rust_failure_message(memory, pointer))
-    {
-        return Some(RUST_FAILURE);
+    let proved = stack.frames.iter().take(DEEPEST).take_while(|it| !it.found_by.is_guess());
+    let proved = &stack.frames[..proved.count()];
+    if let Some(handler) = proved.iter().rposition(is_error_handler) {
+        return Some((RUST_FAILURE, refused_size::in_rust(process, &proved[..=handler])));
+    }
+    if pointers(memory, sp - REACH).any(|pointer| is_rust_failure_message(memory, pointer)) {
+        return Some((RUST_FAILURE, None));
     }
     let is_bad_alloc = |pointer| is_bad_alloc_in_flight(memory, pointer) == Some(true);
     let caught = thread
         .thread_pointer
         .into_iter()
         .flat_map(|at| caught_exceptions(memory, process.arch, at));
-    pointers(memory, sp).chain(caught).any(is_bad_alloc).then_some(CPP_FAILURE)
+    let size = || refused_size::in_cpp(process, &thread.registers?, proved, unwinder, symbols);
+    pointers(memory, sp).chain(caught).any(is_bad_alloc).then(|| (CPP_FAILURE, size()))
 }
 
 /// Where the `_Unwind_Exception` of a caught exception may be. Inside a `catch` block only the C++

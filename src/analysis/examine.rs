@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::stuck::{Search, Subject};
-use super::{Evidence, allocation, exception, overflow};
+use super::{Evidence, allocation, clash, exception, overflow};
 use crate::hosts::{HostOptions, Inspection, Inspectors};
 use crate::process::{Address, Isolation, Process, Registers, Thread};
 use crate::report::{self, Kind, Missing, Report, Stuck};
@@ -98,6 +98,12 @@ impl<'a> Analyzer<'a> {
         let crashed = threads.iter().zip(&stacks).find(|(thread, _)| thread.id == crashed_thread);
         facts.threads[0].stack = crashed
             .and_then(|(thread, stack)| overflow::stack_memory(&process, thread, stack, kind));
+        if let Some((_, stack)) =
+            crashed.filter(|_| matches!(kind, Kind::Segfault | Kind::BusError))
+        {
+            let clash = isolation.run(|| clash::find(&process, stack, symbols));
+            facts.threads[0].facts.extend(clash.flatten());
+        }
         let failure = aborted.and_then(|error_handler| {
             isolation.run(|| {
                 allocation::failure(
@@ -110,7 +116,8 @@ impl<'a> Analyzer<'a> {
                 )
             })?
         });
-        if let Some(message) = failure {
+        if let Some((message, size)) = failure {
+            facts.memory.failed_allocation = size;
             (facts.kind, facts.message) = (Kind::OutOfMemory, message.to_owned());
         }
         if aborted.is_some() && facts.kind == Kind::Abort {

@@ -3,12 +3,14 @@
 #![forbid(unsafe_code)]
 
 mod allocation;
+mod clash;
 mod examine;
 mod exception;
 pub(crate) mod heap;
 pub(crate) mod instruction;
 mod memory;
 mod overflow;
+mod refused_size;
 mod related;
 mod stuck;
 

@@ -6,6 +6,7 @@ use crate::unwind::{FoundBy, Stack};
 
 /// The kernel keeps this much unmapped below the main thread's stack (`stack_guard_gap`).
 const GUARD_GAP: u64 = 1 << 20;
+const LARGEST_FRAME: u64 = 1 << 30;
 /// `SEGV_ACCERR`, which a guard page gives.
 const PROTECTED: i32 = 2;
 
@@ -33,7 +34,7 @@ pub(super) fn stack_memory(
         None => StackOwner::Unknown,
     };
     let start = mapping.range.start;
-    Some(StackMemory { start, size: mapping.range.end - start, owner })
+    Some(StackMemory { start, size: mapping.range.end - start, limit: None, owner })
 }
 
 /// A frame larger than the guard page can put sp in other memory, where the handler sees no overflow.
@@ -47,7 +48,9 @@ pub(super) fn find_jumped_guard(report: &mut Report) {
     let Some(address) = signal.address.filter(|at| (sp - 128..stack.start).contains(at)) else {
         return;
     };
-    if signal.code == PROTECTED || stack.start - address <= GUARD_GAP {
+    // Filling such a frame from its low end runs through the neighbour, and faults where that ends.
+    let ends_neighbour = address.0 % 4096 < 64 && stack.start - sp <= LARGEST_FRAME;
+    if signal.code == PROTECTED || ends_neighbour || stack.start - address <= GUARD_GAP {
         report.kind = Kind::StackOverflow;
         report.message = format!(
             "stack overflow: a frame reached past the end of the stack, and faulted at {address}"

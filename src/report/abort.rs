@@ -10,6 +10,8 @@ pub(super) enum FailedCheck {
     /// One of the allocator's checks of its own records.
     Heap,
     StackCanary,
+    /// One that `_FORTIFY_SOURCE` adds.
+    Bounds,
     Assertion,
 }
 
@@ -29,15 +31,28 @@ impl FailedCheck {
         match name.split(['@', '.']).next()? {
             "malloc_printerr" => Some(Self::Heap),
             "stack_chk_fail" => Some(Self::StackCanary),
+            "chk_fail" | "fdelt_chk" => Some(Self::Bounds),
             "assert_fail" | "assert_rtn" => Some(Self::Assertion),
             _ => None,
         }
     }
 
+    /// Whether the allocator's complaint is of the very block that it was given.
+    pub fn blames_argument(message: &str) -> bool {
+        let words = ["invalid pointer", "double free", "free(): invalid size", "was not allocated"];
+        words.iter().any(|it| message.contains(it))
+    }
+
     /// Knows the forms that the allocators of glibc and macOS print, and those of assertions.
     fn announced_by(message: &str) -> Option<Self> {
-        const GLIBC_HEAP: [&str; 5] =
-            ["free(): ", "malloc(): ", "realloc(): ", "double free ", "corrupted "];
+        const GLIBC_HEAP: [&str; 6] = [
+            "munmap_chunk(): ",
+            "free(): ",
+            "malloc(): ",
+            "realloc(): ",
+            "double free ",
+            "corrupted ",
+        ];
         const ASSERTION: [&str; 4] =
             ["Assertion `", "Assertion '", "Assertion failed", "assertion failed"];
         if GLIBC_HEAP.iter().any(|start| message.starts_with(start))

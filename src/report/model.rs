@@ -121,6 +121,9 @@ pub(crate) struct Instruction {
     pub pattern: Option<Pattern>,
     /// The instruction exists to fault.
     pub trap: bool,
+    /// It is a vector instruction, and its address is not aligned as it requires.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub misaligned: bool,
     /// The extension that an illegal instruction belongs to.
     pub family: Option<String>,
     pub cpu_has_family: Option<bool>,
@@ -186,6 +189,9 @@ pub(crate) struct StackMemory {
     pub start: Address,
     /// For the main thread, how far it had grown.
     pub size: u64,
+    /// For the main thread, how far `ulimit -s` lets it grow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<u64>,
     pub owner: StackOwner,
 }
 

@@ -71,6 +71,8 @@ fn write(
     isolation.run(|| facts::add_instruction(&mut evidence.facts, target, &incident));
     #[cfg(backend = "linux")]
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
+    #[cfg(backend = "linux")]
+    memory::add_stack_limit(&mut evidence.facts, target.proc_dir.as_deref());
     if cfg!(backend = "macos") && matches!(incident.kind, Kind::OutOfMemory | Kind::Snapshot) {
         evidence.facts.lacks("the process's size and limits: they are not read on macOS");
     }
@@ -179,9 +181,11 @@ impl Reporter<'_> {
         checks::add(facts, incident, plan);
         facts::add_notes(facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
+        let size_on_stack = facts.memory.failed_allocation.take();
         heap::read(memory, copies.filter_map(NotesAt::heap_profile), facts);
         // A program may get over a failed allocation, and die of something else.
         facts.memory.failed_allocation.take_if(|_| facts.message != RUST_FAILURE);
+        facts.memory.failed_allocation = facts.memory.failed_allocation.or(size_on_stack);
         (evidence, dump, stopped)
     }
 }

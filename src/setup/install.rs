@@ -55,7 +55,7 @@ pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::pat
 
 fn take_over(plan: Plan) -> Result<(), Error> {
     unsafe extern "C" {
-        fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
+        fn __cxa_atexit(hook: extern "C" fn(usize, i32), argument: usize, library: usize) -> i32;
     }
     PLAN.set(plan);
     standard_error::remember();

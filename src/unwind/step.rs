@@ -5,7 +5,7 @@ use super::cursor::{Cursor, Slot};
 use super::row::Row;
 use super::window::Window;
 use super::{Bridge, FoundBy, RawFrame, signal_linux, signal_macos};
-use crate::process::{self, Address, Arch, Numbers, Os};
+use crate::process::{self, Address, Arch, Numbers, Os, Registers};
 
 /// Why a frame has no caller.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +28,20 @@ pub(super) struct Stepper<'w, 'a> {
     pub work: u64,
     /// How many callers of a guess are checked.
     pub proof_depth: usize,
+}
+
+impl Unwinder<'_> {
+    /// The value that a callee-saved register, by its DWARF number, has in one of the innermost frames.
+    pub fn register_in(&self, frame: &RawFrame, top: &Registers, number: usize) -> Option<u64> {
+        const DEEPEST: usize = 32;
+        let stack = Window::new(self.memory);
+        let mut stepper = Stepper { code: self, stack, bridge: None, work: 0, proof_depth: 0 };
+        let first = Cursor::interrupted(top, self.masks, FoundBy::Registers);
+        let mut cursors =
+            std::iter::successors(Some(first), |it| stepper.proved_caller(it).ok()).take(DEEPEST);
+        let found = cursors.find(|it| (it.frame.pc, it.frame.sp) == (frame.pc, frame.sp))?;
+        found.slots.get(number)?.value(&mut stepper.stack)
+    }
 }
 
 impl Stepper<'_, '_> {

@@ -5,6 +5,8 @@ mod exceptions;
 mod exits;
 #[cfg(target_arch = "x86_64")]
 mod instructions;
+#[cfg(target_arch = "x86_64")]
+mod rules;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;

@@ -63,3 +63,23 @@ fn a_nif_is_held_to_the_vm_on_the_path() {
         assert_doctor_says(&nif(99, "enif_alloc_env"), &["FIX", "NIF version 2.99"]);
     }
 }
+
+#[test]
+fn a_rustler_nifs_version_is_read_from_its_code_or_its_oldest_otp() {
+    let (Some(_), dir) = (Beam::system(), harness::tempdir().unwrap()) else { return };
+    let (original, edited) = (build::fixture("libcrashy.so"), dir.path().join("edited.so"));
+    assert_doctor_says(&original, &["  ok ", "NIF version 2.15"]);
+    let edit = |changes: &[(&[u8], &[u8])]| {
+        let mut bytes = fs::read(&original).unwrap();
+        for (old, new) in changes {
+            let places: Vec<_> = memchr::memmem::find_iter(&bytes, old).collect();
+            places.into_iter().for_each(|at| bytes[at..at + old.len()].copy_from_slice(new));
+        }
+        fs::write(&edited, bytes).unwrap();
+    };
+    let (stored, named) = (&b"\xb9\x02\0\0\0\x0f\0\0\0"[..], &b"OTP-22.0\0"[..]);
+    edit(&[(stored, &[0x90; 9]), (named, b"OTP-29.0\0")]);
+    assert_doctor_says(&edited, &["FIX", "needs NIF version 2.18"]);
+    edit(&[(stored, &[0x90; 9]), (named, &[0; 9])]);
+    assert_doctor_says(&edited, &["could not be read"]);
+}

@@ -29,6 +29,21 @@ fn a_refused_allocation_names_the_caller_and_the_limit() {
 }
 
 #[test]
+fn the_size_is_read_from_the_stack_of_a_program_without_our_allocator() {
+    let scratch = harness::tempdir().unwrap();
+    let program = scratch.path().join("refused");
+    let source = build::root().join("tests/support/fixtures/refused.rs");
+    // Link-time optimization leaves no trace of it, and nothing else may be taken for it.
+    for (flag, size) in [("-Copt-level=0", Some(4 << 30)), ("-O", Some(4 << 30)), ("-Clto", None)] {
+        build::succeed(Command::new("rustc").args([flag, "-o"]).arg(&program).arg(&source));
+        let run = limited("-v", &program, "unhandled");
+        let report = out_of_memory(run.env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so")));
+        let found = report.json["memory"]["failed_allocation"].as_u64();
+        assert!(found == size || found == Some(4 << 30), "{flag}: {}", report.summary);
+    }
+}
+
+#[test]
 fn with_no_reporter_show_still_finds_the_cause() {
     for (steps, kind) in [("ask=600", "out_of_memory"), ("try=600 abort", "abort")] {
         // Too few descriptors for a reporter.

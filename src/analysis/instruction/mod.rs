@@ -20,6 +20,8 @@ struct Decoded {
     address_from: Vec<usize>,
     /// It takes its target from the top of the stack.
     returns: bool,
+    /// It may require its address to be aligned.
+    is_vector: bool,
     /// The name of an instruction that exists to fault.
     trap: Option<&'static str>,
     family: Option<Family>,
@@ -63,6 +65,10 @@ pub(crate) fn explain(
         _ => None,
     };
     report.message.extend(addition);
+    if report.kind == Kind::Segfault && address.is_none() && found.value.is_none() {
+        report.message =
+            misaligned(&mut found, &decoded, registers).unwrap_or(report.message.clone());
+    }
     report.instruction = Some(found);
 }
 
@@ -94,6 +100,17 @@ fn wild_pointer(
         None => "",
     };
     Some(format!("; {holder} is {value:#x}{look}"))
+}
+
+/// x86 gives no address for this either. With one that can exist, it is the only reason left.
+fn misaligned(found: &mut Instruction, decoded: &Decoded, registers: &Registers) -> Option<String> {
+    const LARGEST_INDEX: u64 = 1 << 40;
+    let mut named = decoded.address_from.iter().filter_map(|&index| registers.named().nth(index));
+    let (holder, value) = named.next().filter(|_| decoded.is_vector)?;
+    named.all(|(_, index)| (index as i64).unsigned_abs() < LARGEST_INDEX).then_some(())?;
+    found.misaligned = true;
+    (found.register, found.value) = (Some(holder.to_owned()), Some(Address(value)));
+    Some(format!("a vector instruction used a misaligned address; {holder} is {value:#x}"))
 }
 
 fn pattern(value: u64) -> Option<Pattern> {

@@ -35,6 +35,12 @@ pub(super) fn decode(bytes: &[u8]) -> Option<Decoded> {
     };
     let (&opcode, operands) = rest.split_first()?;
     let mut decoded = Decoded { family: family(encoding, map, opcode), ..Decoded::default() };
+    decoded.is_vector = encoding != Legacy
+        || map > 1
+        || matches!(
+            (map, opcode),
+            (1, 0x10..=0x17 | 0x28..=0x2f | 0x51..=0x7f | 0xc2..=0xc6 | 0xd0..)
+        );
     match (encoding, map, opcode) {
         (Legacy, 1, 0x0b) => decoded.trap = Some("ud2"),
         (Legacy, 1, 0xb9) => decoded.trap = Some("ud1"),

@@ -56,7 +56,7 @@ impl Recent {
 }
 
 /// Blocks that are never freed get their last look.
-pub(super) extern "C" fn at_exit(_: usize) {
+pub(super) extern "C" fn at_exit(_: usize, _status: i32) {
     if ARMED.load(SeqCst) && owner::is_this_process() {
         sweep(usize::MAX, "when the process exited");
     }

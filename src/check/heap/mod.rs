@@ -55,7 +55,7 @@ impl PerThread {
 
 pub(super) fn install(mode: Check) {
     unsafe extern "C" {
-        fn __cxa_atexit(hook: extern "C" fn(usize), argument: usize, library: usize) -> i32;
+        fn __cxa_atexit(hook: extern "C" fn(usize, i32), argument: usize, library: usize) -> i32;
     }
     if arena::reserve(mode).and_then(|()| policy::prepare(mode)).is_none() {
         return note("heap checks: there was no address space for them");

@@ -20,7 +20,7 @@ pub(super) struct Linkage {
     /// Each a file's name and a version, such as `GLIBC_2.34`.
     pub needed_versions: BTreeSet<(String, String)>,
     pub versions: BTreeSet<String>,
-    /// The major and minor version of the NIF API, where `nif_init` just returns a constant.
+    /// The major and minor version of the NIF API, where it can be read.
     pub nif_version: Option<(u32, u32)>,
 }
 
@@ -48,7 +48,7 @@ impl Linkage {
             exports: BTreeSet::new(),
             needed_versions: BTreeSet::new(),
             versions: BTreeSet::new(),
-            nif_version: nif_version(&file),
+            nif_version: nif_version(&file).or_else(|| rustler_nif_version(&file)),
         };
         let versions = file.elf_section_table().versions(LittleEndian, &*bytes).ok().flatten();
         for symbol in file.dynamic_symbols() {
@@ -86,4 +86,24 @@ fn nif_version(file: &Elf<'_>) -> Option<(u32, u32)> {
     let entry = read(next.wrapping_add(i32::from_le_bytes([a, b, c, d]) as u64), 8)?;
     let [major, minor] = entry.as_chunks().0 else { return None };
     Some((u32::from_le_bytes(*major), u32::from_le_bytes(*minor)))
+}
+
+/// Rustler fills its entry in at run time. An optimized x86_64 build stores both numbers with one
+/// instruction, and newer Rustlers also name the oldest OTP that will do (0.39, sys/types.rs).
+fn rustler_nif_version(file: &Elf<'_>) -> Option<(u32, u32)> {
+    const MINOR_BY_OTP: [(u32, u32); 5] = [(21, 14), (22, 15), (24, 16), (26, 17), (29, 18)];
+    let constants = file.section_by_name(".rodata")?.data().ok()?;
+    let has = |text: &str| memchr::memmem::find(constants, text.as_bytes()).is_some();
+    let entries =
+        file.dynamic_symbols().filter(|it| it.name().is_ok_and(|it| it.ends_with("nif_init")));
+    let text = file.section_by_name(".text").filter(|_| has("beam.vanilla"))?;
+    let code = entries.filter_map(|it| text.data_range(it.address(), it.size()).ok()?);
+    let stored = code.flat_map(|code| code.windows(10)).find_map(|bytes| match *bytes {
+        // movabs
+        [0x48 | 0x49, 0xb8..=0xbf, 2, 0, 0, 0, minor @ 7..64, 0, 0, 0] => Some(u32::from(minor)),
+        _ => None,
+    });
+    let mut named = MINOR_BY_OTP.iter().filter(|(otp, _)| has(&format!("OTP-{otp}.0\0")));
+    let named = named.next().filter(|_| named.next().is_none()).map(|&(_, minor)| minor);
+    stored.or(named).map(|minor| (2, minor))
 }

@@ -45,7 +45,13 @@ pub(super) fn examine(path: &Path) -> Vec<Finding> {
         findings.extend(undefined_symbols(&libraries, vm.as_ref()));
     }
     if findings.is_empty() {
-        findings.push(Finding::good(SUBJECT, "its libraries, versions and symbols are here"));
+        let nif = match libraries[0].nif_version {
+            _ if !libraries[0].exports.contains("nif_init") => String::new(),
+            Some((major, minor)) => format!("; NIF version {major}.{minor}"),
+            None => "; its NIF version could not be read".to_owned(),
+        };
+        let state = format!("its libraries, versions and symbols are here{nif}");
+        findings.push(Finding::good(SUBJECT, state));
     }
     findings
 }

@@ -16,12 +16,17 @@ const FATAL_ERROR: &[u8] = b"the host exited after a fatal error";
 /// Where Lean's library has its fatal function, and its size.
 pub(crate) static LEAN_PANIC: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
-/// Runs inside `exit`, which a return from `main` reaches without our stand-in.
-pub(crate) extern "C" fn at_exit(_: usize) {
+/// Runs inside `exit`, which a return from `main` reaches without our stand-in, as do `err` and `error`.
+/// Only glibc passes the status.
+pub(crate) extern "C" fn at_exit(_: usize, _status: i32) {
     if owner::is_this_process() {
-        leave(&cpu::current_registers());
+        let registers = cpu::current_registers();
+        leave(&registers);
         #[cfg(backend = "linux")]
-        super::guest_exit::begin_exit();
+        super::guest_exit::report_if_for_guest(
+            &registers,
+            cfg!(target_env = "gnu").then_some(_status),
+        );
         provisional::withdraw_at_exit();
     }
 }

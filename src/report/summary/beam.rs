@@ -1,6 +1,7 @@
 //! What the evidence says of a fault under the Erlang VM.
 
 use super::diagnosis::{Crash, Diagnosis, advise};
+use super::native;
 use crate::report::{Frame, Language, shortened};
 
 /// The VM's parts that trip over earlier damage, by how their functions' names begin (OTP 25 to 29).
@@ -18,12 +19,20 @@ const OTP_APPLICATIONS: [&str; 5] = ["asn1-", "crypto-", "megaco-", "runtime_too
 pub(super) const USE_ASAN: &str =
     "Build the NIF with -fsanitize=address, preload libasan, and run with `erl +Mea min`.";
 
+fn is_vms(frame: &Frame) -> bool {
+    frame.module.as_deref().is_some_and(|it| it.starts_with("beam"))
+}
+
+/// Whether the VM was serving a call from the user's native code.
+pub(super) fn is_in_api(crash: &Crash<'_>) -> bool {
+    crash.is_under("beam") && native::callees(crash).iter().any(is_vms)
+}
+
 /// The part of the VM that was running, above any other code.
 pub(super) fn faulting_part(crash: &Crash<'_>) -> Option<&'static str> {
     let is_called_by_vm = |it: &&Frame| it.language == Language::Native && !it.own_code;
     let frames = crash.frames.iter().take_while(is_called_by_vm).take_while(|it| !it.guess);
-    let in_vm = frames.filter(|it| it.module.as_deref().is_some_and(|it| it.starts_with("beam")));
-    in_vm.filter_map(|frame| frame.function.as_deref()).find_map(|name| {
+    frames.filter(|it| is_vms(it)).filter_map(|frame| frame.function.as_deref()).find_map(|name| {
         let has = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
         PARTS.iter().find(|(_, starts)| has(starts)).map(|&(part, _)| part)
     })
@@ -42,7 +51,7 @@ pub(super) fn earlier_damage(crash: &Crash<'_>) -> Diagnosis {
     };
     let found = match foreign_nifs(crash).join(", ").as_str() {
         "" => advise(
-            "No NIF from outside OTP was found. Suspect a linked-in driver, or report it to OTP.",
+            "No NIF from outside OTP was found. Suspect a linked-in driver or a NIF that was unloaded, or report it to OTP.",
         ),
         nifs => advise(format!("Suspect the NIFs that are not OTP's: {}.", shortened(nifs, 300)))
             .then(USE_ASAN),

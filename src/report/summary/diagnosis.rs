@@ -123,6 +123,19 @@ impl<'a> Crash<'a> {
         self.report.signal.as_ref().is_some_and(|it| it.code <= 0 && it.address.is_none())
     }
 
+    /// The memory is mapped, but not for this use (`SEGV_ACCERR`).
+    pub fn is_protected(&self) -> bool {
+        self.is(Kind::Segfault) && self.report.signal.as_ref().is_some_and(|it| it.code == 2)
+    }
+
+    pub fn aborted_itself(&self) -> bool {
+        self.is(Kind::Abort) && !self.says("SIGABRT sent by ")
+    }
+
+    pub fn says(&self, words: &str) -> bool {
+        self.report.message.contains(words)
+    }
+
     pub fn instruction(&self, test: impl FnOnce(&Instruction) -> bool) -> bool {
         self.report.instruction.as_ref().is_some_and(test)
     }

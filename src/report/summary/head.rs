@@ -36,7 +36,8 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         let used = 1 + page.sections[0].lines.len() + advice.len();
         let is_lean = lean::work(page, report, thread);
         let room = if is_lean { 0 } else { LINES.saturating_sub(used).max(1) };
-        for fact in thread.facts.iter().take(room) {
+        // The diagnosis has told of a clash.
+        for fact in thread.facts.iter().filter(|fact| fact.name != "name_clash").take(room) {
             let name = format!("{}: ", fact.name.replace('_', " "));
             row(page, "")
                 .add(Style::Faint, &name)
@@ -103,7 +104,8 @@ fn places(page: &mut Page, frames: &[Frame], lead: usize) {
     // Show the frame's module instead of "inlined".
     stack::describe(row(page, "In"), &Frame { inlined: false, ..frames[lead].clone() }, false);
     let is_call = |frame: &&Frame| !frame.machinery && !frame.inlined;
-    if let Some(inner) = frames[..lead].iter().find(is_call) {
+    let mut calls = frames[..lead].iter().filter(is_call);
+    if let Some(inner) = calls.clone().find(|it| it.function.is_some()).or_else(|| calls.next()) {
         stack::describe(row(page, "Inside"), inner, false);
     }
     let in_cycle = |frame: &Frame| frame.repeat > 1 && frames[lead].language != Language::Native;

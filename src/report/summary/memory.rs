@@ -15,14 +15,13 @@ pub(super) fn absurd_request(memory: &MemoryFacts) -> Option<u64> {
     memory.failed_allocation.filter(|&size| size >= most)
 }
 
-/// Whether an allocation of unknown size failed with most of the room still free.
+/// Whether an allocation that may have been large failed with most of the room still free.
 pub(super) fn is_far_from_limit(memory: &MemoryFacts) -> bool {
     let resident = memory.resident.values().copied().reduce(u64::saturating_add);
-    memory.failed_allocation.is_none()
-        && memory
-            .limit
-            .as_ref()
-            .is_some_and(|limit| limit.used.or(resident).is_some_and(|used| used < limit.bytes / 8))
+    memory.limit.as_ref().is_some_and(|limit| {
+        memory.failed_allocation.is_none_or(|size| size > limit.bytes / 2)
+            && limit.used.or(resident).is_some_and(|used| used < limit.bytes / 8)
+    })
 }
 
 /// One line for the head.

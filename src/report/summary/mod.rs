@@ -7,6 +7,7 @@ mod head;
 mod lean;
 mod lean_overflow;
 mod memory;
+mod native;
 mod overflow;
 mod page;
 mod rules;

@@ -21,11 +21,13 @@ pub(super) fn diagnose(crash: &Crash<'_>) -> Diagnosis {
     } else {
         "Check that the recursion ends; if it does, turn it into a loop"
     };
+    let room = stack.map(|it| it.limit.unwrap_or(it.size));
     let wanted =
-        stack.map(|it| it.size.saturating_add(large.map_or(0, |(_, size)| size)).saturating_mul(2));
+        room.map(|it| it.saturating_add(large.map_or(0, |(_, size)| size)).saturating_mul(2));
     let found = advise(format!("{first_step}, or {}.", enlarge(crash, stack, wanted)));
-    let size = stack.map(|StackMemory { size, owner, .. }| match owner {
-        StackOwner::MainThread => format!("The stack had grown to {}.", Bytes(size)),
+    let size = stack.map(|StackMemory { size, owner, limit, .. }| match (owner, limit) {
+        (_, Some(limit)) => format!("The stack's limit is {}.", Bytes(limit)),
+        (StackOwner::MainThread, _) => format!("The stack had grown to {}.", Bytes(size)),
         _ => format!("The stack is {}.", Bytes(size)),
     });
     let frame = large.map(|(index, size)| {
@@ -66,7 +68,13 @@ fn enlarge(crash: &Crash<'_>, stack: Option<StackMemory>, wanted: Option<u64>) -
     let program = crash.report.process.executable.as_deref().unwrap_or_default();
     match (stack.map_or(StackOwner::Unknown, |stack| stack.owner), flag) {
         (StackOwner::Coroutine, _) => "enlarge the coroutine's stack where it is allocated".into(),
-        (StackOwner::MainThread, _) => "raise `ulimit -s`".into(),
+        (StackOwner::MainThread, _) => match stack.and_then(|it| it.limit).and(wanted) {
+            Some(bytes) => {
+                let size = bytes.div_ceil(1 << 20).next_power_of_two();
+                format!("raise the limit: `ulimit -s {}` gives {size} MiB", size << 10)
+            }
+            None => "raise `ulimit -s`".into(),
+        },
         (_, Some(flag)) => match wanted.map(|bytes| bytes.div_ceil(KILOWORD)) {
             Some(size) if size / 2 < MOST_KILOWORDS => {
                 let size = size.next_power_of_two().min(MOST_KILOWORDS);

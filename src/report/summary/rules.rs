@@ -1,7 +1,7 @@
 //! The diagnosis: one table, from evidence to cause and advice.
 
 use super::diagnosis::{Crash, Rule, advise};
-use super::{beam, lean, lean_overflow, memory, overflow};
+use super::{beam, lean, lean_overflow, memory, native, overflow};
 use crate::report::abort::FailedCheck;
 use crate::report::{Bytes, Kind, Pattern};
 
@@ -42,10 +42,12 @@ pub(super) const RULES: &[Rule] = &[
     },
     Rule {
         when: |c| c.is(Kind::OutOfMemory) && memory::is_far_from_limit(&c.report.memory),
-        then: |_| {
-            advise("Check the size that this code asks for.").because(
-                "The process was far from its limit, so suspect one large request, not a leak. Its size is not known.",
-            )
+        then: |c| {
+            let size = c.report.memory.failed_allocation.map(|it| Bytes(it).to_string());
+            let size = size.as_deref().unwrap_or("not known");
+            advise("Check the size that this code asks for.").because(format!(
+                "The process was far from its limit, so suspect one large request, not a leak. Its size is {size}.",
+            ))
         },
     },
     Rule {
@@ -86,8 +88,79 @@ pub(super) const RULES: &[Rule] = &[
         when: |c| c.exiting_thread().is_some() && !c.was_sent(),
         then: |c| {
             let id = c.exiting_thread().unwrap_or_default();
-            advise("Stop and join this thread before the exit, or never destroy the statics that it uses.")
-                .because(format!("The process was exiting: thread {id} is in `exit`, which destroys statics."))
+            let advice = match c.fact("nif") {
+                Some(_) => {
+                    "Let NIF calls end before the VM halts, or never destroy the statics that they use."
+                }
+                None => {
+                    "Stop and join this thread before the exit, or never destroy the statics that it uses."
+                }
+            };
+            advise(advice).because(format!(
+                "The process was exiting: thread {id} is in `exit`, which destroys statics."
+            ))
+        },
+    },
+    Rule {
+        when: |c| c.fact("name_clash").is_some(),
+        then: |c| {
+            advise("Make the function static, compile with -fvisibility=hidden, or link with -Wl,-Bsymbolic.")
+                .because(format!("Two functions have one name: {}.", c.fact("name_clash").unwrap_or_default()))
+        },
+    },
+    Rule {
+        when: native::jumps_to_former_library,
+        then: |c| {
+            let user = match native::is_inside(c, &["__nptl_deallocate_tsd"]) {
+                true => "its destructor for a `pthread_key_create` key was still set",
+                false => "its code was still in use",
+            };
+            advise("Join its threads and delete its keys and callbacks before it is unloaded, or link it with -Wl,-z,nodelete.")
+                .because(format!("The address is among the libraries. Probably one was unloaded while {user}."))
+        },
+    },
+    Rule {
+        when: |c| {
+            (c.instruction(|it| it.misaligned) || c.says("which is misaligned"))
+                && !c.is_in_runtime()
+        },
+        then: |c| {
+            let found = advise(
+                "Get this memory from `aligned_alloc`, or use a type that needs less alignment.",
+            );
+            match c.is_under("beam") {
+                true => found.because("The VM aligns `enif_alloc` blocks and resources to 8 bytes only, and binaries to 1."),
+                false => found,
+            }
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::BusError) && c.says("past the end of a mapped file"),
+        then: |c| {
+            let found = advise("If something rewrites the file, have it write a new one and rename that over the old.")
+                .because("The file was cut short while it was mapped, was mapped beyond its end, or its disk is full.");
+            if c.is_bad_jump() { found.in_innermost_frame() } else { found }
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Abort) && native::is_inside(c, &["__cxa_pure_virtual"]),
+        then: |_| {
+            advise("Look for a virtual call from a constructor or destructor, or on an object that another thread destroys.")
+                .because("A pure virtual method was called: the object is not built yet, or is being destroyed.")
+        },
+    },
+    Rule {
+        when: native::terminates_without_exception,
+        then: |_| {
+            advise("Look for a `std::thread` that is destroyed or assigned to before `join` or `detach`.")
+                .because("`std::terminate` was called, and no exception was found.")
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Abort) && c.says("no more index entries in atom_tab"),
+        then: |_| {
+            advise("Stop making atoms from input, as `list_to_atom` does, or raise `erl +t`.")
+                .because("The table of atoms is full: they are never freed. Other code may have made most of them.")
         },
     },
     Rule {
@@ -97,8 +170,33 @@ pub(super) const RULES: &[Rule] = &[
         },
     },
     Rule {
-        when: |c| c.is(Kind::Segfault) && c.is_memory_fault() && beam::faulting_part(c).is_some(),
+        when: |c| {
+            let is_fault = c.is(Kind::Segfault) && c.is_memory_fault();
+            (is_fault || c.aborted_itself()) && beam::faulting_part(c).is_some()
+        },
         then: beam::earlier_damage,
+    },
+    Rule {
+        when: |c| native::faults_in(c, &["malloc", "calloc", "realloc", "memalign"]),
+        then: |c| {
+            advise(sanitize(c)).because(
+                "The allocator faulted: the heap was most likely damaged earlier, perhaps by other code.",
+            )
+        },
+    },
+    Rule {
+        when: |c| c.is_memory_fault() && beam::is_in_api(c),
+        then: |_| {
+            advise("Check each argument against the erl_nif manual. A term that is kept between calls needs `enif_make_copy`.")
+                .because("The VM faulted in a call from this code. An argument is bad, or the VM has a bug: the evidence does not decide.")
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Abort) && beam::is_in_api(c) && c.says("_destroy()"),
+        then: |_| {
+            advise("Destroy a lock once, and only when no thread holds it or waits for it.")
+                .because("The VM refused to destroy a lock.")
+        },
     },
     Rule {
         when: |c| c.pointer_looks(Pattern::Text),
@@ -117,19 +215,60 @@ pub(super) const RULES: &[Rule] = &[
         then: |_| advise("Look for a pointer that is read before it is set."),
     },
     Rule {
+        when: |c| c.check == Some(FailedCheck::Heap) && c.says("double free detected"),
+        then: |c| {
+            advise("Find the earlier `free` of this block, and clear the pointer there.")
+                .then(sanitize(c))
+                .because("This block had been freed already.")
+        },
+    },
+    Rule {
+        when: |c| {
+            let is_refused = FailedCheck::blames_argument(&c.report.message);
+            (c.check == Some(FailedCheck::Heap) && is_refused)
+                || native::faults_in(c, &["free", "cfree"])
+        },
+        then: |c| {
+            let advice = match c.is_under("beam") {
+                true => {
+                    "Check where this pointer came from: a block from `enif_alloc` needs `enif_free`."
+                }
+                false => "Check where this pointer came from, and that it is freed once.",
+            };
+            advise(advice).then(sanitize(c)).because(
+                "The block is not from `malloc`, was freed already, or had its header overwritten.",
+            )
+        },
+    },
+    Rule {
         when: |c| c.check == Some(FailedCheck::Heap),
         then: |c| {
-            let elsewhere = "Run the same input under valgrind or ASan.";
-            advise(if c.is_under("beam") { beam::USE_ASAN } else { elsewhere })
-                .because("The heap was damaged before this point.")
+            advise(sanitize(c))
+                .because("The heap was damaged before this point, perhaps by other code.")
         },
+    },
+    Rule {
+        when: |c| c.check == Some(FailedCheck::Bounds) && native::is_inside(c, &["__fdelt_"]),
+        then: |_| {
+            advise("Use `poll` in place of `select`.")
+                .because("An `fd_set` was given a descriptor that is negative, or 1024 or above.")
+        },
+    },
+    Rule {
+        when: |c| c.check == Some(FailedCheck::Bounds),
+        then: |_| advise("Compare the length given at this line with the size of the buffer."),
     },
     Rule {
         when: |c| c.check == Some(FailedCheck::StackCanary),
         then: |_| advise("Look for a write past the end of a local array."),
     },
     Rule {
-        when: |c| c.is_memory_fault() && c.is_in_runtime() && c.fact("nif").is_some(),
+        when: |c| {
+            c.report.signal.is_some()
+                && !c.was_sent()
+                && c.is_in_runtime()
+                && c.fact("nif").is_some()
+        },
         then: |_| {
             advise("Look at the NIF's last call and at what it returns, and for a write past a local array.")
                 .because("A NIF was running but has no frame here: it made a tail call, had just returned, or lost its return address.")
@@ -143,7 +282,20 @@ pub(super) const RULES: &[Rule] = &[
         then: beam::earlier_damage,
     },
     Rule {
-        when: |c| c.is_in_runtime() && (!c.was_sent() || c.is(Kind::Abort)),
+        when: |c| c.was_sent() && !c.aborted_itself(),
+        then: |_| {
+            advise("The signal was sent, not caused by an instruction. Find out who sent it.")
+        },
+    },
+    Rule {
+        when: |c| c.is(Kind::Abort) && c.is_in_runtime() && c.is_under("beam"),
+        then: |_| {
+            advise("Look for a call of `halt(abort)`. Otherwise suspect earlier damage by a NIF, or a bug in the VM.")
+                .because("The VM ended itself, with no native code of yours on this stack.")
+        },
+    },
+    Rule {
+        when: |c| c.is_in_runtime(),
         then: |_| {
             advise(
                 "No native code of yours is on this stack. Suspect earlier damage, or a bug in the runtime.",
@@ -157,12 +309,6 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         when: |c| c.is(Kind::Abort),
         then: |_| advise("Read what the process wrote to standard error just before it ended."),
-    },
-    Rule {
-        when: |c| c.was_sent(),
-        then: |_| {
-            advise("The signal was sent, not caused by an instruction. Find out who sent it.")
-        },
     },
     Rule {
         when: |c| (c.is(Kind::Segfault) || c.is(Kind::BusError)) && c.is_bad_jump(),
@@ -181,22 +327,19 @@ pub(super) const RULES: &[Rule] = &[
         },
     },
     Rule {
-        when: |c| c.is(Kind::Segfault) && c.is_under("beam"),
-        then: |_| {
-            advise("Look for a dangling pointer or an index out of bounds.").then(beam::USE_ASAN)
-        },
-    },
-    Rule {
-        when: |c| c.is(Kind::Segfault),
+        when: |c| c.is_protected() && c.says("write to"),
         then: |_| {
             advise(
-                "Look for a dangling pointer or an index out of bounds; valgrind or ASan can find it.",
+                "Look for a write to a literal, a constant or a read-only mapping, or past the end of a block.",
             )
         },
     },
     Rule {
-        when: |c| c.is(Kind::BusError),
-        then: |_| advise("Check whether a mapped file was truncated, or its disk is full."),
+        // x86 gives a bus error for a wild address in rbp or rsp.
+        when: |c| c.is_memory_fault(),
+        then: |c| {
+            advise("Look for a dangling pointer or an index out of bounds.").then(sanitize(c))
+        },
     },
     Rule {
         when: |c| c.is(Kind::IllegalInstruction),
@@ -219,6 +362,14 @@ pub(super) const RULES: &[Rule] = &[
         then: |_| advise("Allow this system call in the seccomp filter, or avoid it."),
     },
 ];
+
+fn sanitize(crash: &Crash<'_>) -> &'static str {
+    if crash.is_under("beam") {
+        beam::USE_ASAN
+    } else {
+        "Run the same input under valgrind or ASan."
+    }
+}
 
 fn lacks_memory(crash: &Crash<'_>) -> bool {
     crash.is(Kind::OutOfMemory) || crash.is(Kind::MemoryPressure)

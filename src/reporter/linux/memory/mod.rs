@@ -6,12 +6,20 @@ use std::path::Path;
 use crate::handler::kernel_files::{Buffer, FixedPath, field, number, sum};
 use crate::handler::limits::{Limits, Reading};
 use crate::process::{Address, Mapping};
-use crate::report::{LargeMapping, MemoryFacts, MemoryLimit};
+use crate::report::{LargeMapping, MemoryFacts, MemoryLimit, Report, StackOwner};
 use crate::watch::memory::own::resident;
 
 const LARGEST_MAPPINGS: usize = 8;
 /// Weighing mappings walks the page tables, at about 10 ms for each resident GiB.
 const HEAVIEST_TO_WEIGH: u64 = 16 << 30;
+
+/// Adds `ulimit -s` to the crashed thread's stack, if that is the main thread's.
+pub(crate) fn add_stack_limit(report: &mut Report, proc_dir: Option<&Path>) {
+    let stacks = report.threads.iter_mut().filter_map(|thread| thread.stack.as_mut());
+    for stack in stacks.filter(|stack| stack.owner == StackOwner::MainThread) {
+        stack.limit = proc_dir.and_then(|dir| Subject::new(dir).soft_limit("Max stack size"));
+    }
+}
 
 /// Another process's entry in `/proc`.
 pub(crate) struct Subject {
@@ -66,6 +74,11 @@ impl Subject {
         weights
     }
 
+    /// `None` if it is unlimited.
+    fn soft_limit(&self, row: &str) -> Option<u64> {
+        self.process.with("/limits").find_line(|line| number(line.strip_prefix(row.as_bytes())?))
+    }
+
     /// The limit with the least headroom, of those at which the kernel kills.
     pub fn nearest_killing_limit(&self) -> Option<MemoryLimit> {
         let mut limits = Limits::at(self.root, self.process);
@@ -86,9 +99,7 @@ impl Subject {
             return Some(limit(&format!("vm.max_map_count ({most} mappings)"), size, Some(size)));
         }
         let resource = |name, row: &str, counter| {
-            let limits = self.process.with("/limits");
-            let bytes = limits.find_line(|line| number(line.strip_prefix(row.as_bytes())?))?;
-            Some(limit(name, bytes, field(&self.status, counter)))
+            Some(limit(name, self.soft_limit(row)?, field(&self.status, counter)))
         };
         // The modes of Documentation/mm/overcommit-accounting.rst, Linux 6.1.
         let machine = match setting("overcommit_memory") {

@@ -31,6 +31,7 @@ fn main() {
         "threads" => pass_between_threads(),
         "fork" => return fork_with_the_loader_locked(),
         "outgrow" => outgrow(),
+        "exhaust" => (0..64).for_each(|_| std::mem::forget(black_box(vec![0u8; 16 * MIB]))),
         "handled" => {
             assert!(black_box(&mut Vec::<u8>::new()).try_reserve_exact(IMPOSSIBLE).is_err())
         }
