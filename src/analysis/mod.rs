@@ -3,9 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod allocation;
+mod blame;
 mod clash;
 mod examine;
 mod exception;
+#[cfg(backend = "linux")]
+pub(crate) mod growth;
 pub(crate) mod heap;
 pub(crate) mod instruction;
 mod memory;
@@ -91,6 +94,7 @@ impl Evidence {
         stuck::relate(&mut report);
         memory::find_failure_in_raw_record(&mut report);
         memory::name_limit(&mut report);
+        blame::assign(&mut report);
         report.missing.extend(symbols.missing());
         report::finish(&mut report);
         report

@@ -128,7 +128,7 @@ fn entries(paths: &[PathBuf]) -> Vec<Entry> {
 }
 
 fn entry(path: &Path, report: Report) -> Entry {
-    let frames = report.crashed_frames();
+    let frames = report.blamed_frames();
     Entry {
         id: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
         path: path.to_string_lossy().into_owned(),

@@ -5,6 +5,7 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use super::os;
 use crate::base::text::Text;
+use crate::base::time::Utc;
 use crate::base::{Address, Registers};
 
 /// The most threads that are held at once.
@@ -22,6 +23,10 @@ pub(crate) struct Pressure {
     pub resident: [Option<(Text<12>, u64)>; 4],
     /// Oldest first: milliseconds before the report, and bytes.
     pub growth: [Option<(u64, u64)>; GROWTH_SAMPLES],
+    /// Bytes of late: the growing thread's page faults, the others', and the growth.
+    pub recent_faults: [u64; 3],
+    /// The time of the full report that this one replaces, which the holders' growth is counted from.
+    pub earlier_report: Option<Utc>,
     /// The threads that are stopped already. The reporter cannot trace these.
     pub held: [Option<HeldThread>; MOST_HELD],
     /// For the raw record: what is known of the growing thread's registers.

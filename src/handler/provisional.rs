@@ -32,6 +32,11 @@ impl Provisional {
         self.is_full.load(SeqCst)
     }
 
+    /// The time of the report that stands, if the reporter wrote it.
+    pub fn full_report(&self) -> Option<Utc> {
+        self.is_full().then(|| Utc(self.time.load(SeqCst)))
+    }
+
     pub(super) fn set_full(&self) {
         self.is_full.store(true, SeqCst);
     }

@@ -3,6 +3,7 @@
 
 mod abort;
 mod display;
+mod holders;
 mod missing;
 mod model;
 mod roles;
@@ -15,6 +16,7 @@ mod stuck;
 pub(crate) mod summary;
 
 pub(crate) use display::*;
+pub(crate) use holders::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
 pub(crate) use roles::{guest_modules, instantiates_metavariables, is_standard};

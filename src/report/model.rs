@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, Missing};
+use super::{Holder, Kind, Missing, PageFaults};
 use crate::process::Address;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,11 +71,20 @@ impl Report {
         self.crashed_thread().map_or(&[], |thread| &thread.frames)
     }
 
-    /// Every stack: of the threads, the related ones, and the heap's.
+    /// The stack that says where the cause is, as far as that is known.
+    pub fn blamed_frames(&self) -> &[Frame] {
+        match self.memory.thread_in_doubt {
+            true => self.memory.blamed().map_or(&[], |holder| &holder.frames),
+            false => self.crashed_frames(),
+        }
+    }
+
+    /// Every stack: of the threads, the related ones, the heap's and the holders'.
     pub fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Frame>> {
         (self.threads.iter_mut().map(|thread| &mut thread.frames))
             .chain(self.related.iter_mut().map(|related| &mut related.frames))
             .chain(self.memory.heap.iter_mut().map(|stack| &mut stack.frames))
+            .chain(self.memory.holders.iter_mut().map(|holder| &mut holder.frames))
     }
 }
 
@@ -329,6 +338,20 @@ pub(crate) struct MemoryFacts {
     pub growth: Vec<MemorySample>,
     /// Live allocations by stack, largest first.
     pub heap: Vec<HeapStack>,
+    /// Largest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<Holder>,
+    /// The host's own totals, by its names for them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub totals: BTreeMap<String, u64>,
+    /// The earlier look that the holders' growth is counted from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compared_with: Option<MemorySample>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub page_faults: Option<PageFaults>,
+    /// Nothing ties the marked thread to the memory, so the head does not name it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub thread_in_doubt: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

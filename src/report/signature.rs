@@ -15,8 +15,15 @@ const UNNAMED_FRAMES: usize = 24;
 const FEWEST_ROUNDS: u64 = 8;
 
 pub(super) fn of(report: &Report) -> String {
-    let frames = report.crashed_frames();
-    let keys = keys(report.kind, frames, &SystemModules::of(&report.modules));
+    let keys = match report.memory.blamed().filter(|holder| holder.kind != "native") {
+        // A pid changes from run to run, and so does where a process happens to be.
+        Some(holder) if holder.name == holder.id => {
+            let started = holder.fact("started_as").or(holder.fact("initial_call"));
+            vec![holder.kind.clone(), started.unwrap_or_default().to_owned()]
+        }
+        Some(holder) => vec![holder.kind.clone(), holder.name.clone()],
+        None => keys(report.kind, report.blamed_frames(), &SystemModules::of(&report.modules)),
+    };
     let text = format!("{}\n{}", report.kind.name(), keys.join("\n"));
     // FNV-1a. The standard library's hashers may change between releases.
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);

@@ -73,6 +73,8 @@ fn write(
     pressure::add_facts(&mut evidence.facts.memory, target, &incident);
     #[cfg(backend = "linux")]
     memory::add_stack_limit(&mut evidence.facts, target.proc_dir.as_deref());
+    #[cfg(backend = "linux")]
+    holders::add(&mut evidence.facts, reporter, &incident);
     if cfg!(backend = "macos") && matches!(incident.kind, Kind::OutOfMemory | Kind::Snapshot) {
         evidence.facts.lacks("the process's size and limits: they are not read on macOS");
     }

@@ -33,15 +33,23 @@ pub(crate) fn collect_secrets(
 
 /// Every report is made from the evidence, so what is blanked here is in none of them.
 pub(crate) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
-    evidence.findings.each_text(&mut |name, value| {
+    let fact = &mut |name: &str, value: &mut String| {
         let content = match name {
             "arguments" => Content::Note,
             _ if CODE_FACTS.split(' ').any(|fact| fact == name) => Content::Path,
             _ => Content::Message,
         };
         text(value, content, secrets);
-    });
+    };
+    evidence.findings.each_text(fact);
     let facts = &mut evidence.facts;
+    for holder in &mut facts.memory.holders {
+        holder.facts.iter_mut().for_each(|it| fact(&it.name, &mut it.value));
+        // A name that is the id is a pid, or our own words.
+        if holder.name != holder.id {
+            fact("name", &mut holder.name);
+        }
+    }
     text(&mut facts.message, Content::of_message(facts.kind), secrets);
     for name in facts.threads.iter_mut().filter_map(|thread| thread.name.as_mut()) {
         text(name, Content::Message, secrets);

@@ -3,6 +3,7 @@
 
 mod allocation;
 mod guest;
+mod holders;
 mod pressure;
 
 use std::io::Write;

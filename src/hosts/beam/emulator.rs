@@ -7,6 +7,7 @@ use memchr::memmem;
 use object::{Object, ObjectSection, ObjectSegment};
 
 use crate::process::{Address, Arch, Module, READS_MACH_O};
+use crate::symbols::Symbolizer;
 
 /// What `erts_exit` is given right after the scheduler loop is called (`erl_process.c`, OTP 25 to 29).
 const LOOP_ENDED: &[u8] = b"Scheduler thread number %beu terminated";
@@ -33,6 +34,11 @@ pub(super) struct Build {
 }
 
 impl Emulator {
+    pub fn find(modules: &[Module], symbols: &Symbolizer) -> Option<Self> {
+        let mut candidates = modules.iter().filter(|module| module.name().starts_with("beam"));
+        candidates.find_map(|module| Self::read(module, symbols.binary(module)?))
+    }
+
     /// `None` if `file` is not an emulator.
     pub fn read(module: &Module, file: &[u8]) -> Option<Self> {
         let file = object::File::parse(file).ok()?;

@@ -31,8 +31,7 @@ pub(super) struct IdTable {
 impl Globals {
     pub fn find(emulator: &Emulator, memory: &dyn Memory) -> Self {
         let start = Address(emulator.variables.start.0 & !7);
-        let size = (emulator.variables.end - start).min(MOST_VARIABLES);
-        let variables = words::read_up_to(memory, start, size as usize / 8);
+        let variables = variables(emulator, memory);
         let mut found = Self::default();
         for (index, window) in variables.windows(13).enumerate() {
             if window[0] == 0 {
@@ -56,12 +55,19 @@ impl Globals {
     }
 }
 
+/// All of the emulator's, as words.
+pub(super) fn variables(emulator: &Emulator, memory: &dyn Memory) -> Vec<u64> {
+    let start = Address(emulator.variables.start.0 & !7);
+    let size = (emulator.variables.end - start).min(MOST_VARIABLES);
+    words::read_up_to(memory, start, size as usize / 8)
+}
+
 /// A `Hash` starts with seven functions, and its name is word 8 (`hash.h`, OTP 25 to 29).
-fn hash_name(hash: &[u64], emulator: &Emulator, memory: &dyn Memory) -> Option<Vec<u8>> {
+pub(super) fn hash_name(hash: &[u64], emulator: &Emulator, memory: &dyn Memory) -> Option<Vec<u8>> {
     let name = Address(hash[8]);
     let is_function = |&word| emulator.code.contains(&Address(word));
     let is_hash = hash[..4].iter().all(is_function) && hash[7] as u32 <= 1;
-    (is_hash && emulator.image.contains(&name)).then(|| memory.read_c_string(name, 16))?
+    (is_hash && emulator.image.contains(&name)).then(|| memory.read_c_string(name, 32))?
 }
 
 /// `erts_this_node` is the only variable that points to an entry of the node table. An `ErlNode` is

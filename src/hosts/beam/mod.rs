@@ -12,6 +12,8 @@ mod globals;
 mod jit;
 #[cfg(all(test, backend = "linux"))]
 mod mac_tests;
+#[cfg(backend = "linux")]
+mod memory;
 mod process;
 mod related;
 mod scheduler;
@@ -29,6 +31,8 @@ use emulator::Emulator;
 pub(super) use findings::Findings;
 use findings::ThreadFindings;
 use globals::Globals;
+#[cfg(backend = "linux")]
+pub(crate) use memory::Census;
 #[cfg(checks)]
 pub(crate) use scheduler::place_of_current_process;
 use scheduler::{Scheduler, Schedulers};
@@ -53,9 +57,7 @@ pub(super) struct Inspector {
 
 impl Inspector {
     pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
-        let mut candidates = modules.iter().filter(|module| module.name().starts_with("beam"));
-        let emulator =
-            candidates.find_map(|module| Emulator::read(module, symbols.binary(module)?))?;
+        let emulator = Emulator::find(modules, symbols)?;
         let is_nif = |module: &&Module| {
             has_nif_extension(&module.path) && symbols.find(module, "nif_init").is_some()
         };

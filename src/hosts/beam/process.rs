@@ -106,6 +106,12 @@ impl<'a> ErlangProcess<'a> {
         Address(self.fields[self.heap])..Address(self.fields[self.heap + 1])
     }
 
+    /// The indexes of `stop`, `heap`, `i` and `u.initial` among the fields.
+    #[cfg(backend = "linux")]
+    pub fn places(&self) -> Option<[usize; 4]> {
+        Some([self.stack_top, self.heap, self.instruction_field(), self.initial_call?])
+    }
+
     /// `i` follows the heap's sizes, with the saved arguments in between where those come later.
     fn instruction_field(&self) -> usize {
         self.heap + if self.heap - self.stack_top < 8 { 16 } else { 7 }

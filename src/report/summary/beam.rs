@@ -60,7 +60,7 @@ pub(super) fn earlier_damage(crash: &Crash<'_>) -> Diagnosis {
     if crash.is_in_runtime() { found.in_innermost_frame() } else { found }
 }
 
-fn foreign_nifs<'a>(crash: &Crash<'a>) -> Vec<&'a str> {
+pub(super) fn foreign_nifs<'a>(crash: &Crash<'a>) -> Vec<&'a str> {
     let facts = crash.report.hosts.iter().flat_map(|host| &host.facts);
     let paths = facts.filter(|fact| fact.name == "nif_library").map(|fact| fact.value.as_str());
     let is_otps = |path: &&str| {

@@ -78,7 +78,7 @@ impl Diagnosis {
 
 impl<'a> Crash<'a> {
     fn of(report: &'a Report) -> Self {
-        let frames = report.crashed_frames();
+        let frames = report.blamed_frames();
         Self {
             report,
             frames,

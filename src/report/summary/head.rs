@@ -18,9 +18,11 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         row(page, "").add(Style::Cause, &shortened(&cause, LONGEST_CAUSE));
     }
     super::stuck::write(page, report);
-    let thread = report.crashed_thread();
+    let lacks_memory = matches!(report.kind, Kind::OutOfMemory | Kind::MemoryPressure);
+    let has_holder = lacks_memory && memory::headline(page, report);
+    let thread = report.crashed_thread().filter(|_| !report.memory.thread_in_doubt);
     let in_lean = lean::leading_frames(report);
-    let frames = in_lean.as_deref().unwrap_or(report.crashed_frames());
+    let frames = thread.map_or(&[][..], |thread| in_lean.as_deref().unwrap_or(&thread.frames));
     let innermost = frames.iter().position(|frame| !frame.machinery && !frame.inlined);
     let lead = innermost.filter(|_| leads_with_innermost).or_else(|| lead_index(frames));
     if let Some(lead) = lead {
@@ -28,8 +30,11 @@ pub(super) fn write(page: &mut Page, report: &Report) {
     }
     match report.kind {
         Kind::StackOverflow => recursion(page, report.crashed_frames()),
-        Kind::OutOfMemory | Kind::MemoryPressure => memory::headline(page, &report.memory),
+        _ if lacks_memory && !has_holder => memory::limit(page, &report.memory),
         _ => {}
+    }
+    if report.memory.thread_in_doubt {
+        row(page, "Thread").add(Style::Doubt, "which one takes the memory is not known");
     }
     if let Some(thread) = thread {
         row(page, "Thread").add(Style::Normal, &threads::label(thread));

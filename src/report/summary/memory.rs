@@ -1,7 +1,9 @@
 //! How much memory the process had, how it grew, and who holds it.
 
-use super::{Page, Style, head, stack};
-use crate::report::{Bytes, MemoryFacts, MemoryLimit, MemorySample, counted, lead_index};
+use super::{Page, Style, head, holders, stack};
+use crate::report::{
+    Bytes, HeapStack, Kind, MemoryFacts, MemoryLimit, MemorySample, Report, counted, lead_index,
+};
 
 const GROWTH_ROWS: usize = 8;
 const BAR_WIDTH: u128 = 40;
@@ -24,18 +26,42 @@ pub(super) fn is_far_from_limit(memory: &MemoryFacts) -> bool {
     })
 }
 
-/// One line for the head.
-pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
-    let holder = memory.heap.first().and_then(|top| Some((top, lead_index(&top.frames)?)));
-    if let Some((top, lead)) = holder.filter(|_| absurd_request(memory).is_none()) {
-        head::row(page, "Holder").add(Style::Normal, &format!("about {} from ", Bytes(top.bytes)));
+/// The head's lines on who holds the memory. Returns whether there were any.
+pub(super) fn headline(page: &mut Page, report: &Report) -> bool {
+    let memory = &report.memory;
+    if absurd_request(memory).is_some() {
+        return false;
+    }
+    let site = heaviest_site(memory).and_then(|top| Some((top, lead_index(&top.frames)?)));
+    let is_open = !memory.holders.is_empty() && report.kind == Kind::MemoryPressure;
+    let has_holder = memory.blamed().is_some() || (is_open && site.is_none());
+    if has_holder {
+        holders::headline(page, memory);
+    }
+    if let Some((top, lead)) = site {
+        let row = head::row(page, if has_holder { "" } else { "Holder" });
+        row.add(Style::Normal, &format!("about {} from ", Bytes(top.bytes)));
         stack::describe(page, &top.frames[lead], false);
-    } else if let Some(limit) = &memory.limit {
+    }
+    has_holder || site.is_some()
+}
+
+/// The top of the heap profile, unless the memory is seen to be elsewhere.
+pub(super) fn heaviest_site(memory: &MemoryFacts) -> Option<&HeapStack> {
+    memory.heap.first().filter(|top| match memory.blamed() {
+        Some(holder) => holder.kind == "native" && top.bytes >= holder.bytes / 4,
+        None => memory.holders.is_empty() || top.bytes >= memory.held() / 2,
+    })
+}
+
+pub(super) fn limit(page: &mut Page, memory: &MemoryFacts) {
+    if let Some(limit) = &memory.limit {
         head::row(page, "Limit").add(Style::Normal, &describe(limit));
     }
 }
 
 pub(super) fn write(page: &mut Page, memory: &MemoryFacts) {
+    holders::write(page, memory);
     page.section("Memory", "");
     let resident = memory.resident.iter().map(|(kind, &bytes)| format!("{} {kind}", Bytes(bytes)));
     let rows = [

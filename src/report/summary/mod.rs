@@ -4,6 +4,7 @@ mod beam;
 mod diagnosis;
 mod facts;
 mod head;
+mod holders;
 mod lean;
 mod lean_overflow;
 mod memory;
@@ -44,7 +45,7 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
     let mut page = Page::default();
     head::write(&mut page, report);
     head::whole_message(&mut page, report);
-    let crashed = report.crashed_thread();
+    let crashed = report.crashed_thread().filter(|_| !report.memory.thread_in_doubt);
     if let Some(thread) = crashed {
         facts::source(&mut page, thread, options.source_context);
         page.section("Stack", &format!("of thread {}", threads::label(thread)));
@@ -75,7 +76,7 @@ pub(crate) fn brief(report: &Report, dir: Option<&Path>) -> String {
     let mut page = Page::default();
     head::write(&mut page, report);
     page.sections[0].topic = "lastgasp:";
-    if let Some(thread) = report.crashed_thread() {
+    if let Some(thread) = report.crashed_thread().filter(|_| !report.memory.thread_in_doubt) {
         page.line(Style::Faint, "Stack");
         // Without a report this is all that anyone will see.
         let room = dir.map_or(FRAMES_OF_CRASHED_THREAD, |_| FRAMES_ON_STANDARD_ERROR);

@@ -1,7 +1,7 @@
 //! The diagnosis: one table, from evidence to cause and advice.
 
 use super::diagnosis::{Crash, Rule, advise};
-use super::{beam, lean, lean_overflow, memory, native, overflow};
+use super::{beam, holders, lean, lean_overflow, memory, native, overflow};
 use crate::report::abort::FailedCheck;
 use crate::report::{Bytes, Kind, Pattern};
 
@@ -51,9 +51,24 @@ pub(super) const RULES: &[Rule] = &[
         },
     },
     Rule {
-        when: |c| lacks_memory(c) && !c.report.memory.heap.is_empty(),
+        when: |c| lacks_memory(c) && memory::heaviest_site(&c.report.memory).is_some(),
         then: |_| {
             advise("See who holds the memory under Heap below, or draw it with `lastgasp heap`.")
+        },
+    },
+    Rule {
+        when: |c| {
+            let memory = &c.report.memory;
+            memory.blamed().is_some() || (memory.thread_in_doubt && !memory.holders.is_empty())
+        },
+        then: holders::advice,
+    },
+    Rule {
+        when: |c| c.report.memory.thread_in_doubt,
+        then: |_| {
+            advise("Find what grows with a heap profile.").because(
+                "The thread that took the most pages gave most of them back, and others took enough to explain the growth.",
+            )
         },
     },
     Rule {

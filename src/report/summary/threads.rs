@@ -34,8 +34,9 @@ pub(super) fn related(page: &mut Page, report: &Report, options: Options) {
 }
 
 pub(super) fn others(page: &mut Page, report: &Report, options: Options) {
-    let threads: Vec<_> = report.threads.iter().filter(|thread| !thread.crashed).collect();
-    page.section("Other threads", &format!("({})", threads.len()));
+    let all = report.memory.thread_in_doubt;
+    let threads: Vec<_> = report.threads.iter().filter(|thread| all || !thread.crashed).collect();
+    page.section(if all { "Threads" } else { "Other threads" }, &format!("({})", threads.len()));
     let (groups, most, room) = match options.all_threads {
         true => (threads.iter().map(|&thread| vec![thread]).collect(), usize::MAX, usize::MAX - 1),
         false if options.all_groups => (grouped(&threads), usize::MAX, usize::MAX - 1),

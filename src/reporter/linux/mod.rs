@@ -3,6 +3,7 @@
 #[cfg(feature = "cli")]
 mod attach;
 pub(super) mod busiest;
+pub(super) mod holders;
 #[cfg(feature = "cli")]
 pub(crate) mod landmarks;
 mod maps;

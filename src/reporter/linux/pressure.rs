@@ -2,15 +2,20 @@
 
 use crate::handler::incident::Incident;
 use crate::handler::pressure::Pressure;
-use crate::report::{Kind, MemoryFacts, MemoryLimit, MemorySample};
+use crate::report::{Kind, MemoryFacts, MemoryLimit, MemorySample, PageFaults};
 use crate::reporter::Target;
 use crate::reporter::memory::Subject;
 
 /// Sizes and limits. A limit that a death turns out to have nothing to do with is dropped later.
 pub(crate) fn add_facts(facts: &mut MemoryFacts, target: &Target, incident: &Incident) {
-    if let Some(Pressure { limit_name, limit, used, growth, .. }) = &incident.pressure {
+    if let Some(Pressure { limit_name, limit, used, growth, recent_faults, .. }) =
+        &incident.pressure
+    {
         facts.limit =
             Some(MemoryLimit { name: limit_name.to_string(), bytes: *limit, used: Some(*used) });
+        let [marked_thread, other_threads, growth_meanwhile] = *recent_faults;
+        facts.page_faults =
+            Some(PageFaults { marked_thread, other_threads, growth: growth_meanwhile });
         let sample =
             |&(milliseconds_before, bytes): &_| MemorySample { milliseconds_before, bytes };
         facts.growth = growth.iter().flatten().map(sample).collect();

@@ -17,6 +17,8 @@ pub(crate) struct Suspect {
     new_faults: u32,
     /// Its share of the process's recent growth, in bytes.
     pub score: u64,
+    /// The pages that it took in the same time, whether it kept them or not.
+    taken: u64,
     /// It is on a processor, waiting for one, or waiting for a page.
     pub running: bool,
 }
@@ -52,7 +54,9 @@ impl Census {
 
     /// Makes the growth counted so far weigh less than what follows.
     pub fn fade(&mut self) {
-        self.threads[..self.count].iter_mut().for_each(|thread| thread.score /= 4);
+        for thread in &mut self.threads[..self.count] {
+            (thread.score, thread.taken) = (thread.score / 4, thread.taken / 4);
+        }
     }
 
     /// Forgets everything, so that the next count only sets a baseline.
@@ -74,7 +78,8 @@ impl Census {
             let at = known.map_or((self.count).min(CAPACITY - 1), |offset| seen + offset);
             let before = known.map_or(Suspect::default(), |_| self.threads[at]);
             let new_faults = if baseline { 0 } else { now.faults.wrapping_sub(before.faults) };
-            self.threads[at] = Suspect { score: before.score, new_faults, ..now };
+            let taken = before.taken + u64::from(new_faults);
+            self.threads[at] = Suspect { score: before.score, taken, new_faults, ..now };
             self.threads.swap(seen, at);
             self.count = self.count.max(at + 1);
             seen += 1;
@@ -97,6 +102,16 @@ impl Census {
     /// The thread that took the most of late.
     pub fn leader(&self) -> Option<Suspect> {
         self.all().max_by_key(|thread| (thread.score, thread.running, thread.faults))
+    }
+
+    /// In bytes: what `thread` took of late, what the others took, and what the process kept.
+    pub fn recent_faults(&self, thread: u32) -> [u64; 3] {
+        let mut sums = [0; 3];
+        for it in self.all() {
+            sums[usize::from(it.id != thread)] += it.taken * os::page_size();
+            sums[2] += it.score;
+        }
+        sums
     }
 
     pub fn all(&self) -> impl Iterator<Item = Suspect> {

@@ -1,6 +1,7 @@
 //! One report of a limit that is near, or of our own ceiling that was passed.
 
 use std::array;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::watcher::Watcher;
@@ -13,7 +14,7 @@ use crate::handler::limits::Reading;
 use crate::handler::pressure::Pressure;
 use crate::handler::provisional::PRESSURE;
 use crate::handler::turn::{self, Turn};
-use crate::handler::{cpu, os, own_threads};
+use crate::handler::{cpu, dispositions, os, own_threads};
 use crate::report::Kind;
 
 /// A report this young is not replaced: the growth that it shows is the growth still going on.
@@ -21,6 +22,11 @@ const FRESH: Duration = Duration::from_secs(1);
 /// With less headroom, a full report is not risked for another of the same thread: in Lean the
 /// reporter can take tens of MiB, and if it runs short only a raw record is left.
 const ROOM_TO_REPLACE: u64 = 64 << 20;
+
+/// On the BEAM a report learns what grew from the one before. So this many are written, however soon,
+/// while the reporter has room.
+const LOOKS: u32 = 3;
+const ROOM_TO_LOOK_AGAIN: u64 = 14 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) enum Limit {
@@ -35,13 +41,16 @@ pub(super) enum Limit {
 pub(super) struct Standing {
     written: Instant,
     thread: u32,
+    /// It, and those that it replaced.
+    looks: u32,
 }
 
 impl Watcher {
     /// At the ceiling, this ends the process.
     pub(super) fn report_pressure(&mut self, limit: Limit) {
         let is_fatal = matches!(limit, Limit::Ceiling(_));
-        if !is_fatal && self.standing.is_some_and(|standing| standing.written.elapsed() < FRESH) {
+        let is_fresh = self.standing.is_some_and(|standing| standing.written.elapsed() < FRESH);
+        if !is_fatal && is_fresh && !self.wants_another_look() {
             return;
         }
         // The turn comes first, or we might hold still the thread that has it.
@@ -56,6 +65,12 @@ impl Watcher {
         turn.give_back();
     }
 
+    fn wants_another_look(&self) -> bool {
+        dispositions::IS_BEAM.load(SeqCst)
+            && self.standing.is_some_and(|standing| standing.looks < LOOKS)
+            && self.gauge.headroom() >= ROOM_TO_LOOK_AGAIN
+    }
+
     fn report(&mut self, limit: Limit, turn: &Turn, thread: u32, hold: &Hold) {
         self.gauge.survey();
         self.history.record(self.started.elapsed(), self.gauge.own);
@@ -67,9 +82,11 @@ impl Watcher {
             std::process::abort();
         }
         let is_same = self.standing.is_some_and(|standing| standing.thread == thread);
-        if !(is_same && PRESSURE.is_full() && self.gauge.headroom() < ROOM_TO_REPLACE) {
+        let stays = is_same && PRESSURE.is_full() && self.gauge.headroom() < ROOM_TO_REPLACE;
+        if !stays || self.wants_another_look() {
             PRESSURE.replace(|| self.write(limit, turn, thread, hold));
-            self.standing = Some(Standing { written: Instant::now(), thread });
+            let looks = self.standing.map_or(0, |standing| standing.looks) + 1;
+            self.standing = Some(Standing { written: Instant::now(), thread, looks });
         }
     }
 
@@ -117,6 +134,8 @@ impl Watcher {
             used,
             resident: array::from_fn(|_| resident.next()),
             growth: array::from_fn(|_| growth.next()),
+            recent_faults: self.census.recent_faults(thread),
+            earlier_report: PRESSURE.full_report(),
             held: hold.threads,
             registers: hold.registers(thread),
             thread_name: Text::of(thread_name.trim_ascii_end()),

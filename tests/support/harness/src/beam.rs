@@ -83,6 +83,11 @@ impl Beam {
 
     /// A VM that evaluates `expressions` and halts. It has two schedulers of each kind.
     pub fn eval(&self, expressions: &str) -> Run {
+        with_example(self.plain(expressions))
+    }
+
+    /// The same without the example NIF and the test modules.
+    pub fn plain(&self, expressions: &str) -> Run {
         let run = match &self.other_programs {
             None => Run::new(&self.erl),
             Some(dir) => {
@@ -90,7 +95,7 @@ impl Beam {
                 run.env("ROOTDIR", self.root()).env("PROGNAME", "erl")
             }
         };
-        with_example(run).args(["-noshell", "-eval", &format!("{expressions}, halt().")])
+        run.env("ERL_AFLAGS", QUIET).args(["-noshell", "-eval", &format!("{expressions}, halt().")])
     }
 
     /// One of Elixir's programs, such as `elixir` or `mix`, on this installation.
@@ -109,9 +114,10 @@ impl Beam {
     }
 }
 
+const QUIET: &str = "+S 2:2 +SDcpu 2:2 +SDio 2 +sbwt none +sbwtdcpu none +sbwtdio none";
+
 fn with_example(run: Run) -> Run {
-    let quiet = "+S 2:2 +SDcpu 2:2 +SDio 2 +sbwt none +sbwtdcpu none +sbwtdio none";
-    let run = run.env("ERL_AFLAGS", format!("{quiet} -pa \"{}\"", modules().display()));
+    let run = run.env("ERL_AFLAGS", format!("{QUIET} -pa \"{}\"", modules().display()));
     run.env("CRASHY_LIBRARY", nif_path(&build::fixture("libcrashy.so"))).env("LC_ALL", "C.UTF-8")
 }
 
@@ -152,7 +158,7 @@ fn modules() -> &'static Path {
 }
 
 /// Where this test program keeps what it builds.
-fn workshop() -> PathBuf {
+pub(crate) fn workshop() -> PathBuf {
     let program = env::current_exe().expect("our own path");
     let dir = build::target_dir().join("beam").join(program.file_name().expect("a name"));
     fs::create_dir_all(&dir).expect("a directory");

@@ -4,6 +4,7 @@ pub mod beam;
 pub mod build;
 mod cgroup;
 pub mod hosts;
+pub mod leaks;
 mod random;
 mod report;
 mod run;

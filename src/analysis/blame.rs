@@ -1,0 +1,180 @@
+//! Decides which holder took the memory, and whether the marked thread has to do with it.
+
+use crate::report::{Blame, Holder, Kind, MemoryFacts, PageFaults, Report, Thread};
+
+const MIB: u64 = 1 << 20;
+/// Bytes a second. Page faults at this pace fill much of a thread's time.
+const FAST_GROWTH: u64 = 100 * MIB;
+
+/// It runs after the hosts, which give the threads' facts.
+pub(super) fn assign(report: &mut Report) {
+    if !matches!(report.kind, Kind::OutOfMemory | Kind::MemoryPressure) {
+        return;
+    }
+    let (memory, thread) = (&report.memory, report.crashed_thread());
+    // One request for more than a holder has is the asker's doing.
+    let is_outweighed = |holder: &Holder| {
+        memory.failed_allocation.is_some_and(|size| size > holder.bytes)
+            && !thread.is_some_and(|thread| runs(thread, holder))
+    };
+    let chosen = choose(memory).filter(|&(index, _)| !is_outweighed(&memory.holders[index]));
+    let holder = chosen.map(|(index, _)| &memory.holders[index]);
+    let is_supported = thread.is_none_or(|thread| is_supported(report, thread, holder));
+    report.memory.thread_in_doubt = !is_supported;
+    if let Some((index, blame)) = chosen {
+        report.memory.holders[index].blamed = Some(blame);
+    }
+}
+
+/// The index of the holder to lead with, if the evidence singles one out.
+fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
+    let held = memory.held();
+    let holders = || memory.holders.iter().enumerate();
+    let grew = |holder: &Holder| holder.grew.unwrap_or(0).max(0) as u64;
+    let growth = memory.compared_with.as_ref().map(|then| held.saturating_sub(then.bytes));
+    // A hard worker's heap swings by megabytes, so a holder must have both the growth and some size.
+    let grower = |part_of_growth: u64, part_of_all: u64| {
+        let least = (growth? / part_of_growth).max(MIB);
+        let large = holders().filter(|(_, holder)| holder.in_use >= held / part_of_all);
+        let (index, holder) = large.max_by_key(|(_, holder)| grew(holder))?;
+        (grew(holder) >= least).then_some((index, Blame::Grew))
+    };
+    // The collector copies a heap, which takes memory that no holder has yet.
+    let collecting = || {
+        let found = holders().find(|(_, holder)| holder.collecting && holder.in_use >= held / 8);
+        found.map(|(index, _)| (index, Blame::Collecting))
+    };
+    let largest = || {
+        let (index, top) = holders().max_by_key(|(_, holder)| holder.in_use)?;
+        let has_rival = holders().any(|(_, it)| it.id != top.id && it.in_use > top.in_use / 4);
+        // The heaps that a process has outgrown stay resident for a while.
+        let least = if top.kind == "process" { held / 4 } else { held / 5 * 3 };
+        (growth.is_none() && !has_rival && top.in_use >= least).then_some((index, Blame::Largest))
+    };
+    grower(2, 16).or_else(collecting).or_else(|| grower(8, 8)).or_else(largest)
+}
+
+/// Whether more than chance ties the marked thread to the memory.
+fn is_supported(report: &Report, thread: &Thread, holder: Option<&Holder>) -> bool {
+    let memory = &report.memory;
+    let PageFaults { marked_thread, other_threads, growth } =
+        memory.page_faults.unwrap_or_default();
+    let gives_back = growth >= MIB && marked_thread / 2 > growth;
+    let is_in_nif = fact(thread, "nif").or(fact(thread, "context")).is_some();
+    match (holder, report.kind) {
+        (Some(holder), _) if runs(thread, holder) => true,
+        (None, Kind::OutOfMemory) => true,
+        (Some(holder), Kind::OutOfMemory) => {
+            (holder.kind == "native" && is_in_nif)
+                || memory.failed_allocation.is_none_or(|size| size >= memory.held() / 16)
+        }
+        (None, _) if memory.holders.is_empty() => !(gives_back && other_threads >= growth / 2),
+        (Some(holder), _) if holder.kind != "native" => false,
+        // A scheduler runs many NIFs in turn, and may have moved on since its last page fault.
+        _ => {
+            let was_taking = grows_fast(memory) || (holder.is_some() && is_in_libc(thread));
+            is_in_nif && !gives_back && was_taking
+        }
+    }
+}
+
+/// Whether the thread is running the holder's process, or its owner.
+fn runs(thread: &Thread, holder: &Holder) -> bool {
+    fact(thread, "erlang_process").is_some_and(|pid| holder.fact("erlang_process") == Some(pid))
+}
+
+fn fact<'a>(thread: &'a Thread, name: &str) -> Option<&'a str> {
+    thread.facts.iter().find(|fact| fact.name == name).map(|fact| fact.value.as_str())
+}
+
+/// Where `malloc`, `memset` and `memcpy` are.
+fn is_in_libc(thread: &Thread) -> bool {
+    let module = thread.frames.first().and_then(|frame| frame.module.as_deref());
+    module.is_some_and(|name| ["libc.", "libc-", "ld-musl"].iter().any(|it| name.starts_with(it)))
+}
+
+fn grows_fast(memory: &MemoryFacts) -> bool {
+    let Some(now) = memory.growth.last() else { return false };
+    let mut earlier = memory.growth.iter().rev();
+    earlier.find(|then| then.bytes <= now.bytes / 8 * 7).is_some_and(|then| {
+        (now.bytes - then.bytes) / then.milliseconds_before.max(1) >= FAST_GROWTH / 1000
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::samples::crash;
+    use crate::report::{Fact, MemorySample};
+
+    /// Sizes are in MiB.
+    fn holder(kind: &str, name: &str, in_use: u64, grew: Option<i64>) -> Holder {
+        Holder {
+            kind: kind.into(),
+            name: name.into(),
+            id: name.into(),
+            bytes: in_use * MIB,
+            in_use: in_use * MIB,
+            grew: grew.map(|grew| grew << 20),
+            facts: vec![Fact::new("erlang_process", name)],
+            ..Holder::default()
+        }
+    }
+
+    /// A VM of 400 MiB, up 40 where growth is known, whose marked thread runs `worker`.
+    fn pressure(holders: &[Holder]) -> Report {
+        let mut report = crash(Kind::MemoryPressure, "", Vec::new());
+        report.threads[0].facts = vec![Fact::new("erlang_process", "worker")];
+        let then = MemorySample { milliseconds_before: 900, bytes: 360 * MIB };
+        report.memory = MemoryFacts {
+            resident: [("anonymous".to_owned(), 400 * MIB)].into(),
+            compared_with: holders.iter().any(|it| it.grew.is_some()).then_some(then),
+            holders: holders.to_vec(),
+            ..MemoryFacts::default()
+        };
+        report
+    }
+
+    fn verdict(mut report: Report) -> String {
+        assign(&mut report);
+        let blamed = report.memory.blamed().map(|it| format!("{} {:?}", it.name, it.blamed));
+        let thread = if report.memory.thread_in_doubt { "" } else { ", thread" };
+        blamed.unwrap_or_else(|| "not known".into()).replace("Some", "") + thread
+    }
+
+    #[test]
+    fn growth_outweighs_size_and_hard_work() {
+        let cache = |grew| holder("ets", "cache", 290, grew);
+        let judge = |holders: &[Holder]| verdict(pressure(holders));
+        let worker = |grew| holder("process", "worker", 12, Some(grew));
+        let leak = holder("mailbox", "leak", 80, Some(30));
+        assert_eq!(judge(&[cache(Some(0)), leak, worker(10)]), "leak (Grew)");
+        assert_eq!(judge(&[cache(Some(0)), worker(11)]), "not known");
+        assert_eq!(judge(&[cache(None), holder("ets", "leak", 80, None)]), "not known");
+        assert_eq!(judge(&[cache(None), holder("ets", "small", 9, None)]), "cache (Largest)");
+        let collected = Holder { collecting: true, ..holder("process", "worker", 60, Some(0)) };
+        assert_eq!(judge(&[cache(Some(0)), collected]), "worker (Collecting), thread");
+    }
+
+    #[test]
+    fn a_failed_request_is_the_askers_doing_only_if_it_is_large() {
+        let judge = |size| {
+            let mut report = pressure(&[holder("ets", "cache", 350, None)]);
+            (report.kind, report.memory.failed_allocation) = (Kind::OutOfMemory, Some(size));
+            verdict(report)
+        };
+        assert_eq!([judge(MIB), judge(900 * MIB)], ["cache (Largest)", "not known, thread"]);
+    }
+
+    #[test]
+    fn a_thread_that_frees_what_it_takes_is_doubted_if_another_explains_the_growth() {
+        let judge = |marked_thread, other_threads| {
+            let mut report = pressure(&[]);
+            let faults = PageFaults { marked_thread, other_threads, growth: 20 * MIB };
+            report.memory.page_faults = Some(faults);
+            verdict(report)
+        };
+        assert_eq!(judge(500 * MIB, 20 * MIB), "not known");
+        assert_eq!([judge(500 * MIB, 0), judge(5 * MIB, 15 * MIB)], ["not known, thread"; 2]);
+    }
+}

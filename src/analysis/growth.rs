@@ -1,0 +1,87 @@
+//! How much each holder grew since an earlier report of the same run.
+
+use serde::Deserialize;
+
+use crate::report::{HOLDERS_OF_A_KIND, Holder, MemoryFacts, MemorySample, SMALLEST_HOLDER};
+
+/// The little of a `report.json` that is needed. The library is smaller for not reading the rest.
+#[derive(Deserialize)]
+struct Earlier {
+    memory: EarlierMemory,
+}
+
+#[derive(Deserialize)]
+struct EarlierMemory {
+    resident: std::collections::BTreeMap<String, u64>,
+    holders: Vec<EarlierHolder>,
+    compared_with: Option<MemorySample>,
+}
+
+#[derive(Deserialize)]
+struct EarlierHolder {
+    kind: String,
+    id: String,
+    bytes: u64,
+    in_use: u64,
+    grew: Option<i64>,
+}
+
+/// `json` was written `age` milliseconds ago. If it was itself compared with an earlier report, growth is
+/// counted from that one, since a longer span shows a slow leak better.
+pub(crate) fn compare(now: &mut MemoryFacts, json: &[u8], age: u64) -> Option<()> {
+    let EarlierMemory { resident, holders, compared_with } =
+        serde_json::from_slice::<Earlier>(json).ok()?.memory;
+    let held = MemoryFacts { resident, ..MemoryFacts::default() }.held();
+    let first = compared_with.unwrap_or(MemorySample { milliseconds_before: 0, bytes: held });
+    let milliseconds_before = first.milliseconds_before.saturating_add(age);
+    now.compared_with = Some(MemorySample { milliseconds_before, ..first });
+    for holder in &mut now.holders {
+        holder.grew = Some(growth(holder, &holders));
+    }
+    Some(())
+}
+
+fn growth(holder: &Holder, earlier: &[EarlierHolder]) -> i64 {
+    let alike = || earlier.iter().filter(|it| it.kind == holder.kind);
+    let change = |from: u64| (holder.in_use as i64).saturating_sub(from as i64);
+    if let Some(same) = alike().find(|it| it.id == holder.id) {
+        return change(same.in_use).saturating_add(same.grew.unwrap_or(0));
+    }
+    // It was smaller than all that were listed, by an unknown amount.
+    let least_listed =
+        alike().map(|it| it.bytes).min().filter(|_| alike().count() >= HOLDERS_OF_A_KIND);
+    change(least_listed.unwrap_or(SMALLEST_HOLDER)).max(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn look(sizes: &[(&str, u64)], earlier: Option<&MemoryFacts>) -> MemoryFacts {
+        let holders = sizes.iter().map(|&(id, mib)| Holder::whole("ets", id, mib << 20));
+        let mut now = MemoryFacts { holders: holders.collect(), ..MemoryFacts::default() };
+        let json = serde_json::to_vec(&serde_json::json!({ "memory": earlier })).unwrap();
+        compare(&mut now, &json, 500);
+        now
+    }
+
+    fn mib_grown(memory: &MemoryFacts) -> Vec<Option<i64>> {
+        memory.holders.iter().map(|holder| holder.grew.map(|grew| grew >> 20)).collect()
+    }
+
+    #[test]
+    fn growth_is_counted_from_the_first_look() {
+        let first = look(&[("cache", 90), ("leak", 10)], None);
+        assert_eq!((mib_grown(&first), &first.compared_with), (vec![None, None], &None));
+        let second = look(&[("cache", 90), ("leak", 30)], Some(&first));
+        let third = look(&[("cache", 88), ("leak", 45), ("new", 9)], Some(&second));
+        assert_eq!(mib_grown(&third), [Some(-2), Some(35), Some(8)]);
+        assert_eq!(third.compared_with.unwrap().milliseconds_before, 1000);
+    }
+
+    #[test]
+    fn a_holder_that_only_joins_the_list_has_not_grown_from_nothing() {
+        let first = look(&["a", "b", "c", "d", "e", "f", "g", "h"].map(|id| (id, 20)), None);
+        assert_eq!(mib_grown(&look(&[("i", 21)], Some(&first))), [Some(1)]);
+    }
+}

@@ -1,0 +1,90 @@
+//! Who holds the memory. As in [`super::model`], a field is never renamed or removed.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fact, Frame, MemoryFacts};
+
+/// A holder is listed from this size on, and only the largest few of each kind are.
+pub(crate) const SMALLEST_HOLDER: u64 = 256 << 10;
+pub(crate) const HOLDERS_OF_A_KIND: usize = 8;
+
+/// Sizes are in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Holder {
+    /// Such as `process`, `mailbox`, `binaries`, `ets` or `native`.
+    pub kind: String,
+    pub name: String,
+    /// As the host counts them, with room that is not filled yet.
+    pub bytes: u64,
+    /// With `kind`, the same for the same holder in every report of one run. A process's is its pid.
+    pub id: String,
+    /// The part of `bytes` that is filled.
+    pub in_use: u64,
+    /// The change of `in_use` since [`MemoryFacts::compared_with`]. For a holder that was too small
+    /// to be listed then, the least that it can be.
+    pub grew: Option<i64>,
+    /// The messages, objects, processes or tables in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
+    /// The part of a table's or a mailbox's `bytes` that is in binaries outside it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub binaries: Option<u64>,
+    /// Its heap was being copied by the garbage collector.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub collecting: bool,
+    /// Set for one holder at most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blamed: Option<Blame>,
+    /// Of the process, of a table's owner, or of a typical member of a group.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub facts: Vec<Fact>,
+    /// Where the process is, innermost first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub frames: Vec<Frame>,
+}
+
+/// Why the head leads with a holder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Blame {
+    Grew,
+    Collecting,
+    /// It has most of the memory, and its growth is not known.
+    #[serde(other)]
+    Largest,
+}
+
+/// The bytes that page faults brought in of late, against the growth in the same time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct PageFaults {
+    pub marked_thread: u64,
+    pub other_threads: u64,
+    pub growth: u64,
+}
+
+impl Holder {
+    /// One that is all in use, and whose name is its id.
+    pub fn whole(kind: &str, name: &str, bytes: u64) -> Self {
+        let (kind, name) = (kind.to_owned(), name.to_owned());
+        Self { kind, id: name.clone(), name, bytes, in_use: bytes, ..Self::default() }
+    }
+
+    pub fn fact(&self, name: &str) -> Option<&str> {
+        self.facts.iter().find(|fact| fact.name == name).map(|fact| fact.value.as_str())
+    }
+}
+
+impl MemoryFacts {
+    /// The holder that the head leads with.
+    pub fn blamed(&self) -> Option<&Holder> {
+        self.holders.iter().find(|holder| holder.blamed.is_some())
+    }
+
+    /// What counts against a limit and cannot be dropped: all but the pages of files.
+    pub fn held(&self) -> u64 {
+        let kept = self.resident.iter().filter(|(kind, _)| *kind != "file");
+        kept.fold(0, |sum, (_, &bytes)| sum.saturating_add(bytes))
+    }
+}
