@@ -2,13 +2,13 @@
 //!
 //! `cargo bench --features cli --bench memory -- [RUNS]`. The targets are stated for 100 runs.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::panic::AssertUnwindSafe;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use harness::{Cgroup, Outcome, Run, Running, build};
+use harness::{Cgroup, Outcome, Run, build};
 
 fn main() {
     let runs = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(10);
@@ -111,7 +111,7 @@ fn costs(span: Duration, cases: &[(u64, &str, &str)], pastime: &str) {
     let children: Vec<_> = cases.iter().map(start).collect();
     let [before, after] = [SETTLE, span].map(|time| {
         std::thread::sleep(time);
-        children.iter().map(|(running, _)| watcher_account(running)).collect::<Vec<_>>()
+        children.iter().map(|(running, _)| running.account_of_our_threads()).collect::<Vec<_>>()
     });
     for ((limit, name, _), (before, after)) in cases.iter().zip(before.iter().zip(after)) {
         let rate = |field: usize| (after[field] - before[field]) / span.as_secs_f64();
@@ -119,17 +119,4 @@ fn costs(span: Duration, cases: &[(u64, &str, &str)], pastime: &str) {
         println!("{:<44} {:>8.4}% {:>9.1}", format!("{limit}, {name}"), rate(0) / 1e7, rate(2));
     }
     children.into_iter().for_each(|(running, _cgroup)| drop(running.finish()));
-}
-
-/// Nanoseconds run, nanoseconds waited, and times scheduled, by our threads together.
-fn watcher_account(running: &Running) -> Vec<f64> {
-    let threads = fs::read_dir(format!("/proc/{}/task", running.child.id())).expect("threads");
-    let read = |thread: &fs::DirEntry, file| fs::read_to_string(thread.path().join(file)).unwrap();
-    let mut sums = vec![0.0; 3];
-    for thread in threads.flatten().filter(|thread| read(thread, "comm").starts_with("lastgasp-")) {
-        for (sum, field) in sums.iter_mut().zip(read(&thread, "schedstat").split_whitespace()) {
-            *sum += field.parse::<f64>().expect("a number");
-        }
-    }
-    sums
 }

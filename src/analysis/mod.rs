@@ -26,6 +26,8 @@ pub(crate) use self::examine::list_threads;
 pub(crate) use self::examine::{Analyzer, Request};
 pub(crate) use self::memory::RUST_FAILURE;
 pub(crate) use self::stuck::Subject;
+#[cfg(backend = "linux")]
+pub(crate) use self::stuck::locks::Futex;
 use crate::hosts::Findings;
 use crate::process::{self, Isolation, Module};
 use crate::report::{self, Frame, Report};

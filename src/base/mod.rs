@@ -13,6 +13,8 @@
 )]
 
 mod address;
+#[cfg_attr(not(backend = "linux"), allow(dead_code))]
+pub(crate) mod call;
 pub(crate) mod compact;
 pub(crate) mod darwin;
 pub(crate) mod hosts;

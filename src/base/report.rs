@@ -30,6 +30,7 @@ pub(crate) enum Kind {
     NifMisuse,
     #[default]
     Snapshot,
+    Hang,
 }
 
 impl Kind {
@@ -51,6 +52,7 @@ impl Kind {
             Self::MemoryError => "memory_error",
             Self::NifMisuse => "nif_misuse",
             Self::Snapshot => "snapshot",
+            Self::Hang => "hang",
         }
     }
 }

@@ -17,6 +17,7 @@ pub(crate) struct Settings {
     pub memory_limit: Option<u64>,
     pub snapshot_signal: Option<i32>,
     pub check: Check,
+    pub hang: Option<Duration>,
 }
 
 impl Default for Settings {
@@ -34,6 +35,7 @@ impl Default for Settings {
             memory_limit: None,
             snapshot_signal: None,
             check: Check::Off,
+            hang: None,
         }
     }
 }

@@ -148,7 +148,7 @@ fn state(report: &Report) -> State {
     #[cfg_attr(not(backend), allow(unused_variables))]
     let gone = match report.kind {
         Kind::MemoryPressure => State::Killed,
-        Kind::Snapshot => State::Ended,
+        Kind::Snapshot | Kind::Hang => State::Ended,
         _ => return State::Crashed,
     };
     #[cfg(backend)]

@@ -3,6 +3,7 @@
 use core::sync::atomic::AtomicBool;
 
 use super::cause::Fault;
+use super::hang::{MOST_SUSPECTS, Suspect};
 use super::pressure::Pressure;
 use super::{Launcher, os};
 use crate::base::once::Once;
@@ -135,6 +136,8 @@ pub(crate) struct Incident {
     pub pressure: Option<Pressure>,
     /// How many bytes the reporter may take.
     pub budget: u64,
+    /// The calls that a hang is about.
+    pub suspects: [Option<Suspect>; MOST_SUSPECTS],
     pub related: [RelatedStack; 3],
     pub check_notes: [Text<200>; 4],
 }
@@ -160,6 +163,7 @@ impl Incident {
             plan: Address::of(plan),
             pressure: None,
             budget: u64::MAX,
+            suspects: [None; MOST_SUSPECTS],
             related: [RelatedStack::NONE; 3],
             check_notes: CHECK_NOTES
                 .each_ref()

@@ -24,6 +24,8 @@ pub(crate) mod directory;
 pub(crate) mod dispositions;
 pub(crate) mod failure;
 pub(crate) mod guard;
+#[cfg_attr(backend = "macos", allow(dead_code))]
+pub(crate) mod hang;
 pub(crate) mod incident;
 pub(crate) mod last_words;
 pub(crate) mod mach_codes;

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod beam;
-mod lean;
+pub(crate) mod lean;
 
 use serde::{Deserialize, Serialize};
 

@@ -34,7 +34,11 @@ fn keys(kind: Kind, frames: &[Frame], system: &SystemModules) -> Vec<String> {
     // These can happen at any instruction, so the offset of an unnamed top frame differs between runs.
     let is_at_any_instruction = matches!(
         kind,
-        Kind::StackOverflow | Kind::OutOfMemory | Kind::MemoryPressure | Kind::Snapshot
+        Kind::StackOverflow
+            | Kind::OutOfMemory
+            | Kind::MemoryPressure
+            | Kind::Snapshot
+            | Kind::Hang
     );
     let skips_top = is_at_any_instruction && frames.len() > 1 && frames[0].function.is_none();
     let frames = &frames[usize::from(skips_top)..];

@@ -51,6 +51,9 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy)
     let reporter = Reporter { target, plan, symbols: &symbols, started, isolation };
     let mut incident = *incident;
     let (evidence, dump, stopped) = reporter.capture(&mut incident, stopped);
+    if stuck::has_ended(&incident, target.memory()) {
+        return;
+    }
     write(&reporter, incident, evidence, dump, stop_at_once.then_some(stopped), written_by);
 }
 
@@ -157,7 +160,7 @@ impl Reporter<'_> {
         let has_aborted = incident.kind == Kind::Abort && incident.fault.raised;
         let request = Request {
             crashed_thread: incident.marked_thread,
-            subject: stuck::subject(incident),
+            subject: stuck::subject(incident, memory),
             kind: incident.kind,
             stacks: [(stopped.threads[0].id, own_stack)].into(),
             deadline: started + time / 3,

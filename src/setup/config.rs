@@ -130,6 +130,13 @@ impl Config {
         self
     }
 
+    /// Reports a NIF call or a Lean declaration that has run this long (`LASTGASP_HANG`), on Linux.
+    /// The process lives on. It is off by default, and for a limit of zero.
+    pub fn hang(mut self, limit: Duration) -> Self {
+        self.settings.hang = Some(limit).filter(|limit| !limit.is_zero());
+        self
+    }
+
     /// Installs the crash reporter with these settings. See [`init`](crate::init).
     ///
     /// # Errors
@@ -190,6 +197,7 @@ impl Config {
             signal::parse(text).map(Some)
         })?;
         read(lookup, "LASTGASP_CHECK", &mut s.check, parse::check)?;
+        read(lookup, "LASTGASP_HANG", &mut s.hang, parse::time_limit)?;
         s.check()?;
         Ok(self)
     }

@@ -67,6 +67,8 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     let (start, size) = loaded::exported(LEAN_INTERNAL_PANIC).unwrap_or_default();
     endings::LEAN_PANIC.iter().zip([start.0, size]).for_each(|(word, it)| word.store(it, SeqCst));
     system::prepare_signal_stacks();
+    #[cfg(backend = "linux")]
+    crate::watch::hangs::prepare(&plan.settings);
     interpose::install(plan.landmarks.abort);
     beam::listen_to_stderr();
     #[cfg(backend = "linux")]

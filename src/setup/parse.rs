@@ -64,6 +64,14 @@ pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
     Duration::try_from_secs_f64(seconds).map_err(|_| EXPECTED)
 }
 
+pub(super) fn time_limit(text: &str) -> Result<Option<Duration>, &'static str> {
+    if text == "none" || switch(text) == Ok(false) {
+        return Ok(None);
+    }
+    let limit = duration(text).or(Err("a time such as 30s, 500ms or 2min, or off"))?;
+    Ok(Some(limit).filter(|limit| !limit.is_zero()))
+}
+
 /// `None` for a blank value. Spaces and a carriage return around the path are not part of it.
 pub(crate) fn path(value: OsString) -> Option<PathBuf> {
     let trimmed = value.as_encoded_bytes().trim_ascii();
@@ -104,6 +112,13 @@ mod tests {
         assert_eq!(duration("250 ms"), Ok(Duration::from_millis(250)));
         assert_eq!(duration("1h"), Ok(Duration::from_secs(3600)));
         assert!(duration("soon").is_err());
+    }
+
+    #[test]
+    fn a_time_limit_can_be_lifted() {
+        assert_eq!(time_limit("1"), Ok(Some(Duration::from_secs(1))));
+        assert_eq!(["off", "none", "0", "0s"].map(time_limit), [Ok(None); 4]);
+        assert!(time_limit("on").is_err());
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! What runs while the process is healthy: the allocator, the panic hook, the memory watcher, snapshots.
 
 pub(crate) mod allocator;
+#[cfg(backend = "linux")]
+pub(crate) mod hangs;
 #[cfg(backend)]
 pub(crate) mod live;
 #[cfg(backend = "linux")]

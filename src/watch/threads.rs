@@ -37,7 +37,8 @@ pub(crate) fn start() -> io::Result<()> {
     }
     let signal = plan.settings.snapshot_signal.or_else(default_signal).filter(|&it| it != 0);
     let has_ceiling = plan.settings.memory_limit.is_some();
-    if !(plan.settings.watch_memory || has_ceiling || signal.is_some()) {
+    if !(plan.settings.watch_memory || has_ceiling || signal.is_some() || super::hangs::is_wanted())
+    {
         return Ok(());
     }
     let started = start_both(plan, signal.is_some());

@@ -1,6 +1,8 @@
 //! Processes that are stuck: who is named, what it waits for, and when `LASTGASP_HANG` reports.
 #![cfg(target_os = "linux")]
 
+mod beam;
+mod lean;
 mod threads;
 
 use harness::{Report, Running};

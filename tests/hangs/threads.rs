@@ -135,8 +135,18 @@ fn the_dump_alone_gives_the_same() {
     let dump = running.scratch().join("alone.dmp");
     fs::copy(report.dump(), &dump).unwrap();
     let show = || Run::new(env!("CARGO_BIN_EXE_lastgasp")).arg("show").arg(&dump);
-    assert!(show().finish().stdout.starts_with(crate::head(&report)));
+    // The command may add the lines of the C library, which the rows after these show.
+    let stuck_rows = crate::head(&report).split("\n  In ").next().unwrap();
+    assert!(show().finish().stdout.starts_with(stuck_rows));
     let shown: serde_json::Value = show().arg("--json").finish().stdout.parse().unwrap();
     assert_eq!(shown["stuck"], report.json["stuck"]);
     assert_eq!(shown["related"].as_array().map(Vec::len), Some(2));
+}
+
+#[test]
+fn the_limit_starts_no_thread_in_a_program_that_is_neither_host() {
+    let run = Run::new(program()).arg("plain").env("LASTGASP_WATCH_MEMORY", "off");
+    let running = run.env("LASTGASP_HANG", "1s").start();
+    running.wait_for_output("started");
+    assert_eq!(fs::read_dir(format!("/proc/{}/task", running.child.id())).unwrap().count(), 1);
 }

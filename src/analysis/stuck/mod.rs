@@ -1,7 +1,7 @@
 //! Finds the thread that is stuck in a process where none crashed, and follows what it waits for.
 
 mod call;
-mod locks;
+pub(super) mod locks;
 mod wait;
 mod work;
 
@@ -28,7 +28,6 @@ pub(crate) enum Subject {
     /// The one that looks stuck. Failing that a running one, and the named one if it will do.
     Stuck,
     /// One of the threads whose calls are `overdue`. The `waiting` ones are part of the same hang.
-    #[allow(dead_code)]
     Hung { overdue: Vec<u64>, waiting: Vec<u64> },
 }
 
@@ -104,8 +103,8 @@ impl<'a> Search<'a> {
             let stops_the_vm = was_killed && work.is_in_call && work.is_on_normal_scheduler;
             let urgency = match wait.on {
                 on if on.is_lock() => 4,
-                // Caught in one instant, a call that computes is more often an honest one.
-                Awaited::Sleep | Awaited::Thread => 0,
+                Awaited::Sleep if !self.sleeps_long(wait.thread) => 0,
+                // Caught in one instant, a call that computes is more often honest than one that waits.
                 Awaited::Nothing => 2,
                 _ if work.is_in_call && work.has_own_code => 3,
                 _ => 1,
@@ -158,6 +157,10 @@ impl<'a> Search<'a> {
     fn wait(&self, id: u64) -> Option<Wait> {
         let index = self.index_of(id)?;
         self.waits.of(&self.waits.threads[index], &self.stacks[index])
+    }
+
+    fn sleeps_long(&self, id: u64) -> bool {
+        self.index_of(id).is_some_and(|index| self.waits.sleeps_long(&self.waits.threads[index]))
     }
 
     fn work_of(&self, id: u64) -> Work {

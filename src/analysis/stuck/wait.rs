@@ -2,13 +2,15 @@
 
 use super::call;
 use super::locks::Futex;
-use crate::process::{self, Os, Process, Thread};
+use crate::process::{self, Address, Os, Process, Thread};
 use crate::report::{Awaited, Wait};
 use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{RawFrame, Stack};
 
 /// The function that says what a wait is for is within this many frames of the top.
-const NEAR_TOP: usize = 7;
+const NEAR_TOP: usize = 8;
+/// glibc 2.41 makes a call through three functions of its own.
+const NEAR_CALL: usize = 5;
 
 /// Parts of the names of functions that wait on a futex. A row wins over those that it may be built on.
 const FUTEX_USERS: [(Awaited, &str); 8] = [
@@ -64,7 +66,7 @@ impl Waits<'_> {
         if let Some(futex) = Futex::of(arguments, self.process.memory) {
             return Some(Wait { thread: thread.id, ..self.on_futex(futex, &names, stack) });
         }
-        let by_call = names.iter().take(3).find_map(|name| {
+        let by_call = names.iter().take(NEAR_CALL).find_map(|name| {
             let name = bare(name);
             CALLS.iter().find(|(_, calls)| calls.split(' ').any(|call| call == name))
         });
@@ -76,6 +78,15 @@ impl Waits<'_> {
             );
         let descriptor = u32::try_from(arguments[0]).ok().filter(|_| has_descriptor);
         Some(Wait { descriptor, ..wait(on) })
+    }
+
+    /// For a thread that sleeps: whether it asked for a second or more, or until a set time.
+    pub fn sleeps_long(&self, thread: &Thread) -> bool {
+        // The time is the first argument of `nanosleep`, and the third of `clock_nanosleep`.
+        let time =
+            self.arguments(thread).map(|[first, _, third]| if first < 16 { third } else { first });
+        time.and_then(|at| self.process.memory.read_u64(Address(at)))
+            .is_some_and(|seconds| seconds > 0)
     }
 
     fn on_futex(&self, futex: Futex, names: &[String], stack: &Stack) -> Wait {

@@ -119,6 +119,7 @@ fn request_in(info: &libc::siginfo_t) -> Option<&'static Request> {
 pub(super) fn answer(info: &libc::siginfo_t, context: &mut Context) -> bool {
     let Some(request) = request_in(info) else { return false };
     request.thread.store(0, SeqCst);
+    crate::handler::hang::list_this_thread();
     // glibc allocates for keys from 32 on. Without the key, the stack outlives its thread.
     let can_own = KEY.load(SeqCst) < 32;
     if let Some(stack) = replacement_for(&context.stack, can_own) {

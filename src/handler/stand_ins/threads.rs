@@ -7,6 +7,7 @@ use crate::handler::{dispositions, os, signal_stacks};
 
 pub(crate) fn serve_new_thread() {
     signal_stacks::serve_this_thread();
+    crate::handler::hang::list_this_thread();
     // Hosts set their signals up before they start their threads. Looking costs a system call for each
     // signal, a twentieth of a thread's start, so a host that starts many is spared it after a while.
     static LOOKS_LEFT: AtomicU32 = AtomicU32::new(256);

@@ -16,6 +16,8 @@ mod mac_tests;
 mod memory;
 mod process;
 mod related;
+#[cfg(backend = "linux")]
+pub(crate) mod running;
 mod scheduler;
 mod stack;
 mod terms;

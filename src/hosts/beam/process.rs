@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use super::terms::{self, Terms};
 use super::words;
-use crate::process::Address;
+use crate::process::{Address, Memory};
 
 /// Every field that we read is among this many words.
-const FIELDS: usize = 80;
+pub(super) const FIELDS: usize = crate::base::call::WORDS;
 /// How much of a process dictionary is searched.
 const MOST_DICTIONARY_SLOTS: usize = 256;
 const LONGEST_DICTIONARY_CHAIN: usize = 16;
@@ -26,18 +26,9 @@ pub(super) struct ErlangProcess<'a> {
 impl<'a> ErlangProcess<'a> {
     pub fn read(terms: &'a Terms<'a>, address: Address) -> Option<Self> {
         let fields: [u64; FIELDS] = words::read(terms.memory, address)?;
-        if !terms::is_pid(fields[0]) {
-            return None;
-        }
-        let mut places = (9..16).flat_map(|top| (top + 1..top + 16).map(move |heap| (top, heap)));
-        let (stack_top, heap) = places.find(|&(top, heap)| {
-            let [start, end, _, size] = [0, 1, 2, 3].map(|field| fields[heap + field]);
-            let nested = [1 << 16, start, fields[top - 1], fields[top], end];
-            let is_block = nested.is_sorted() && nested.iter().all(|word| word % 8 == 0);
-            is_block && start < end && has_size(terms, Address(start), (end - start) / 8, size)
-        })?;
+        let (stack_top, heap) = layout(terms.memory, &fields)?;
         let mut process = Self { terms, address, fields, stack_top, heap, initial_call: None };
-        process.initial_call = (process.instruction_field()..FIELDS - 4).find(|&index| {
+        process.initial_call = (instruction_field(stack_top, heap)..FIELDS - 4).find(|&index| {
             fields[index..index + 2].iter().all(|&term| terms::is_atom(term))
                 && fields[index + 2] < 256
         });
@@ -93,7 +84,7 @@ impl<'a> ErlangProcess<'a> {
 
     /// Where the process was when it was last scheduled out.
     pub fn saved_instruction(&self) -> Address {
-        Address(self.fields[self.instruction_field()])
+        Address(self.fields[instruction_field(self.stack_top, self.heap)])
     }
 
     /// The stack, from its top as last saved.
@@ -109,19 +100,37 @@ impl<'a> ErlangProcess<'a> {
     /// The indexes of `stop`, `heap`, `i` and `u.initial` among the fields.
     #[cfg(backend = "linux")]
     pub fn places(&self) -> Option<[usize; 4]> {
-        Some([self.stack_top, self.heap, self.instruction_field(), self.initial_call?])
+        Some([
+            self.stack_top,
+            self.heap,
+            instruction_field(self.stack_top, self.heap),
+            self.initial_call?,
+        ])
     }
+}
 
-    /// `i` follows the heap's sizes, with the saved arguments in between where those come later.
-    fn instruction_field(&self) -> usize {
-        self.heap + if self.heap - self.stack_top < 8 { 16 } else { 7 }
+/// The indexes of `stop` and `heap` among the fields.
+pub(super) fn layout(memory: &dyn Memory, fields: &[u64; FIELDS]) -> Option<(usize, usize)> {
+    if !terms::is_pid(fields[0]) {
+        return None;
     }
+    let mut places = (9..16).flat_map(|top| (top + 1..top + 16).map(move |heap| (top, heap)));
+    places.find(|&(top, heap)| {
+        let [start, end, _, size] = [0, 1, 2, 3].map(|field| fields[heap + field]);
+        let nested = [1 << 16, start, fields[top - 1], fields[top], end];
+        let is_block = nested.is_sorted() && nested.iter().all(|word| word % 8 == 0);
+        is_block && start < end && has_size(memory, Address(start), (end - start) / 8, size)
+    })
+}
+
+/// `i` follows the heap's sizes, with the saved arguments in between where those come later.
+pub(super) fn instruction_field(stack_top: usize, heap: usize) -> usize {
+    heap + if heap - stack_top < 8 { 16 } else { 7 }
 }
 
 /// While a collection is put off, the heap is an `ErlHeapFragment` (`erl_message.h`), whose size is
 /// kept before it. Later releases count one spare word.
-fn has_size(terms: &Terms<'_>, heap: Address, words: u64, recorded: u64) -> bool {
-    let fragment =
-        || terms.memory.read_u64(heap - 16).filter(|&size| size.wrapping_sub(words) <= 1);
+fn has_size(memory: &dyn Memory, heap: Address, words: u64, recorded: u64) -> bool {
+    let fragment = || memory.read_u64(heap - 16).filter(|&size| size.wrapping_sub(words) <= 1);
     recorded == words || fragment().is_some()
 }

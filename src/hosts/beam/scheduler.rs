@@ -9,6 +9,10 @@ use crate::process::{Address, Memory, Os};
 /// Thread-local data and the C library's record of the thread are this close to the thread pointer.
 const THREAD_DATA_REACH: u64 = 2560;
 
+/// The word of `current_process` in `ErtsSchedulerData` (`erl_process.h`, OTP 25 to 29).
+#[cfg(backend = "linux")]
+pub(super) const CURRENT_PROCESS: u64 = 21;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum SchedulerKind {
     Normal,
@@ -63,7 +67,6 @@ pub(crate) fn place_of_current_process(
     memory: &dyn Memory,
     thread_pointer: Address,
 ) -> Option<Address> {
-    const CURRENT_PROCESS: u64 = 21;
     let mut schedulers = Schedulers::default();
     schedulers.of_thread(Os::Linux, memory, thread_pointer)?;
     let start = Address(thread_pointer.0 & !7) - THREAD_DATA_REACH;
@@ -82,7 +85,7 @@ impl Scheduler {
     }
 
     /// `None` unless its `pthread_t` is in `thread_data`. The fields are from `erl_process.h`, OTP 25 to 29.
-    fn read(memory: &dyn Memory, data: Address, thread_data: &Range<Address>) -> Option<Self> {
+    pub fn read(memory: &dyn Memory, data: Address, thread_data: &Range<Address>) -> Option<Self> {
         if data.0 < 1 << 16 || !data.0.is_multiple_of(64) {
             return None;
         }

@@ -2,9 +2,11 @@
 
 use crate::process::{Address, Memory, MemoryExt};
 
-/// Exactly `N` words.
+/// Exactly `N` words. It allocates nothing.
 pub(super) fn read<const N: usize>(memory: &dyn Memory, address: Address) -> Option<[u64; N]> {
-    read_up_to(memory, address, N).try_into().ok()
+    let mut bytes = [[0; 8]; N];
+    memory.read(address, bytes.as_flattened_mut())?;
+    Some(bytes.map(u64::from_le_bytes))
 }
 
 /// Up to `count` words: fewer where readable memory ends.

@@ -17,6 +17,8 @@ mod name;
 mod objects;
 mod oleans;
 mod phase;
+#[cfg(backend = "linux")]
+pub(crate) mod running;
 mod runtime;
 mod source;
 

@@ -90,6 +90,7 @@ fn title(report: &Report) -> String {
         Kind::NifMisuse => "Misuse of the NIF API in",
         Kind::Exit => "Unexpected exit of",
         Kind::Snapshot => "Snapshot of",
+        Kind::Hang => "Hang in",
     };
     let program = report.process.executable.as_deref().and_then(|path| path.rsplit('/').next());
     let mut title = match (program, report.process.id) {

@@ -87,7 +87,7 @@ fn allocates(frame: &Frame) -> bool {
 }
 
 /// Names a library's loop after the declaration that it was specialized in.
-fn name_for_user(frame: &mut Frame) {
+pub(super) fn name_for_user(frame: &mut Frame) {
     let Some((function, note)) = frame.function.as_ref().zip(frame.note.as_ref()) else { return };
     let in_library = function.split_once('.').is_some_and(|(root, _)| LIBRARY.contains(&root));
     if let Some((_, user)) = note.split_once("specialized in ").filter(|_| in_library) {

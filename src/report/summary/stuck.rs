@@ -118,7 +118,9 @@ fn who_and_where(thread: &Thread) -> String {
     let Some(lead) = lead_index(&thread.frames).map(|index| &thread.frames[index]) else {
         return text;
     };
-    text += &format!(" in {}", place(lead));
+    let mut named = lead.clone();
+    super::lean::name_for_user(&mut named);
+    text += &format!(" in {}", place(&named));
     // The marked thread's caller has a row of its own.
     let is_caller =
         |it: &&Frame| it.language == Language::Erlang && it.own_code && it.line.is_some();

@@ -20,9 +20,8 @@ pub(super) fn label(thread: &Thread) -> String {
 /// The stacks that explain the cause, each in a section of its own.
 pub(super) fn related(page: &mut Page, report: &Report, options: Options) {
     let is_shown_above = |related: &&crate::report::Related| {
-        report
-            .crashed_thread()
-            .is_some_and(|it| it.id == related.thread && it.frames == related.frames)
+        related.role == "holds_lock"
+            && report.crashed_thread().is_some_and(|it| it.id == related.thread)
     };
     for related in report.related.iter().filter(|related| !is_shown_above(related)) {
         let thread = report.threads.iter().find(|thread| thread.id == related.thread);

@@ -65,12 +65,12 @@ impl Pace {
     ///
     /// A timer on the process's CPU clock would spare an idle process most wake-ups, but while one runs the
     /// kernel updates that clock only once a tick, which the host would see.
-    pub fn sleep(&mut self, allowance: u64, unwatched: u64) {
+    pub fn sleep(&mut self, allowance: u64, unwatched: u64, longest: Duration) {
         let (time, longer) = (time_to_take(allowance), time_to_take(unwatched));
         match self.threshold.as_ref().filter(|_| time < CHEAP && longer >= CHEAP) {
-            Some(known) if known.wait(longer).is_none() => self.threshold = None,
+            Some(known) if known.wait(longer.min(longest)).is_none() => self.threshold = None,
             Some(_) => {}
-            None => own_threads::sleep(time),
+            None => own_threads::sleep(time.min(longest)),
         }
     }
 }

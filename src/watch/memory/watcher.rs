@@ -13,6 +13,7 @@ use crate::handler::incident::Plan;
 use crate::handler::limits::{Reading, SCOPES};
 use crate::handler::provisional::PRESSURE;
 use crate::handler::{own_threads, stuck};
+use crate::watch::hangs::Hangs;
 
 /// Limits are read again after this long at first, since a new process may still be moved into its
 /// cgroup, and then ever more seldom.
@@ -40,6 +41,7 @@ pub(crate) struct Watcher {
     counted_at: Option<u64>,
     pace: Pace,
     pub(super) standing: Option<Standing>,
+    hangs: Option<Hangs>,
 }
 
 impl Watcher {
@@ -58,6 +60,7 @@ impl Watcher {
             census: Census::new(),
             counted_at: None,
             standing: None,
+            hangs: Hangs::take(&plan.settings),
         }
     }
 
@@ -73,10 +76,14 @@ impl Watcher {
                 self.gauge.glance();
                 survey = self.nearness() == Some(0);
             }
+            let hangs = self.hangs.as_ref().filter(|it| it.until_next_look().is_zero());
+            let (looks_for_hangs, sees_a_call) =
+                (hangs.is_some(), hangs.is_some_and(Hangs::sees_a_call));
             // Only a glance is sure to open nothing.
-            if (survey || self.is_census_due()) && self.host.wants_us_gone() {
+            if (survey || sees_a_call || self.is_census_due()) && self.host.wants_us_gone() {
                 break;
             }
+            self.hangs.iter_mut().filter(|_| looks_for_hangs).for_each(Hangs::look);
             if is_refresh_due {
                 self.refresh();
             }
@@ -199,6 +206,7 @@ impl Watcher {
                 allowances[1] = allowances[1].min(allowance);
             }
         }
-        self.pace.sleep(allowances[0], allowances[1]);
+        let longest = self.hangs.as_ref().map_or(REST, Hangs::until_next_look);
+        self.pace.sleep(allowances[0], allowances[1], longest);
     }
 }

@@ -142,6 +142,21 @@ pub fn foreign_nif() -> &'static str {
     })
 }
 
+/// The directory, for `-pa`, of `tests/support/fixtures/hangs/stuck.erl` and its NIF.
+pub fn stuck_module() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        let headers = Beam::system().expect("the system's OTP").root().join("usr/include");
+        let flags = ["-shared", "-fPIC", &format!("-I{}", headers.display())];
+        let source = "tests/support/fixtures/hangs/stuck";
+        build::compile(&format!("{source}.c"), &workshop().join("stuck.so"), &flags);
+        let mut erlc = Command::new(hosts::tool("erlc").expect("the system's OTP"));
+        erlc.current_dir(build::root()).arg("-o").arg(workshop());
+        build::succeed(erlc.arg(format!("{source}.erl")));
+        workshop()
+    })
+}
+
 /// The Erlang modules, compiled by the oldest release so that every release loads them.
 fn modules() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();

@@ -130,6 +130,19 @@ impl Running {
         });
     }
 
+    /// Nanoseconds run, nanoseconds waited, and times scheduled, by lastgasp's threads together.
+    pub fn account_of_our_threads(&self) -> [f64; 3] {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).expect("threads");
+        let dirs = threads.flatten().map(|thread| thread.path());
+        let mut sums = [0.0; 3];
+        for dir in dirs.filter(|dir| text(dir, "comm").starts_with("lastgasp-")) {
+            for (sum, field) in sums.iter_mut().zip(text(&dir, "schedstat").split_whitespace()) {
+                *sum += field.parse::<f64>().expect("a number");
+            }
+        }
+        sums
+    }
+
     /// Waits for the end. Panics if the child is ever seen to stop, or meets its deadline.
     pub fn finish(mut self) -> Outcome {
         drop(self.child.stdin.take());
