@@ -1,7 +1,7 @@
 //! A C program's stuck threads, as a snapshot and a kill from outside show them.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -20,9 +20,13 @@ fn program() -> &'static PathBuf {
     })
 }
 
-/// Returns once each thread spins, or sleeps for good.
 fn start(mutexes: &str, ways: &str) -> Running {
-    let run = Run::new(program()).arg(mutexes).args(ways.split(' '));
+    start_program(program(), mutexes, ways)
+}
+
+/// Returns once each thread spins, or sleeps for good.
+fn start_program(program: &Path, mutexes: &str, ways: &str) -> Running {
+    let run = Run::new(program).arg(mutexes).args(ways.split(' '));
     let running = run.env("LASTGASP_SNAPSHOT_SIGNAL", "usr1").start();
     running.wait_for_output("started");
     let sleepers = || {
@@ -149,4 +153,22 @@ fn the_limit_starts_no_thread_in_a_program_that_is_neither_host() {
     let running = run.env("LASTGASP_HANG", "1s").start();
     running.wait_for_output("started");
     assert_eq!(fs::read_dir(format!("/proc/{}/task", running.child.id())).unwrap().count(), 1);
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn attach_follows_the_owners_that_musl_records_and_invents_no_other() {
+    let Some(compiler) = hosts::tool("musl-gcc") else { return };
+    let program = build::target_dir().join("stuck_threads_musl");
+    let mut compiler = std::process::Command::new(compiler);
+    compiler.current_dir(build::root()).args(["-O2", "-g", "-DWITHOUT_LASTGASP", "-o"]);
+    build::succeed(compiler.arg(&program).arg("tests/support/fixtures/hangs/threads.c"));
+    for (mutexes, present, absent) in
+        [("robust", "deadlock of 2", "no owner"), ("plain", "records no owner", "deadlock")]
+    {
+        let running = start_program(&program, mutexes, "spin debit credit");
+        let attach = Run::new(env!("CARGO_BIN_EXE_lastgasp")).arg("attach");
+        let report = attach.arg(running.child.id().to_string()).finish().report();
+        assert_head(&report, &[present, "debit", "credit"], &[absent, "spin"]);
+    }
 }

@@ -95,7 +95,8 @@ impl Waits<'_> {
         // Rust and the BEAM wait through `syscall`. What follows their word is the user's data.
         let module = stack.frames.first().map(|top| self.module_name(top)).unwrap_or_default();
         let top = names.first().map_or("", |name| bare(name));
-        let is_musl = module.contains("musl") || module == "libc.so";
+        let has = |part| names.iter().any(|name| name.contains(part));
+        let is_musl = module.contains("musl") || module == "libc.so" || has("__timedwait");
         let is_glibc = ["libc.so.", "libc-", "libpthread"].iter().any(|it| module.starts_with(it));
         let is_static = ["lll_", "futex_", "pthread_"].iter().any(|it| top.starts_with(it));
         let by_c_library = top != "syscall" && (is_glibc || is_musl || is_static);
@@ -111,7 +112,6 @@ impl Waits<'_> {
         {
             return Wait { on: Awaited::Thread, owner: Some(id), ..Wait::default() };
         }
-        let has = |part| names.iter().any(|name| name.contains(part));
         match named.unwrap_or(Awaited::Futex) {
             Awaited::RwLock if by_c_library && !is_musl && has("pthread_rwlock_") => {
                 lock(Awaited::RwLock, futex.glibc_rwlock(memory))

@@ -31,9 +31,8 @@ pub(super) fn of(
     let work = |(thread, stack): (&report::Thread, &Stack)| {
         let fact = |name| thread.facts.iter().find(|it| it.name == name).map(|it| &*it.value);
         let is_sure = |name| fact(name).is_some_and(|value| !value.ends_with("(a guess)"));
-        let frames =
-            stack.frames.iter().take_while(|it| stack.is_confirmed() || !it.found_by.is_guess());
-        let place = frames.map(|frame| frame.code_address()).find_map(|address| {
+        // Guessed frames count, since musl has no unwind tables for the calls that wait.
+        let place = stack.frames.iter().map(|frame| frame.code_address()).find_map(|address| {
             process::module_at(&guests, address).map(|module| address - module.base)
         });
         let has_lean = thread.frames.iter().any(|it| it.language == Language::Lean && it.own_code);

@@ -27,6 +27,8 @@ pub(super) fn modules(
     let named: Vec<_> = parse(maps)
         .filter(|(mapping, inode)| *inode != 0 || mapping.name == Path::new("[vdso]"))
         .collect();
+    // musl's loader leaves no mark of its work, and `attach` may meet it whatever we were built with.
+    let is_musl = named.iter().any(|(mapping, _)| mapping.name.to_string_lossy().contains("-musl"));
     let (mut modules, mut last_inode) = (Vec::<Module>::new(), 0);
     for (index, (first, inode)) in named.iter().enumerate() {
         let is_new = *inode != last_inode
@@ -43,7 +45,7 @@ pub(super) fn modules(
             ElfImage::at(memory, first.range.start)
                 .filter(|image| code.range.start - image.base < image.size)
         });
-        if image.is_some_and(|image| image.was_overwritten(memory)) {
+        if image.is_some_and(|image| !is_musl && image.was_overwritten(memory)) {
             missing.push(Missing::OverwrittenLibrary { path: first.name.display().to_string() });
         } else if let Some(image) = image {
             // The kernel leaves the holes between segments unmapped. On aarch64 the loader's is wide
