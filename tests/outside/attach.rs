@@ -83,9 +83,12 @@ fn a_container_has_its_own_files_and_thread_ids() {
 }
 
 #[test]
-fn a_deadlock_is_found_in_a_container() {
-    let Some((_running, pid)) = contained("deadlock") else { return };
+fn a_deadlock_is_found_in_a_container_by_attach_and_in_gdbs_core() {
+    let Some((running, pid)) = contained("deadlock") else { return };
     assert_deadlock(&attach(pid).json);
+    let Some(core) = gcore(&running, pid) else { return };
+    let run = lastgasp("show").arg(core).args(["--json", "--symbols"]).arg(fixture());
+    assert_deadlock(&serde_json::from_str(&succeed(run).stdout).unwrap());
 }
 
 #[test]

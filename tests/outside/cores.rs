@@ -57,7 +57,7 @@ fn gdb_writes_one_of_a_crash_too() {
 #[test]
 fn a_deadlock_is_found_in_a_core_of_a_live_process_and_of_a_killed_one() {
     let (running, pid) = start_asleep(with_cores(program("deadlock")));
-    let Some(core) = gcore(&running) else { return };
+    let Some(core) = gcore(&running, pid) else { return };
     let report = shown(&core);
     assert_eq!(report["kind"], "snapshot");
     assert_deadlock(&report);
@@ -82,6 +82,13 @@ fn secrets_stay_in_the_core() {
     }
     let kept = succeed(lastgasp("show").arg(&core).env("LASTGASP_KEEP_COMMAND_LINE", "1"));
     assert!(kept.stdout.contains(&format!("outside fail_with_secrets {}", SECRETS[1])));
+
+    // The end of the core is what tells which texts are secret.
+    let file = fs::OpenOptions::new().write(true).open(&core).unwrap();
+    file.set_len(file.metadata().unwrap().len() - 65536).unwrap();
+    let report = shown(&core);
+    assert_eq!(report["message"], "(withheld)");
+    assert_no_secret(report.to_string().as_bytes());
 }
 
 #[test]

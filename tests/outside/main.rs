@@ -100,8 +100,8 @@ fn kernel_core(run: Run) -> Option<(Outcome, PathBuf)> {
     outcome.core().map(|core| (outcome, core))
 }
 
-fn gcore(running: &Running) -> Option<PathBuf> {
-    let (pid, core) = (running.child.id().to_string(), running.scratch().join("dumped"));
+fn gcore(running: &Running, pid: u32) -> Option<PathBuf> {
+    let (pid, core) = (pid.to_string(), running.scratch().join("dumped"));
     let run = Run::new(hosts::tool("gcore")?).arg("-o").arg(&core).arg(&pid);
     succeed(run.env("DEBUGINFOD_URLS", ""));
     Some(core.with_extension(pid))

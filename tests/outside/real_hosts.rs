@@ -86,7 +86,7 @@ fn a_crashed_nif() {
 fn gdbs_core_of_a_beam() {
     for beam in Beam::oldest_and_newest() {
         let (running, pid) = start_reading(erlang(&beam, "await_reply"));
-        let Some(core) = gcore(&running) else { return };
+        let Some(core) = gcore(&running, pid) else { return };
         let attached = succeed(lastgasp("attach").arg(pid.to_string()));
         let [core, attached] = [core, attached.report().dir].map(|path| shown(&path));
         assert_eq!(frames(thread_in(&core, "lists:map/2")), frames(&attached["threads"][0]));

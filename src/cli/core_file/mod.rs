@@ -5,6 +5,7 @@ mod file;
 mod gaps;
 mod memory;
 mod modules;
+mod thread_ids;
 mod unpack;
 
 use std::os::unix::fs::FileExt;
@@ -51,6 +52,9 @@ pub(super) fn report(path: &Path, symbols: &Symbolizer) -> Result<Report> {
         death.ok_or("the core file has no registers").about(path)?;
     let mut threads = core.notes.threads.clone();
     threads[0].registers = Some(registers);
+    if core.notes.is_by_gdb {
+        thread_ids::renumber(&mut threads, &process, symbols);
+    }
     threads[1..].sort_by_key(|thread| thread.id);
     threads.dedup_by_key(|thread| thread.id);
     let has_aborted = kind == Kind::Abort && fault.is_some_and(|fault| fault.raised);

@@ -32,7 +32,7 @@ const LONGEST_BEAM_PAUSE: Duration = Duration::from_millis(7);
 pub(crate) fn attach(
     pid: u32,
     root: Root,
-    settings: Settings,
+    mut settings: Settings,
     reason: &str,
 ) -> Result<PathBuf, String> {
     let (started, time) = (Instant::now(), settings.deadline);
@@ -41,6 +41,8 @@ pub(crate) fn attach(
     let symbols = Symbolizer::until(started + time / 2).also_below(target.other_root());
     let auxiliary = target.proc_file("auxv").unwrap_or_default();
     let landmarks = landmarks::find(&auxiliary, &target.modules, target.memory(), &symbols);
+    // Without `environ`, a variable that was set after the start is a secret that we do not know.
+    settings.scrub_stacks |= landmarks.environment.0 == 0;
     let mut roots = [Root { path: Text::EMPTY, per_user: false }; 6];
     roots[0] = root;
     let plan = Plan { settings, roots, launcher: launcher(), landmarks, workspace: 0 };
