@@ -60,7 +60,7 @@ pub(super) fn store_report(pid: u32, dir: Option<&Path>, reason: &str) -> Result
     use crate::handler::incident::Root;
 
     let lookup = |name: &str| std::env::var_os(name);
-    let mut config = crate::Config::new().resolve(&lookup).map_err(Failure::new)?;
+    let mut config = crate::setup::config::Config::new().resolve(&lookup).map_err(Failure::new)?;
     config.dir = dir.map(Path::to_owned).or(config.dir);
     let dir = crate::setup::report_dir(&config, &lookup).map_err(Failure::new)?;
     let root = Root { path: Text::of(dir.as_os_str().as_encoded_bytes()), per_user: false };

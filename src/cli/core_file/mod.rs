@@ -32,7 +32,8 @@ const MOST_TIME: Duration = Duration::from_secs(60);
 /// Also says on standard error what the report lacks for want of the right files.
 pub(super) fn report(path: &Path, symbols: &Symbolizer) -> Result<Report> {
     let lookup = |name: &str| std::env::var_os(name);
-    let settings = crate::Config::new().resolve(&lookup).map_err(Failure::new)?.settings;
+    let settings =
+        crate::setup::config::Config::new().resolve(&lookup).map_err(Failure::new)?.settings;
     let (core, damage) = open(path).about(path)?;
     let progress = Progress::start("Reading the core", None);
     let finder = Finder { core: &core, symbols, path };
