@@ -79,7 +79,13 @@ fn a_function_without_a_table_costs_one_guess_whatever_is_far_above_it() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn a_walk_that_ends_early_says_so_and_takes_no_header_for_a_caller() {
-    let report = crash("tests/support/fixtures/unwind/lost_callers.c", &[]).report();
+    let dir = harness::tempdir().unwrap();
+    let (source, program) =
+        ("tests/support/fixtures/unwind/lost_callers.c", dir.path().join("program"));
+    // The header is then executable, as it is with older linkers.
+    build::compile(source, &program, &["-Wl,-z,noseparate-code"]);
+    let run = Run::new(program).env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so"));
+    let report = run.finish().report();
     assert_eq!(report.frames().len(), 2, "{}", report.summary);
     assert!(report.missing().contains("no unwind table covers program+"), "{}", report.summary);
 }

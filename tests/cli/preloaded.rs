@@ -67,7 +67,7 @@ fn an_unusable_directory_gives_one_warning_and_a_report_elsewhere() {
 fn symbols_whose_tables_lead_to_an_odd_frame_cost_no_caller() {
     let dir = harness::tempdir().unwrap();
     let [leaf, program, symbols] = ["leaf.o", "program", "symbols"].map(|it| dir.path().join(it));
-    // The only tables are in `.debug_frame`, so the crash itself has none to check its guesses by.
+    // The only tables are in `.debug_frame`, so the stripped program has none to check its guesses by.
     let flags = ["-O0", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-Wl,--build-id"];
     let fixture = |name| format!("tests/support/fixtures/unwind/{name}.c");
     build::compile(&fixture("no_table"), &leaf, &[&flags[..], &["-c", "-g0"]].concat());
@@ -76,10 +76,11 @@ fn symbols_whose_tables_lead_to_an_odd_frame_cost_no_caller() {
     fs::create_dir(&symbols).unwrap();
     fs::copy(&program, symbols.join("program")).unwrap();
     build::succeed(std::process::Command::new("strip").arg("--strip-debug").arg(&program));
-    let outcome =
-        Run::new(&program).env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so")).finish();
-    let dump = outcome.report().dump();
-    for run in [show(&dump), show(&dump).arg("--symbols").arg(&symbols)] {
+    let crash =
+        |it| Run::new(it).env("LD_PRELOAD", build::fixture("liblastgasp_plugin.so")).finish();
+    let outcomes = [program, symbols.join("program")].map(crash);
+    let [stripped, whole] = outcomes.each_ref().map(|it| it.report().dump());
+    for run in [show(&stripped), show(&stripped).arg("--symbols").arg(&symbols), show(&whole)] {
         let frames = as_json(run)["threads"][0]["frames"].clone();
         let names: Vec<_> = frames.as_array().unwrap().iter().map(|it| &it["function"]).collect();
         assert_eq!(names, ["leaf", "middle", "outer", "_start"]);
