@@ -7,6 +7,7 @@
 
 mod guests;
 mod heap;
+pub(crate) mod nif;
 pub(crate) mod origin;
 pub(crate) mod redirect;
 mod stacks;
@@ -23,4 +24,7 @@ pub(crate) fn install(mode: Check) {
     guests::prepare();
     redirect::apply(&stacks::rows());
     heap::install(mode);
+    if mode == Check::On {
+        nif::install();
+    }
 }

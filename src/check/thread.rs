@@ -23,6 +23,7 @@ pub(crate) struct Thread {
     /// On a scheduler of the BEAM, where it keeps the address of the process that it runs.
     current_process: Cell<Option<Address>>,
     pub(super) heap: super::heap::PerThread,
+    pub(super) nif: super::nif::PerThread,
 }
 
 pub(super) fn prepare() -> Option<()> {

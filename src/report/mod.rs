@@ -5,6 +5,7 @@ mod abort;
 mod display;
 mod holders;
 mod missing;
+pub(crate) mod misuse;
 mod model;
 mod roles;
 #[cfg(test)]

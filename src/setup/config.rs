@@ -175,6 +175,14 @@ impl Config {
         super::install(config, &lookup).map(|()| dir)
     }
 
+    /// What `LASTGASP_CHECK` will ask of `init`.
+    #[cfg(checks)]
+    pub(super) fn check_in_environment() -> Option<Check> {
+        let (lookup, mut check) = (|name: &str| std::env::var_os(name), Check::Off);
+        read(&lookup, "LASTGASP_CHECK", &mut check, parse::check).ok()?;
+        (check == Check::Off || !is_disabled(&lookup).ok()?).then_some(check)
+    }
+
     /// Lays the environment's settings over these, and checks the result.
     pub(crate) fn resolve(mut self, lookup: Lookup<'_>) -> Result<Self, Error> {
         if let Some(dir) = lookup("LASTGASP_DIR").and_then(parse::path) {

@@ -2,6 +2,8 @@
 
 #[cfg(backend)]
 mod beam;
+#[cfg(checks)]
+mod before_load;
 pub(crate) mod config;
 #[cfg(backend)]
 mod copies;

@@ -37,6 +37,20 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// Any integer argument, of a function that takes no others.
+    ///
+    /// # Safety
+    /// The caller passed it, and the call is under way.
+    #[cfg(checks)]
+    #[inline]
+    pub unsafe fn argument(&self, index: usize) -> usize {
+        let more = if ARCH == Arch::X86_64 { &[][..] } else { &self.other_registers };
+        let on_stack = index.wrapping_sub(self.arguments.len()).wrapping_sub(more.len());
+        let in_register = self.arguments.iter().chain(more).nth(index).copied();
+        // SAFETY: the rest are at the caller's stack pointer.
+        in_register.unwrap_or_else(|| unsafe { *(self.sp.0 as *const usize).add(on_stack) })
+    }
+
     /// Enough of the caller's registers to unwind from, as if it were stopped in its call instruction.
     pub fn caller(&self) -> Registers {
         let (pc, sp) = (self.return_address - 1, self.sp);

@@ -151,10 +151,12 @@ impl SchedulerThread<'_> {
         if self.scheduler.in_nif {
             return None;
         }
+        // A wrapper of the checks may stand between the VM and the library.
+        let mut is_under_library = false;
         self.proven_frames().windows(3).find_map(|frames| {
             let [callee, caller, outer] = frames else { return None };
-            (self.vm.is_in_nif_library(callee.code_address()) && self.is_in_vm(caller))
-                .then_some(())?;
+            is_under_library |= self.vm.is_in_nif_library(callee.code_address());
+            (self.is_in_vm(caller) && std::mem::take(&mut is_under_library)).then_some(())?;
             let (memory, process) = (self.terms.memory, self.scheduler.process);
             let callback = Callback::find(memory, caller.sp..outer.sp, process, self.terms.release);
             Some((callback?, caller.sp))

@@ -3,7 +3,7 @@
 use super::diagnosis::{Crash, Rule, advise};
 use super::{beam, holders, lean, lean_overflow, memory, native, overflow};
 use crate::report::abort::FailedCheck;
-use crate::report::{Bytes, Kind, Pattern};
+use crate::report::{Bytes, Kind, Pattern, misuse};
 
 const NEAR_NULL: u64 = 64 << 10;
 
@@ -13,6 +13,10 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         when: |c| c.is(Kind::Snapshot),
         then: |_| advise("Take another snapshot and compare: a stack that has not moved is stuck."),
+    },
+    Rule {
+        when: |c| c.is(Kind::NifMisuse) && misuse::advice(&c.report.message).is_some(),
+        then: |c| advise(misuse::advice(&c.report.message).unwrap_or_default()),
     },
     Rule { when: lean_overflow::on_metavariables, then: lean_overflow::cyclic_metavariable },
     Rule { when: lean_overflow::in_leans_code, then: lean_overflow::deep_input },

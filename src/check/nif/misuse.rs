@@ -1,0 +1,64 @@
+//! What a check found, and the report of it.
+
+use std::fmt;
+
+use super::owned::{Ending, Loss};
+use crate::base::report::Kind;
+use crate::check::origin::Origin;
+use crate::check::{stop, thread};
+use crate::report::misuse::Problem;
+
+pub(super) type Verdict<T = ()> = Result<T, Misuse>;
+
+/// It is boxed to keep a [`Verdict`] in registers.
+pub(super) struct Misuse(Box<Details>);
+
+struct Details {
+    problem: Problem,
+    /// What follows the problem's text.
+    detail: String,
+    related: Vec<(&'static str, Origin)>,
+}
+
+impl From<Problem> for Misuse {
+    #[cold]
+    fn from(problem: Problem) -> Self {
+        Self(Box::new(Details { problem, detail: String::new(), related: Vec::new() }))
+    }
+}
+
+impl Misuse {
+    /// Adds a stack that explains it.
+    #[cold]
+    pub fn with(mut self, role: &'static str, origin: Origin) -> Self {
+        self.0.related.push((role, origin));
+        self
+    }
+
+    pub fn after(self, (ending, origin): Loss) -> Self {
+        let role = match ending {
+            Ending::Cleared => "cleared",
+            Ending::Sent => "sent",
+            Ending::Freed => "freed",
+        };
+        self.with(role, origin)
+    }
+
+    #[cold]
+    pub fn noting(mut self, detail: fmt::Arguments<'_>) -> Self {
+        self.0.detail = format!(" ({detail})");
+        self
+    }
+
+    /// `lead` begins the message's sentence, which the problem ends.
+    #[cold]
+    pub fn stop(self, lead: fmt::Arguments<'_>) -> ! {
+        let Details { problem, detail, related } = *self.0;
+        stop::stop(Kind::NifMisuse, format_args!("{lead} {}{detail}", problem.text()), &related)
+    }
+}
+
+#[inline(always)]
+pub(super) fn here() -> Origin {
+    thread::current().map(Origin::here).unwrap_or_default()
+}
