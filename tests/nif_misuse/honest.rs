@@ -5,6 +5,13 @@ use harness::{Ending, Run};
 
 use crate::{checked, compile_module, library};
 
+/// OTP 29 cannot load the oldest compiler's code for binaries, so each release compiles its own.
+pub(crate) fn module_for(beam: &Beam) -> harness::TempDir {
+    let dir = harness::tempdir().unwrap();
+    compile_module(beam, "honest", dir.path());
+    dir
+}
+
 #[track_caller]
 pub(crate) fn assert_clean(run: Run) {
     let outcome = run.finish();
@@ -20,9 +27,7 @@ fn what_the_manual_allows_and_otps_own_nifs() {
     let unload = "garbage_collect(), code:delete(honest), code:purge(honest), timer:sleep(50)";
     let script = format!("honest:load({path}), honest:play(), honest:otp(), {upgrade}, {unload}");
     for beam in Beam::all() {
-        // OTP 29 cannot load the oldest compiler's code for binaries.
-        let dir = harness::tempdir().unwrap();
-        compile_module(&beam, "honest", dir.path());
+        let dir = module_for(&beam);
         assert_clean(checked(&beam, &script).arg("-pa").arg(dir.path()));
     }
 }

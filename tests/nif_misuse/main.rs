@@ -3,6 +3,7 @@
 
 mod guilty;
 mod honest;
+mod rustler;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -28,7 +29,9 @@ fn workshop() -> &'static PathBuf {
                 &flags,
             );
         }
-        compile_module(&Beam::system().unwrap(), "guilty", &dir);
+        for name in ["guilty", "checked"] {
+            compile_module(&Beam::system().unwrap(), name, &dir);
+        }
         dir
     })
 }

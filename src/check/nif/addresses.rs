@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::vm::WORD;
 
 const PAGE: usize = 4096;
-const RECENT: usize = 16;
+const RECENT: usize = 32;
 /// A set that grew past this gives its memory back when it is cleared.
 const MOST_PAGES_KEPT: usize = 256;
 
@@ -63,6 +63,13 @@ impl Addresses {
         let (word, bit) = bit(address);
         let word = &mut self.bitmap_to_change(address)[word];
         std::mem::replace(word, *word | bit) & bit == 0
+    }
+
+    /// The word and the bit of an address whose page was used lately.
+    #[inline(always)]
+    pub fn recent_bit(&mut self, address: usize) -> Option<(&mut u64, u64)> {
+        let ((known, index), (word, bit)) = (self.recent[key(address) % RECENT], bit(address));
+        (known == key(address)).then(|| Some((&mut self.bitmaps.get_mut(index)?[word], bit)))?
     }
 
     pub fn insert_all(&mut self, range: Range<usize>) {

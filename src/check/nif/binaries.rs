@@ -18,7 +18,7 @@ const NANOSECONDS_PER_BYTE: u128 = 2;
 /// For one call.
 const MOST_WATCHED: usize = 1 << 16;
 /// A stack costs more than the sum of a small binary, so only a call's first few get one.
-const MOST_SMALL_WITH_STACK: usize = 32;
+const MOST_SMALL_WITH_STACK: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Source {
@@ -29,7 +29,7 @@ pub(super) enum Source {
 struct Watched {
     bytes: Range<usize>,
     is_whole: bool,
-    sum: u32,
+    sum: u64,
     source: Source,
     origin: Origin,
 }
@@ -116,14 +116,20 @@ impl Watched {
 
 /// # Safety
 /// The bytes can be read.
-unsafe fn sum(bytes: &Range<usize>, is_whole: bool) -> u32 {
+#[inline]
+unsafe fn sum(bytes: &Range<usize>, is_whole: bool) -> u64 {
     // SAFETY: the caller vouches for them.
     let bytes = unsafe { std::slice::from_raw_parts(bytes.start as *const u8, bytes.len()) };
-    match is_whole {
-        true => crc32fast::hash(bytes),
-        false => {
-            crc32fast::hash(&bytes[..EDGE])
-                ^ !crc32fast::hash(&bytes[bytes.len() - EDGE..]).rotate_left(1)
+    let crc = |bytes| u64::from(crc32fast::hash(bytes));
+    // Most are short strings, for which a CRC is slow to start.
+    let mix =
+        |sum: u64, word: u64| (sum.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    match (bytes.last_chunk(), bytes.len()) {
+        (None, _) => bytes.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte)),
+        (Some(&last), ..EDGE) => {
+            bytes.as_chunks().0.iter().chain([&last]).map(|&it| u64::from_ne_bytes(it)).fold(0, mix)
         }
+        _ if is_whole => crc(bytes),
+        (_, len) => crc(&bytes[..EDGE]) << 32 | crc(&bytes[len - EDGE..]),
     }
 }

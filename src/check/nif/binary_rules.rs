@@ -109,11 +109,14 @@ rules! {
     fn make_binary(judge, request, [env, binary]) {
         judge.enter(env)?;
         let was_owned = give_up(binary, "made")?;
+        let before = *(binary as *const Binary);
         let term = request.run();
         judge.note_made();
-        if was_owned && judge.home == Home::Call {
-            let Binary { data, size, .. } = *(binary as *const Binary);
-            judge.thread().call.binaries.watch(data, size, Source::Made);
+        // The heap checks may have moved the bytes, and the NIF can write through either pointer.
+        for Binary { data, size, .. } in [before, *(binary as *const Binary)] {
+            if was_owned && judge.home == Home::Call {
+                judge.thread().call.binaries.watch(data, size, Source::Made);
+            }
         }
         Ok(Next::Return(term))
     }

@@ -10,7 +10,7 @@ use super::binaries::Binaries;
 use super::vm::{Env, Shape, Term, Vm, shape};
 
 /// The elements of a longer tuple are noted once, however often the NIF opens it.
-const SHORT_TUPLE: usize = 8;
+pub(super) const SHORT_TUPLE: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Call {
@@ -72,21 +72,44 @@ impl Call {
         }
     }
 
+    /// The same if that is quick. Says whether it was.
+    #[inline(always)]
+    pub fn hand_out_nearby(&mut self, term: Term) -> bool {
+        let Shape::At(address) = shape(term) else { return true };
+        self.known.recent_bit(address).map(|(word, bit)| *word |= bit).is_some()
+    }
+
     pub fn hand_out_elements(&mut self, elements: &[Term]) {
         if elements.len() <= SHORT_TUPLE || self.opened_tuples.insert(elements.as_ptr() as usize) {
             elements.iter().for_each(|&term| self.hand_out(term));
         }
     }
 
-    /// A quick answer, whose "no" is not yet a proof: see [`Self::can_reach`].
+    /// The quickest answer, whose "no" says nothing.
+    #[inline(always)]
+    pub fn surely_holds(&mut self, term: Term) -> bool {
+        match shape(term) {
+            Shape::At(address) => {
+                self.known.recent_bit(address).is_some_and(|(word, bit)| *word & bit != 0)
+                    || self.has_just_made(address)
+            }
+            shape => matches!(shape, Shape::Immediate),
+        }
+    }
+
+    /// Its "no" is not yet a proof: see [`Self::can_reach`].
     #[inline]
     pub fn holds(&mut self, address: usize) -> bool {
-        let env = self.env();
-        let made_on_heap = self.room.start..if env.fragment == 0 { env.top } else { self.room.end };
-        made_on_heap.contains(&address)
-            || env.newest_fragment().contains(&address)
+        self.has_just_made(address)
             || self.known.contains(address)
             || (self.note_fragments() && self.known.contains(address))
+    }
+
+    #[inline(always)]
+    fn has_just_made(&self, address: usize) -> bool {
+        let env = self.env();
+        let made_on_heap = self.room.start..if env.fragment == 0 { env.top } else { self.room.end };
+        env.newest_fragment().contains(&address) || made_on_heap.contains(&address)
     }
 
     /// Says whether there were new ones.

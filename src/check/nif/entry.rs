@@ -14,6 +14,7 @@ use super::lent::Ring;
 use super::misuse::Verdict;
 use super::vm::{Env, NO_VALUE, Term};
 use super::{libraries, lock};
+use crate::check::{heap, thread};
 use crate::report::misuse::Problem;
 
 const STUBS: usize = 4096;
@@ -96,10 +97,12 @@ unsafe extern "C-unwind" fn dispatch(
             Role::Nif if a as c_int == 0 => &[][..],
             Role::Nif => std::slice::from_raw_parts(b as *const Term, a as c_int as usize),
         };
-        let Some(mut open) = super::is_installed().then(|| Open::begin(env, terms, role)).flatten()
-        else {
+        let Some(mut open) = Open::begin(env, terms, role) else {
             return function(env, a, b, c);
         };
+        // The heap checks follow one call on each thread.
+        let for_heap = thread::current().filter(|_| open.outer.is_none());
+        for_heap.inspect(|thread| heap::call_begins(thread, open.lent as usize));
         let result = function(open.lent, a, b, c);
         if let Err(misuse) = open.judge.thread().call.binaries.verify() {
             misuse.stop(format_args!("while the NIF ran,"));
@@ -107,6 +110,7 @@ unsafe extern "C-unwind" fn dispatch(
         if let Err(misuse) = if role == Role::Nif { open.check_result(result) } else { Ok(()) } {
             misuse.stop(format_args!("the NIF returned"));
         }
+        for_heap.inspect(|thread| heap::call_returns(thread));
         *env = open.end();
         result
     }
@@ -128,8 +132,7 @@ impl Open {
     unsafe fn begin(env: *mut Env, terms: &[Term], role: Role) -> Option<Self> {
         let mut judge = Judge::new()?;
         let thread = judge.thread();
-        thread.ring = thread.ring.or_else(Ring::take);
-        let ring = thread.ring?;
+        let ring = thread.ring.or_else(|| thread.take_ring())?;
         // SAFETY: the caller vouches for it.
         let lent = ring.lend(unsafe { *env })?;
         let outer = thread.call.is_open().then(|| set_aside(&mut thread.call));

@@ -57,6 +57,7 @@ impl Judge {
         Ok(())
     }
 
+    #[inline(never)]
     fn home_of(&mut self, env: usize) -> Verdict<Home> {
         let thread = self.thread();
         match lent::loan_of(env) {
@@ -104,8 +105,14 @@ impl Judge {
     }
 
     /// Checks a term that must be of the present environment.
-    #[inline]
+    #[inline(always)]
     pub fn keep(&mut self, term: Term) -> Verdict {
+        let is_usual = self.home == Home::Call && self.thread().call.surely_holds(term);
+        if is_usual { Ok(()) } else { self.keep_unusual(term) }
+    }
+
+    #[inline(never)]
+    fn keep_unusual(&mut self, term: Term) -> Verdict {
         match address_of(term)? {
             Some(at) if !(self.home == Home::Call && self.thread().call.holds(at)) => {
                 self.keep_other(at)
@@ -149,6 +156,7 @@ impl Judge {
         if call.is_open() && call.holds(address) { Ok(true) } else { self.read_other(address) }
     }
 
+    #[inline(never)]
     fn read_other(&mut self, address: usize) -> Verdict<bool> {
         if self.home == Home::Unknown
             || self.is_surely_valid(address)

@@ -11,6 +11,7 @@ mod lent;
 mod libraries;
 mod misuse;
 mod owned;
+mod quick;
 mod resources;
 mod rules;
 mod thread;
@@ -37,7 +38,7 @@ static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 /// Does nothing outside the Erlang VM. It comes after the other checks, so that ours see a call first.
 pub(super) fn install() {
     let Some((image, _)) = redirect::definition(c"enif_alloc_env") else { return };
-    // SAFETY: these are the VM's functions, none of which is wrapped yet.
+    // SAFETY: these are the VM's functions, or the heap checks' wrappers of them.
     let Some(api) = (unsafe { Api::find(|name| Some(redirect::definition(name)?.1)) }) else {
         return stop::note("checks of the NIF API: this VM is too old");
     };

@@ -9,6 +9,7 @@ use once_cell::sync::Lazy;
 use super::addresses::ByAddress;
 use super::lock;
 use super::misuse::{self, Misuse, Verdict};
+use crate::check::heap::vm_resource;
 use crate::check::origin::Origin;
 use crate::report::misuse::Problem;
 
@@ -40,8 +41,8 @@ impl Header {
 
 struct Record {
     held: usize,
-    /// As it was at first. `None` if it was not where we expect it.
-    header: Option<Header>,
+    /// The VM's object, and its header as it was at first. `None` if that was not where we expect it.
+    object: Option<(usize, Header)>,
     allocated: Origin,
     /// Where `held` last fell to zero.
     released: Option<Origin>,
@@ -66,9 +67,12 @@ impl Record {
     /// The VM's count is zero from before the destructor runs, and memory that it has freed or used
     /// again has that zero or another header.
     fn is_dead(&self, resource: usize) -> bool {
-        let Some(first) = self.header.filter(|_| self.held == 0) else { return false };
+        let Some((object, first)) = self.object.filter(|_| self.held == 0) else { return false };
+        if vm_resource(resource) != Some(object) {
+            return true;
+        }
         // SAFETY: it was a resource, and the VM is about to read the same words.
-        let now = unsafe { Header::of(resource) };
+        let now = unsafe { Header::of(object) };
         now.references == 0 || Header { references: 1, ..now } != first
     }
 
@@ -83,16 +87,16 @@ impl Record {
 /// `resource` is new from `enif_alloc_resource`.
 pub(super) unsafe fn add(resource: usize, resource_type: usize) {
     // SAFETY: it is inside the VM's block.
-    let header = Some(unsafe { Header::of(resource) });
-    let header = header.filter(|it| it.references == 1 && it.resource_type == resource_type);
-    if header.is_none() {
+    let object = vm_resource(resource).map(|object| (object, unsafe { Header::of(object) }));
+    let object = object.filter(|(_, it)| it.references == 1 && it.resource_type == resource_type);
+    if object.is_none() {
         crate::check::stop::note("checks for dead resources: this VM's have an unknown layout");
     }
     let (allocated, mut shard) = (misuse::here(), shard(resource));
     // An earlier resource at this address leaves its place in `let_go`.
     let released =
         shard.records.get(&resource).and_then(|it| it.released.map(|_| Origin::default()));
-    shard.records.insert(resource, Record { held: 1, header, allocated, released, shared: 0..0 });
+    shard.records.insert(resource, Record { held: 1, object, allocated, released, shared: 0..0 });
 }
 
 /// Checks that the resource is alive, and then changes its record.

@@ -14,6 +14,9 @@ pub(super) type Term = usize;
 /// What `enif_make_badarg` and `enif_schedule_nif` return.
 pub(super) const NO_VALUE: Term = 0;
 pub(super) const WORD: usize = size_of::<Term>();
+/// The tags in a term's two low bits.
+const LIST: usize = 1;
+pub(super) const BOXED: usize = 2;
 const NEWEST_RELEASE: u32 = 29;
 
 pub(super) enum Shape {
@@ -30,6 +33,23 @@ pub(super) fn shape(term: Term) -> Shape {
         0 => Shape::NotATerm,
         3 => Shape::Immediate,
         _ => Shape::At(term & !7),
+    }
+}
+
+/// The words of a list's cell, the elements of a tuple, or nothing.
+///
+/// # Safety
+/// The term is valid, and stays so while they are read.
+#[inline(always)]
+pub(super) unsafe fn parts<'a>(term: Term) -> &'a [Term] {
+    let start = (term & !7) as *const Term;
+    // SAFETY: a boxed term has a header, which for a tuple is its arity above six zero bits.
+    unsafe {
+        match term & 3 {
+            LIST => std::slice::from_raw_parts(start, 2),
+            BOXED if *start & 63 == 0 => std::slice::from_raw_parts(start.add(1), *start >> 6),
+            _ => &[],
+        }
     }
 }
 
@@ -218,7 +238,9 @@ unsafe fn has_known_layout(api: &Api, env: *mut Env) -> bool {
         fresh.process == env.add(1) as usize
             && (fresh.library, fresh.fragment, fresh.has_exception, fresh.tracee) == (0, 0, 0, 0)
             && matches!(shape(number), Shape::Immediate)
-            && [list, tuple] == [first.start + 1, second.start + 2]
+            && [list, tuple] == [first.start + LIST, second.start + BOXED]
+            && parts(list) == [number, list + 2 * WORD]
+            && parts(tuple) == elements
             && (*env).top == second.start + (MANY + 1) * WORD
             && (*env).fragments_since(0).take(3).eq([second, first])
             && (api.make_badarg)(env) == NO_VALUE
