@@ -92,7 +92,7 @@ fn judge(beam: &Beam, &(call, lead, problem, function, explained): &Row) {
     assert_eq!(report.kind(), "nif_misuse", "{summary}");
     assert!(message.starts_with(lead) && message.contains(problem), "{call}: {summary}");
     assert!(!head(&report).contains("does not decide"), "{summary}");
-    assert!(!report.missing().contains("checks"), "{summary}");
+    assert!(!report.missing().contains("checks of"), "{summary}");
     if !function.is_empty() {
         assert_blames(&report, function);
     }

@@ -87,8 +87,10 @@ unsafe fn try_quickly(
     type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize) -> usize;
     // SAFETY: the record is this thread's, and both ways lead to the function.
     unsafe {
-        let call = Thread::of_scheduler().map(|thread| &mut (*thread).call);
-        let is_done = call.is_some_and(|call| call.is_open() && is_usual(call, arguments));
+        let is_done = match Thread::of_scheduler() {
+            Some(thread) => (*thread).call.is_open() && is_usual(&mut (*thread).call, arguments),
+            None => false,
+        };
         std::mem::transmute::<usize, Function>(if is_done { real.get() } else { preamble })(
             a, b, c, d, e,
         )
