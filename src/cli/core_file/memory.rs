@@ -126,7 +126,7 @@ pub(super) fn mappings(core: &Core, modules: &[Module]) -> Vec<Mapping> {
 /// A mapping for which gdb wrote no segment, with the permissions that its binary's headers give it.
 fn undumped(core: &Core, modules: &[Module], file: &Mapping) -> Mapping {
     let load = process::module_at(modules, file.range.start).and_then(|module| {
-        let from_file = || Some(Symbolizer::default().binary(module)?);
+        let from_file = || Symbolizer::default().binary(module);
         let first_page = core.read_up_to(module.base, FIRST_PAGE);
         let headers = if first_page.is_empty() { from_file()? } else { &first_page };
         loads(module.base, headers).into_iter().rfind(|(start, _)| *start < file.range.end)
