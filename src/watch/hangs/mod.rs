@@ -28,7 +28,7 @@ use crate::process::{Address, Memory};
 use crate::report::Kind;
 
 /// The time between looks is a quarter of the limit, within these.
-const SHORTEST_PERIOD: Duration = Duration::from_millis(250);
+const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
 const LONGEST_PERIOD: Duration = Duration::from_secs(1);
 /// A look that comes this late means that the process was stopped. That time counts for no call.
 const SUSPENDED: Duration = Duration::from_millis(250);
