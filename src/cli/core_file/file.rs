@@ -124,7 +124,12 @@ impl Memory for Core {
         let Some(segment) = self.segment_at(address) else { return 0 };
         let skip = address - segment.mapping.range.start;
         let count = segment.dumped.saturating_sub(skip).min(buffer.len() as u64) as usize;
-        self.file.read_at(&mut buffer[..count], segment.offset.saturating_add(skip)).unwrap_or(0)
+        let offset = segment.offset.saturating_add(skip);
+        // The unwinder may probe gigabytes of absent stack, a page at a time.
+        if count == 0 || offset >= self.size {
+            return 0;
+        }
+        self.file.read_at(&mut buffer[..count], offset).unwrap_or(0)
     }
 }
 
