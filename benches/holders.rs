@@ -50,6 +50,8 @@ fn main() {
             println!("{:<44} {few:>10.0?} {many:>10.0?}", beam.root().display());
         }
     }
+    let [runs, right, innocent, unreported] = totals;
+    assert!(right * 100 >= runs * 95 && innocent + unreported == 0, "a target was missed");
 }
 
 fn row(name: &str, [runs, right, innocent, unreported]: [usize; 4]) {

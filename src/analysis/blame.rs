@@ -49,9 +49,17 @@ fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
         let has_rival = holders().any(|(_, it)| it.id != top.id && it.in_use > top.in_use / 4);
         // The heaps that a process has outgrown stay resident for a while.
         let least = if top.kind == "process" { held / 4 } else { held / 5 * 3 };
-        (growth.is_none() && !has_rival && top.in_use >= least).then_some((index, Blame::Largest))
+        let stands_out = !has_rival && top.in_use >= least && top.in_use > size_at_midlife(memory);
+        (growth.is_none() && stands_out).then_some((index, Blame::Largest))
     };
     grower(2, 16).or_else(collecting).or_else(|| grower(8, 8)).or_else(largest)
+}
+
+/// A holder that is no larger may have been there all along, as a cache that is loaded at the start is.
+fn size_at_midlife(memory: &MemoryFacts) -> u64 {
+    let life = memory.growth.first().map_or(0, |first| first.milliseconds_before);
+    let early = memory.growth.iter().take_while(|then| then.milliseconds_before > life / 2);
+    early.last().map_or(0, |then| then.bytes)
 }
 
 /// Whether more than chance ties the marked thread to the memory.
@@ -154,6 +162,19 @@ mod tests {
         assert_eq!(judge(&[cache(None), holder("ets", "small", 9, None)]), "cache (Largest)");
         let collected = Holder { collecting: true, ..holder("process", "worker", 60, Some(0)) };
         assert_eq!(judge(&[cache(Some(0)), collected]), "worker (Collecting), thread");
+    }
+
+    #[test]
+    fn the_largest_is_not_blamed_if_it_may_have_been_there_from_the_start() {
+        let judge = |mib_after_start: u64| {
+            let mut report = pressure(&[holder("ets", "table", 300, None)]);
+            let sample =
+                |(milliseconds_before, mib)| MemorySample { milliseconds_before, bytes: mib * MIB };
+            report.memory.growth =
+                [(9000, 30), (8000, mib_after_start), (0, 400)].map(sample).into();
+            verdict(report)
+        };
+        assert_eq!([judge(340), judge(60)], ["not known", "table (Largest)"]);
     }
 
     #[test]

@@ -8,15 +8,18 @@ use serde_json::Value;
 
 use super::*;
 
+/// How many `leaks:hold/0` prints.
+const FIGURES: usize = 23;
+
 fn holders(report: &Report) -> &[Value] {
     report.json["memory"]["holders"].as_array().expect(&report.summary)
 }
 
 /// Each figure that the VM printed is in the report, within a tenth.
 #[track_caller]
-fn assert_agrees(report: &Report, vm: &Outcome) {
+fn assert_agrees(report: &Report, vm: &Outcome, count: usize) {
     let figures = printed(vm, "own ");
-    assert_eq!(figures.len(), 23, "{vm:?}");
+    assert_eq!(figures.len(), count, "{vm:?}");
     for figure in figures {
         let [kind, name, own] = figure.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{figure}")
@@ -45,7 +48,7 @@ fn a_snapshot_agrees_with_the_vm_on_every_release() {
         let run = beam.eval("crashy:ping(), leaks:hold(), crashy:on_dirty_io(snapshot)");
         let outcome = leaks::with_module(run).finish();
         let report = outcome.report();
-        assert_agrees(&report, &outcome);
+        assert_agrees(&report, &outcome, FIGURES);
         let sizes: Vec<_> = holders(&report).iter().map(|it| it["bytes"].as_u64()).collect();
         assert!(sizes.iter().rev().is_sorted(), "{sizes:?}");
         for line in [
@@ -63,6 +66,17 @@ fn a_snapshot_agrees_with_the_vm_on_every_release() {
 }
 
 #[test]
+fn the_totals_of_an_empty_node_agree_too() {
+    for beam in Beam::all() {
+        let script = r#"crashy:ping(), io:format("~s ~b~n", [loaded, 0]), timer:sleep(100),
+            Own = erlang:memory([total, processes, system, atom, code, ets]), crashy:on_dirty_io(snapshot),
+            [io:format("own total ~s ~b~n", [Name, Bytes]) || {Name, Bytes} <- Own]"#;
+        let outcome = beam.eval(script).finish();
+        assert_agrees(&outcome.report(), &outcome, 6);
+    }
+}
+
+#[test]
 fn attach_reads_them_from_a_node_without_lastgasp() {
     let Some(beam) = Beam::system() else { return };
     let script = r#"leaks:hold(), io:format("ready~n"), io:get_line("")"#;
@@ -73,7 +87,7 @@ fn attach_reads_them_from_a_node_without_lastgasp() {
     let dir = harness::tempdir().unwrap();
     lastgasp(dir.path(), &["attach", &running.child.id().to_string()]);
     proceed(&mut running);
-    assert_agrees(&Report::all_in(dir.path())[0], &running.finish());
+    assert_agrees(&Report::all_in(dir.path())[0], &running.finish(), FIGURES);
 }
 
 #[test]

@@ -16,7 +16,7 @@ pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
     let Some(holder) = memory.blamed() else {
         let why = match memory.compared_with {
             Some(_) => "not known: no one holder explains the growth",
-            None => "not known: none has most of the memory, and growth was not measured",
+            None => "not known: size alone does not tell, and their growth has not been measured",
         };
         head::row(page, "Holder").add(Style::Doubt, why);
         return;

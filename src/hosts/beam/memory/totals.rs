@@ -13,6 +13,8 @@ use crate::process::Address;
 
 /// A slot of the process table, and its entry in the list of free ones.
 const PROCESS_SLOT: u64 = 12;
+/// The index of named ETS tables at its default size, which is doubled in OTP 29.
+const TABLE_NAMES: u64 = 128 << 10;
 const ATOM_SAMPLES: u64 = 512;
 /// Before OTP 28, atoms' text is kept in blocks of this size, the last one partly filled (`atom.c`).
 const ATOM_TEXT_BLOCK: u64 = 32 << 10;
@@ -53,7 +55,10 @@ pub(super) fn of(
         ("atom", atom),
         ("binary", allocators.size(Allocator::Binary)),
         ("code", modules + code_tables + CODE_ENTRY * entries.values().sum::<u64>()),
-        ("ets", allocators.size(Allocator::Ets)),
+        (
+            "ets",
+            allocators.size(Allocator::Ets) + TABLE_NAMES * if terms.release < 29 { 1 } else { 2 },
+        ),
     ];
     totals.into_iter().map(|(name, bytes)| (name.to_owned(), bytes)).collect()
 }
