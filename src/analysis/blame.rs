@@ -39,20 +39,32 @@ fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
         let (index, holder) = large.max_by_key(|(_, holder)| grew(holder))?;
         (grew(holder) >= least).then_some((index, Blame::Grew))
     };
+    // The heaps that a process has outgrown stay resident for a while, and dwarf its own growth.
+    let heap = || {
+        let large = || holders().filter(|(_, holder)| holder.in_use >= held / 16);
+        let (index, top) = large().max_by_key(|(_, holder)| grew(holder))?;
+        let is_alone = large().all(|(_, it)| it.id == top.id || grew(it) <= grew(top) / 4);
+        let has_heap = matches!(top.kind.as_str(), "process" | "mailbox");
+        (has_heap && is_alone && grew(top) >= MIB.max(top.in_use / 32))
+            .then_some((index, Blame::Grew))
+    };
     // The collector copies a heap, which takes memory that no holder has yet.
-    let collecting = || {
-        let found = holders().find(|(_, holder)| holder.collecting && holder.in_use >= held / 8);
+    let collecting = |part_of_all: u64| {
+        let found = holders().find(|(_, it)| it.collecting && it.in_use >= held / part_of_all);
         found.map(|(index, _)| (index, Blame::Collecting))
     };
     let largest = || {
         let (index, top) = holders().max_by_key(|(_, holder)| holder.in_use)?;
         let has_rival = holders().any(|(_, it)| it.id != top.id && it.in_use > top.in_use / 4);
-        // The heaps that a process has outgrown stay resident for a while.
         let least = if top.kind == "process" { held / 4 } else { held / 5 * 3 };
         let stands_out = !has_rival && top.in_use >= least && top.in_use > size_at_midlife(memory);
         (growth.is_none() && stands_out).then_some((index, Blame::Largest))
     };
-    grower(2, 16).or_else(collecting).or_else(|| grower(8, 8)).or_else(largest)
+    (grower(2, 16).or_else(heap))
+        .or_else(|| collecting(8))
+        .or_else(|| grower(8, 8))
+        .or_else(|| growth.and_then(|_| collecting(16)))
+        .or_else(largest)
 }
 
 /// A holder that is no larger may have been there all along, as a cache that is loaded at the start is.
@@ -67,7 +79,6 @@ fn is_supported(report: &Report, thread: &Thread, holder: Option<&Holder>) -> bo
     let memory = &report.memory;
     let PageFaults { marked_thread, other_threads, growth } =
         memory.page_faults.unwrap_or_default();
-    let gives_back = growth >= MIB && marked_thread / 2 > growth;
     let is_in_nif = fact(thread, "nif").or(fact(thread, "context")).is_some();
     match (holder, report.kind) {
         (Some(holder), _) if runs(thread, holder) => true,
@@ -76,12 +87,18 @@ fn is_supported(report: &Report, thread: &Thread, holder: Option<&Holder>) -> bo
             (holder.kind == "native" && is_in_nif)
                 || memory.failed_allocation.is_none_or(|size| size >= memory.held() / 16)
         }
-        (None, _) if memory.holders.is_empty() => !(gives_back && other_threads >= growth / 2),
-        (Some(holder), _) if holder.kind != "native" => false,
-        // A scheduler runs many NIFs in turn, and may have moved on since its last page fault.
-        _ => {
-            let was_taking = grows_fast(memory) || (holder.is_some() && is_in_libc(thread));
-            is_in_nif && !gives_back && was_taking
+        (None, _) => {
+            let gives_back = growth >= MIB && marked_thread / 2 > growth;
+            memory.holders.is_empty() && !(gives_back && other_threads >= growth / 2)
+        }
+        // A scheduler runs many NIFs in turn. So a page fault must mean growth, whoever takes it, and
+        // the thread must not have moved on since its last one.
+        (Some(holder), _) => {
+            let faults = marked_thread.saturating_add(other_threads);
+            let all_are_kept = faults.saturating_sub(growth) <= growth / 8 + MIB / 4;
+            let is_shared = fact(thread, "scheduler") == Some("normal");
+            let is_taking = is_in_libc(thread) || (!is_shared && grows_fast(memory));
+            holder.kind == "native" && is_in_nif && all_are_kept && is_taking
         }
     }
 }
@@ -112,7 +129,7 @@ fn grows_fast(memory: &MemoryFacts) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::samples::crash;
+    use crate::report::samples::{crash, native};
     use crate::report::{Fact, MemorySample};
 
     /// Sizes are in MiB.
@@ -160,6 +177,8 @@ mod tests {
         assert_eq!(judge(&[cache(Some(0)), worker(11)]), "not known");
         assert_eq!(judge(&[cache(None), holder("ets", "leak", 80, None)]), "not known");
         assert_eq!(judge(&[cache(None), holder("ets", "small", 9, None)]), "cache (Largest)");
+        let state = holder("process", "state", 40, Some(3));
+        assert_eq!(judge(&[cache(Some(0)), state, worker(4)]), "state (Grew)");
         let collected = Holder { collecting: true, ..holder("process", "worker", 60, Some(0)) };
         assert_eq!(judge(&[cache(Some(0)), collected]), "worker (Collecting), thread");
     }
@@ -175,6 +194,21 @@ mod tests {
             verdict(report)
         };
         assert_eq!([judge(340), judge(60)], ["not known", "table (Largest)"]);
+    }
+
+    #[test]
+    fn a_nif_is_named_only_for_native_memory_and_if_no_pages_are_given_back() {
+        let judge = |kind, grew, marked_thread| {
+            let mut report = pressure(&[holder(kind, "leak", 200, Some(grew))]);
+            report.threads[0].facts.push(Fact::new("nif", "m:f/0"));
+            report.threads[0].frames = vec![native("memset", "libc.so.6")];
+            let faults = PageFaults { marked_thread, other_threads: 0, growth: 20 * MIB };
+            report.memory.page_faults = Some(faults);
+            verdict(report)
+        };
+        assert_eq!(judge("native", 40, 21 * MIB), "leak (Grew), thread");
+        assert_eq!([judge("native", 40, 30 * MIB), judge("ets", 40, 21 * MIB)], ["leak (Grew)"; 2]);
+        assert_eq!(judge("native", 0, 21 * MIB), "not known");
     }
 
     #[test]

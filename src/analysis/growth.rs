@@ -24,6 +24,8 @@ struct EarlierHolder {
     bytes: u64,
     in_use: u64,
     grew: Option<i64>,
+    #[serde(default)]
+    collecting: bool,
 }
 
 /// `json` was written `age` milliseconds ago. If it was itself compared with an earlier report, growth is
@@ -37,6 +39,8 @@ pub(crate) fn compare(now: &mut MemoryFacts, json: &[u8], age: u64) -> Option<()
     now.compared_with = Some(MemorySample { milliseconds_before, ..first });
     for holder in &mut now.holders {
         holder.grew = Some(growth(holder, &holders));
+        holder.collecting |=
+            holders.iter().any(|it| it.collecting && it.id == holder.id && it.kind == holder.kind);
     }
     Some(())
 }

@@ -30,7 +30,7 @@ pub(crate) struct Holder {
     /// The part of a table's or a mailbox's `bytes` that is in binaries outside it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binaries: Option<u64>,
-    /// Its heap was being copied by the garbage collector.
+    /// The garbage collector was copying its heap, at this look or one that it is compared with.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub collecting: bool,
     /// Set for one holder at most.

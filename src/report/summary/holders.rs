@@ -29,7 +29,7 @@ pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
             page.add(Style::Normal, &format!("; {} in the last {span}", change(grew)))
         }
         (Some(Blame::Collecting), ..) => {
-            page.add(Style::Normal, "; the garbage collector is making a copy of it")
+            page.add(Style::Normal, "; the garbage collector was making a copy of it")
         }
         _ => page.add(Style::Doubt, "; it is the largest, and its growth is not known"),
     };
