@@ -80,9 +80,20 @@ fn a_fault_in_the_vm_lists_the_nifs_that_are_not_otps() {
             let script =
                 format!("{{module, _}} = code:ensure_loaded(asn1rt_nif), misled:run({way})");
             let report = eval(beam, dir, &script).finish().report();
-            assert_head(&report, &[part, "damaged earlier", "not OTP's: misled.so.", "+Mea min"]);
+            assert_head(
+                &report,
+                &[part, "damaged earlier", "not OTP's: misled.so.", "LASTGASP_CHECK=on"],
+            );
             assert!(!head(&report).contains("In      misled:"), "{}", report.summary);
         }
+    });
+}
+
+#[test]
+fn the_advised_checks_find_the_damage() {
+    each_beam(|beam, dir| {
+        let run = eval(beam, dir, "misled:run(use_after_free)").env("LASTGASP_CHECK", "on");
+        assert_head(&run.finish().report(), &["Memory error", "In      use_after_free"]);
     });
 }
 

@@ -18,7 +18,7 @@ impl Origin {
     /// first walk through an address.
     #[inline(always)]
     pub fn here(thread: &Thread) -> Self {
-        let (stack, erlang_process) = (stacks::current(), thread.erlang_process());
+        let (stack, erlang_process) = (stacks::current(thread.shortcuts), thread.erlang_process());
         Self { stack, thread: thread.id(), erlang_process }
     }
 }

@@ -1,7 +1,10 @@
 //! Stacks that are cheap to take and to keep. The way out of each function is remembered, and each
 //! distinct stack is stored once.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
@@ -11,11 +14,12 @@ use super::redirect::{self, Row, row};
 use crate::base::{Address, Check, Layout};
 use crate::handler::incident::{RELATED_FRAMES as DEPTH, UNLOADED_FRAME};
 use crate::handler::mapped::Mapped;
-use crate::handler::modules::ElfImage;
+use crate::handler::modules::{self, ElfImage};
 use crate::handler::{cpu, os, tables};
 
 /// When the store is nearly full, new stacks are cut to this, so that fewer of them differ.
 const SHORT_DEPTH: usize = 8;
+const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 const RULES: usize = 8192;
 /// No frame is believed to be larger.
 const LARGEST_FRAME: u64 = 8 << 20;
@@ -32,6 +36,21 @@ struct Stored {
     frames: [AtomicU64; DEPTH],
 }
 
+/// How many each thread has.
+pub(super) const SHORTCUTS: usize = 256;
+
+/// Where a thread last found the return addresses above one call. Checking them is far quicker than a
+/// walk, each of whose reads waits for the one before. All zeros is none.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Shortcut {
+    key: u64,
+    id: StackId,
+    len: u32,
+    /// From the call's stack pointer.
+    words: [u16; DEPTH],
+}
+
 struct Store {
     /// By a hash of the address: the packed rule, and that xor the address, which shows a torn entry.
     rules: &'static [[AtomicU64; 2]],
@@ -39,6 +58,7 @@ struct Store {
     index: &'static [AtomicU32],
     stacks: &'static [Stored],
     used: AtomicUsize,
+    own_code: Range<u64>,
     /// glibc's `_dl_find_object`, from 2.35 on, or 0.
     find_object: usize,
 }
@@ -65,14 +85,26 @@ pub(super) fn prepare(mode: Check) -> Option<()> {
     // SAFETY: they are integers only.
     let (rules, index, stacks) = unsafe { (zeros(RULES)?, zeros(2 * count)?, zeros(count)?) };
     let find_object = redirect::definition(c"_dl_find_object").map_or(0, |(_, address)| address);
-    STORE.set(Store { rules, index, stacks, used: AtomicUsize::new(1), find_object }).ok()
+    let own_code = modules::own().map_or(0..0, |own| own.base.0..own.base.0 + own.size);
+    STORE.set(Store { rules, index, stacks, used: AtomicUsize::new(1), own_code, find_object }).ok()
 }
 
 /// The stack of the calling function.
 #[inline(always)]
-pub(super) fn current() -> StackId {
-    let [pc, sp, fp] = cpu::current_frame();
-    STORE.get().map_or(StackId(0), |store| store.walk(pc, sp, fp))
+pub(super) fn current(shortcuts: &[Cell<Shortcut>]) -> StackId {
+    let frame = cpu::current_frame();
+    match STORE.get() {
+        Some(store) => std::hint::black_box(store.walk(frame, shortcuts)),
+        None => StackId(0),
+    }
+}
+
+/// # Safety
+/// The word can be read.
+#[inline(always)]
+unsafe fn return_address(word: u64) -> u64 {
+    // SAFETY: the caller vouches for it.
+    unsafe { *(word as *const u64) & !(u64::MAX << os::ADDRESS_BITS) }
 }
 
 /// Innermost first, and then zeros. It is safe in a signal handler.
@@ -135,28 +167,65 @@ impl Rule {
 
 impl Store {
     #[inline(never)]
-    fn walk(&self, mut pc: u64, mut sp: u64, mut fp: u64) -> StackId {
+    fn walk(&self, [mut pc, mut sp, mut fp]: [u64; 3], shortcuts: &[Cell<Shortcut>]) -> StackId {
+        /// The wrappers' own frames are no more than this.
+        const OWN_FRAMES: usize = 4;
         let is_crowded = self.used.load(Relaxed) > self.stacks.len() / 4 * 3;
-        let (mut frames, mut len, mut hash) = ([0; DEPTH], 0, 0u64);
+        let most = if is_crowded { SHORT_DEPTH } else { DEPTH };
+        let (mut frames, mut len, mut hash) = ([MaybeUninit::uninit(); DEPTH], 0, 0u64);
+        // The shortcut that is being made, its place, and the stack pointer that it starts from.
+        let mut making = None::<(Shortcut, &Cell<Shortcut>, u64)>;
         let mut rule = self.rule(pc);
-        while len < DEPTH && !(is_crowded && len == SHORT_DEPTH) && rule.0 & Rule::LAST.0 == 0 {
+        while len < most && rule.0 & Rule::LAST.0 == 0 {
             let base = if rule.0 & Rule::FROM_FP == 0 { sp } else { fp };
             let above = base.wrapping_add(rule.bytes(0));
             if above.wrapping_sub(sp).wrapping_sub(1) > LARGEST_FRAME {
                 break;
             }
+            let pc_at = above - rule.bytes(1);
             // SAFETY: the function's unwind table says that these words are in its frame.
-            let saved = |field| unsafe { ((above - rule.bytes(field)) as *const u64).read() };
-            (pc, sp) = (saved(1) & !(u64::MAX << os::ADDRESS_BITS), above);
-            fp = if rule.bytes(2) == 0 { fp } else { saved(2) };
+            unsafe {
+                (pc, sp) = (return_address(pc_at), above);
+                fp = if rule.bytes(2) == 0 { fp } else { *((above - rule.bytes(2)) as *const u64) };
+            }
+            hash = (hash.rotate_left(23) ^ pc).wrapping_mul(ODD);
+            if let Some((shortcut, _, start)) = &mut making {
+                // One that does not fit leads to another word, and never matches.
+                shortcut.words[len] = (pc_at.wrapping_sub(*start) / 8) as u16;
+            } else if len == OWN_FRAMES || !self.own_code.contains(&pc) {
+                let key = (hash ^ sp).wrapping_mul(ODD);
+                if let Some(place) = shortcuts.get((key >> 56) as usize % SHORTCUTS) {
+                    let known = place.get();
+                    if known.key == key && self.is_still_true(&known, len + 1, sp) {
+                        return known.id;
+                    }
+                    making = Some((Shortcut { key, ..known }, place, sp));
+                }
+            }
             rule = self.rule(pc);
             if rule.0 == Rule::NO_MODULE.0 {
                 break;
             }
-            (frames[len], len) = (pc, len + 1);
-            hash = (hash.rotate_left(23) ^ pc).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            (frames[len], len) = (MaybeUninit::new(pc), len + 1);
         }
-        self.intern(hash, &frames[..len])
+        // SAFETY: so many have been written.
+        let id = self.intern(unsafe { std::slice::from_raw_parts(frames.as_ptr().cast(), len) });
+        if let Some((shortcut, place, _)) = making.filter(|_| id.0 != 0) {
+            place.set(Shortcut { id, len: len as u32, ..shortcut });
+        }
+        id
+    }
+
+    /// Whether the frames from `first` on are where the shortcut has them.
+    #[inline(always)]
+    fn is_still_true(&self, shortcut: &Shortcut, first: usize, sp: u64) -> bool {
+        let stored = &self.stacks[shortcut.id.0 as usize];
+        let all = stored.frames.iter().zip(&shortcut.words);
+        // SAFETY: each word is in the frame of a function that the words before have shown to be running.
+        let is_there = |(pc, &word): (&AtomicU64, &u16)| unsafe {
+            return_address(sp + 8 * u64::from(word)) == pc.load(Relaxed)
+        };
+        stored.hash.load(Relaxed) != 0 && all.take(shortcut.len as usize).skip(first).all(is_there)
     }
 
     #[inline(always)]
@@ -196,12 +265,14 @@ impl Store {
                 std::mem::transmute(self.find_object);
             find(address.0, &mut found)
         };
-        let own = || crate::handler::modules::own().filter(|own| own.contains(address));
+        let own = || modules::own().filter(|own| own.contains(address));
         (result == 0).then(|| ElfImage::at(&Mapped, Address(found[1]))).flatten().or_else(own)
     }
 
     #[inline(always)]
-    fn intern(&self, hash: u64, frames: &[u64]) -> StackId {
+    fn intern(&self, frames: &[u64]) -> StackId {
+        let hash =
+            frames.iter().fold(1u64, |hash, pc| (hash.rotate_left(23) ^ pc).wrapping_mul(ODD));
         let mask = self.index.len() - 1;
         let mut place = (hash >> 32) as usize & mask;
         loop {

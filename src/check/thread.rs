@@ -7,13 +7,16 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use crate::base::{Address, Memory};
+use super::stacks::{SHORTCUTS, Shortcut};
+use crate::base::{Address, Check, Memory};
 use crate::handler::mapped::Mapped;
 use crate::handler::os::{self, syscall};
 use crate::handler::{dispositions, machine};
 use crate::hosts::beam::place_of_current_process;
 
 static KEY: AtomicU32 = AtomicU32::new(0);
+const RECORD: usize = size_of::<Thread>() + SHORTCUTS * size_of::<Shortcut>();
+static HAS_SHORTCUTS: AtomicBool = AtomicBool::new(false);
 static HAS_KEY: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
@@ -22,11 +25,14 @@ pub(crate) struct Thread {
     is_busy: Cell<bool>,
     /// On a scheduler of the BEAM, where it keeps the address of the process that it runs.
     current_process: Cell<Option<Address>>,
+    /// They follow the record. There are none with `sample`, which has little memory and takes few stacks.
+    pub(super) shortcuts: &'static [Cell<Shortcut>],
     pub(super) heap: super::heap::PerThread,
     pub(super) nif: super::nif::PerThread,
 }
 
-pub(super) fn prepare() -> Option<()> {
+pub(super) fn prepare(mode: Check) -> Option<()> {
+    HAS_SHORTCUTS.store(mode == Check::On, Relaxed);
     let mut key = 0;
     // SAFETY: our code stays in memory for good.
     (unsafe { libc::pthread_key_create(&mut key, Some(on_exit)) } == 0).then_some(())?;
@@ -49,12 +55,14 @@ fn existing() -> Option<&'static Thread> {
 
 #[cold]
 fn create() -> Option<&'static Thread> {
-    let record = os::map_pages(size_of::<Thread>()).ok()? as *mut Thread;
+    let record = os::map_pages(RECORD).ok()? as *mut Thread;
     // SAFETY: the pages are new, and large enough.
     let thread = unsafe {
-        record.write(Thread::default());
+        let count = if HAS_SHORTCUTS.load(Relaxed) { SHORTCUTS } else { 0 };
+        let shortcuts = std::slice::from_raw_parts(record.add(1).cast(), count);
+        record.write(Thread { shortcuts, ..Thread::default() });
         if libc::pthread_setspecific(KEY.load(Relaxed), record.cast()) != 0 {
-            os::unmap_pages(record as usize, size_of::<Thread>());
+            os::unmap_pages(record as usize, RECORD);
             return None;
         }
         &*record
@@ -71,7 +79,7 @@ unsafe extern "C" fn on_exit(record: *mut c_void) {
     // SAFETY: `create` made it, and the key no longer leads to it.
     unsafe {
         record.cast::<Thread>().drop_in_place();
-        os::unmap_pages(record as usize, size_of::<Thread>());
+        os::unmap_pages(record as usize, RECORD);
     }
 }
 

@@ -36,7 +36,7 @@ const REPORTED: [Case; 11] = [
 
 const IN_THE_VM: &[Case] = &[
     ("orphan_thread", &["was unloaded while its code was still in use"]),
-    ("heap_overrun", &["damaged before this point", "+Mea min"]),
+    ("heap_overrun", &["damaged before this point", "LASTGASP_CHECK=on"]),
     ("wild_free", &["not from `malloc`"]),
     ("huge_array", &["Stack overflow", "clear(unsigned long) takes"]),
     ("bad_tag", &["bad tag", "damaged earlier", "mistakes.so", "!In      mistakes:"]),
@@ -48,7 +48,7 @@ const IN_THE_VM: &[Case] = &[
     ("thread_at_halt", &["Stop and join"]),
     ("null_string", &["In      null_string", "null pointer"]),
     ("null_call", &["In      null_call", "function pointer", "!unloaded"]),
-    ("dangling", &["dangling pointer", "+Mea min"]),
+    ("dangling", &["dangling pointer", "LASTGASP_CHECK=on"]),
     ("text_pointer", &["looks like text", "a string copied"]),
     ("freed_pointer", &["use after free"]),
     ("unset_pointer", &["before it is set"]),
@@ -81,7 +81,7 @@ const IN_THE_VM: &[Case] = &[
 
 /// In a program of their own, under `ulimit -s 1024` and `-v 524288`.
 const IN_A_PROGRAM: &[Case] = &[
-    ("interior_free", &["freed once", "valgrind", "!enif_free"]),
+    ("interior_free", &["freed once", "LASTGASP_CHECK=on", "!enif_free"]),
     ("write_after_free", &["The allocator faulted"]),
     ("large_new", &["Its size is 500 MiB"]),
     ("leak", &["grows without bound"]),

@@ -22,8 +22,9 @@ const PACKED_CLASSES: usize = 27;
 const CLASSES: usize = GUARDED_CLASSES + PACKED_CLASSES;
 /// Threads are spread over this many queues of freed slots.
 pub(super) const LANES: usize = 8;
-/// A freed slot rests while its queue has fewer than this many bytes, or for a guarded one, slots.
-const RESTING_BYTES: usize = 256 << 10;
+/// How long the queues of freed slots get. Longer ones of packed slots would not stay in the CPU's cache.
+const RESTING_BYTES: usize = 64 << 10;
+const RESTING_PACKED: usize = 512;
 const RESTING_GUARDED: usize = 16 << 10;
 const GROWTH: usize = 256 << 10;
 const RECORD: usize = size_of::<Record>();
@@ -166,7 +167,7 @@ impl Class {
     pub fn take(self, lane: usize) -> Option<Slot> {
         let resting = match self.is_guarded() {
             true => RESTING_GUARDED.min(self.capacity() / 2),
-            false => (RESTING_BYTES >> self.stride().ilog2()).max(4),
+            false => (RESTING_BYTES >> self.stride().ilog2()).clamp(4, RESTING_PACKED),
         };
         self.reuse(lane, resting).or_else(|| self.carve()).or_else(|| self.reuse(lane, 0))
     }
@@ -175,7 +176,7 @@ impl Class {
     fn reuse(self, lane: usize, resting: usize) -> Option<Slot> {
         self.queue(lane).with(|queue| {
             let slot = (queue.len > resting).then(|| self.slot(queue.first))?;
-            (queue.first, queue.len) = (slot.record().peek().link, queue.len - 1);
+            (queue.first, queue.len) = (slot.record().peek_at(|block| block.link), queue.len - 1);
             Some(slot)
         })
     }
@@ -266,7 +267,11 @@ impl Slot {
         self.class.queue(lane).with(|queue| {
             match queue.len {
                 0 => queue.first = self.index(),
-                _ => self.class.slot(queue.last).record().with(|last| last.link = self.index()),
+                _ => {
+                    let last = self.class.slot(queue.last).record().as_ptr();
+                    // SAFETY: only the holder of the queue writes or uses a resting block's link.
+                    unsafe { (&raw mut (*last).link).write_volatile(self.index()) }
+                }
             }
             (queue.last, queue.len) = (self.index(), queue.len + 1);
         });

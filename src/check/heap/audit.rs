@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::arena::{Class, Slot};
-use super::block::{NEAR, Placed};
+use super::block::{NEAR, Placed, State};
 use super::errors;
 use super::policy::Ration;
 use crate::handler::incident::ARMED;
@@ -13,12 +13,12 @@ use crate::handler::owner;
 
 const RECENT: usize = 32;
 /// How many slots one return looks at.
-const SWEEP: usize = 2048;
+const SWEEP: usize = 16 << 10;
 /// The cost of a sweep with nothing to look at, in slots.
 const OVERHEAD: i64 = 16;
 
 /// A NIF that is seldom called has all blocks looked at each time, unless there are very many.
-static SWEEPS: Ration = Ration::new(1 << 20, 1 << 20);
+static SWEEPS: Ration = Ration::new(256 << 10, 256 << 10);
 /// Where the last sweep stopped, counting through the classes.
 static CURSOR: AtomicUsize = AtomicUsize::new(0);
 
@@ -85,5 +85,8 @@ fn sweep(most: usize, when: &str) -> usize {
 
 #[inline]
 fn look(slot: Slot, when: &str) {
+    if slot.class.is_guarded() && slot.record().peek_at(|block| block.state != State::Live) {
+        return;
+    }
     slot.record().try_with(|block| errors::verify_within(&Placed::new(slot, *block), NEAR, when));
 }

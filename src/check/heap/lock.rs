@@ -52,8 +52,18 @@ impl<T: Recover> Lock<T> {
     where
         T: Copy,
     {
+        self.peek_at(|value| *value)
+    }
+
+    #[inline]
+    pub fn peek_at<R>(&self, pick: impl FnOnce(&T) -> R) -> R {
+        std::sync::atomic::compiler_fence(Acquire);
         // SAFETY: the values are integers and enums of one byte, so a mix of two of them is one too.
-        unsafe { self.value.get().read_volatile() }
+        pick(unsafe { &*self.value.get() })
+    }
+
+    pub fn as_ptr(&self) -> *mut T {
+        self.value.get()
     }
 
     #[inline]

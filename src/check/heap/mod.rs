@@ -16,7 +16,7 @@ mod resources;
 mod wrappers;
 
 use std::cell::Cell;
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 
 use super::guests::{ALLOCATORS, is_guest, is_left_alone, is_named};
 use super::redirect::{self, Real, Row};
@@ -24,6 +24,7 @@ use super::stop::note;
 use super::thread::Thread;
 use crate::base::Check;
 use crate::handler::incident::EXPLAIN_FAULT;
+use crate::handler::modules::ElfImage;
 use crate::loader::loaded;
 
 /// What the heap checks keep for each thread.
@@ -71,16 +72,12 @@ pub(super) fn install(mode: Check) {
     let has_malloc = comes_from(c"malloc", ALLOCATORS) && comes_from(c"free", ALLOCATORS);
     let mut takers = wrappers::malloc_takers();
     takers.retain(|row| comes_from(row.name, ALLOCATORS));
-    if !(has_malloc && take_over(&takers, &wrappers::malloc_givers())) {
+    if !(has_malloc && take_over(&takers, &wrappers::malloc_givers(), gets_malloc)) {
         note("checks of malloc and new: this program's allocator cannot be wrapped");
-    } else if ["libstdc++ libc++", ALLOCATORS]
-        .iter()
-        .any(|names| comes_from(c"_Znwm", names) && comes_from(c"_ZdlPv", names))
-    {
-        // Otherwise `new` is checked as the `malloc` that it calls.
-        take_over(&wrappers::deletes(), &wrappers::news());
+    } else if has_new() {
+        take_over(&wrappers::deletes(), &wrappers::news(), gets_blocks);
     }
-    take_over(&wrappers::enif_takers(), &wrappers::enif_givers());
+    take_over(&wrappers::enif_takers(), &wrappers::enif_givers(), gets_blocks);
     if mode == Check::On {
         [binaries::rows(), resources::rows()]
             .iter()
@@ -89,6 +86,21 @@ pub(super) fn install(mode: Check) {
         // SAFETY: our code stays in memory for good.
         unsafe { __cxa_atexit(audit::at_exit, 0, 0) };
     }
+}
+
+/// Otherwise `new` is checked as the `malloc` that it calls.
+fn has_new() -> bool {
+    let libraries = ["libstdc++ libc++", ALLOCATORS];
+    libraries.iter().any(|names| comes_from(c"_Znwm", names) && comes_from(c"_ZdlPv", names))
+}
+
+fn gets_blocks(path: &OsStr, image: &ElfImage) -> bool {
+    is_guest(path, image) && !is_left_alone(image)
+}
+
+/// Where guests' `new` is wrapped, the real one's `malloc` serves the host.
+fn gets_malloc(path: &OsStr, image: &ElfImage) -> bool {
+    gets_blocks(path, image) && !(is_named(path, "libstdc++ libc++") && has_new())
 }
 
 fn comes_from(name: &CStr, libraries: &str) -> bool {
@@ -100,14 +112,14 @@ fn comes_from(name: &CStr, libraries: &str) -> bool {
 }
 
 /// No block is handed out until all that could be given one is wrapped. Says whether that worked.
-fn take_over(takers: &[Row], givers: &[Row]) -> bool {
+fn take_over(takers: &[Row], givers: &[Row], to: fn(&OsStr, &ElfImage) -> bool) -> bool {
     redirect::apply(takers);
     let is_wrapped =
         |row: &Row| redirect::definition(row.name).is_none_or(|it| it.1 == row.wrapper);
     let is_ready = takers.iter().all(is_wrapped);
     if is_ready {
         redirect::repoint_callers(takers);
-        redirect::apply_to(givers, |path, image| is_guest(path, image) && !is_left_alone(image));
+        redirect::apply_to(givers, to);
     }
     is_ready
 }

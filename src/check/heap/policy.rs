@@ -27,8 +27,8 @@ const MOST_SAMPLED_BYTES: usize = 640 << 10;
 /// So that a stack whose blocks live for good does not use up the room.
 const MOST_SAMPLED_PER_STACK: u32 = 16;
 
-static QUIET_STACKS: Ration = Ration::new(4096, 5000);
-static BUSY_STACKS: Ration = Ration::new(4096, 5000);
+static QUIET_STACKS: Ration = Ration::new(2048, 1500);
+static BUSY_STACKS: Ration = Ration::new(1024, 500);
 static SAMPLES: Ration = Ration::new(64, 200);
 /// Guarded blocks that are live, and their pages.
 static GUARDED: AtomicUsize = AtomicUsize::new(0);
@@ -139,7 +139,7 @@ impl Ration {
     /// It may go into debt. `patience` counts the refusals until the clock is read again.
     #[inline]
     pub fn take(&self, cost: i64, patience: &Cell<u32>) -> bool {
-        const REFUSALS: u32 = 31;
+        const REFUSALS: u32 = 63;
         if self.left.load(Relaxed) <= 0 {
             let is_due = patience.replace(patience.get().checked_sub(1).unwrap_or(REFUSALS)) == 0;
             if !is_due || !self.refill() {

@@ -6,8 +6,8 @@ use crate::process::{Address, Memory, MemoryExt};
 
 /// Far more than the emulator has (under 400 KiB).
 const MOST_VARIABLES: u64 = 8 << 20;
-/// Slots of the node table that are looked at.
-const MOST_NODE_SLOTS: usize = 4096;
+/// Slots of a hash table that are looked at.
+const MOST_HASH_SLOTS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Globals {
@@ -19,6 +19,8 @@ pub(super) struct Globals {
     pub id_tables: Vec<IdTable>,
     /// The atom that names this node.
     pub node: Option<u64>,
+    /// The `Hash` of registered names.
+    pub registry: Option<Address>,
 }
 
 /// `ErtsPTabReadOnlyData` (`erl_ptab.h`, OTP 26 to 29).
@@ -40,6 +42,7 @@ impl Globals {
             let address = words::at(start, index as u64);
             match hash_name(window, emulator, memory).as_deref() {
                 Some(b"atom_tab") => found.atoms = Some(address),
+                Some(b"process_reg") => found.registry = Some(address),
                 Some(b"node_table") => found.node = this_node(window, &variables, memory),
                 _ => {}
             }
@@ -70,22 +73,28 @@ pub(super) fn hash_name(hash: &[u64], emulator: &Emulator, memory: &dyn Memory) 
     (is_hash && emulator.image.contains(&name)).then(|| memory.read_c_string(name, 32))?
 }
 
+/// The address and the first words of each entry of a `Hash`. The first word leads to the next.
+pub(super) fn entries(hash: &[u64], memory: &dyn Memory) -> Option<Vec<(u64, [u64; 5])>> {
+    let slots = 1_usize.checked_shl(64_u32.checked_sub(hash[9] as u32)?)?;
+    let mut pending = words::read_up_to(memory, Address(hash[12]), slots.min(MOST_HASH_SLOTS));
+    let mut entries = Vec::new();
+    while entries.len() < MOST_HASH_SLOTS
+        && let Some(entry) = pending.pop()
+    {
+        if entry != 0 {
+            let words: [u64; 5] = words::read(memory, Address(entry))?;
+            entries.push((entry, words));
+            pending.push(words[0]);
+        }
+    }
+    Some(entries)
+}
+
 /// `erts_this_node` is the only variable that points to an entry of the node table. An `ErlNode` is
 /// next, hash, count, name (`erl_node_tables.h`, OTP 25 to 29).
 fn this_node(hash: &[u64], variables: &[u64], memory: &dyn Memory) -> Option<u64> {
-    let slots = 1_usize.checked_shl(64_u32.checked_sub(hash[9] as u32)?)?;
-    let mut pending = words::read_up_to(memory, Address(hash[12]), slots.min(MOST_NODE_SLOTS));
-    let mut nodes = Vec::new();
-    while nodes.len() < MOST_NODE_SLOTS
-        && let Some(node) = pending.pop()
-    {
-        if node != 0 {
-            let [next, _, _, name] = words::read(memory, Address(node))?;
-            nodes.push((node, name));
-            pending.push(next);
-        }
-    }
-    let name = |word: &u64| nodes.iter().find(|(node, _)| node == word).map(|&(_, name)| name);
+    let nodes = entries(hash, memory)?;
+    let name = |word: &u64| nodes.iter().find(|(node, _)| node == word).map(|(_, entry)| entry[3]);
     let mut names = variables.iter().filter(|&&word| word != 0).filter_map(name);
     let first = names.next()?;
     names.all(|other| other == first).then_some(first)

@@ -69,6 +69,7 @@ fn read(vm: &[u64]) -> Option<String> {
         code_ranges: vec![Address(at(RANGES))],
         id_tables: vec![IdTable { slots: Address(at(SLOTS)), size: 16 }],
         node: None,
+        registry: None,
     };
     let (terms, address) = (Terms::new(&memory, 27, &globals)?, Address(at(PROCESS)));
     arguments::describe(&terms, true, Address(BASE), address, 255);

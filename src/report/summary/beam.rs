@@ -15,10 +15,6 @@ const PARTS: [(&str, &[&str]); 3] = [
 /// How the directories of OTP's applications with NIFs begin.
 const OTP_APPLICATIONS: [&str; 5] = ["asn1-", "crypto-", "megaco-", "runtime_tools-", "wx-"];
 
-/// `+Mea min` turns off the VM's own allocators, inside whose blocks ASan sees nothing.
-pub(super) const USE_ASAN: &str =
-    "Build the NIF with -fsanitize=address, preload libasan, and run with `erl +Mea min`.";
-
 fn is_vms(frame: &Frame) -> bool {
     frame.module.as_deref().is_some_and(|it| it.starts_with("beam"))
 }
@@ -54,7 +50,7 @@ pub(super) fn earlier_damage(crash: &Crash<'_>) -> Diagnosis {
             "No NIF from outside OTP was found. Suspect a linked-in driver or a NIF that was unloaded, or report it to OTP.",
         ),
         nifs => advise(format!("Suspect the NIFs that are not OTP's: {}.", shortened(nifs, 300)))
-            .then(USE_ASAN),
+            .then(super::checks::find_damage(crash)),
     };
     let found = found.because(cause);
     if crash.is_in_runtime() { found.in_innermost_frame() } else { found }

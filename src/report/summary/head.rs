@@ -1,7 +1,7 @@
 //! The first ten lines: what happened, in whose code, called from where, and what to try.
 
 use super::diagnosis::Diagnosis;
-use super::{Page, Style, beam, lean, memory, stack, threads};
+use super::{Page, Style, beam, checks, lean, memory, stack, threads};
 use crate::report::{
     Frame, Kind, Language, Report, clock, counted, fact_value, frame_name, lead_index, shortened,
 };
@@ -25,10 +25,11 @@ pub(super) fn write(page: &mut Page, report: &Report) {
     let frames = thread.map_or(&[][..], |thread| in_lean.as_deref().unwrap_or(&thread.frames));
     let innermost = frames.iter().position(|frame| !frame.machinery && !frame.inlined);
     let lead = innermost.filter(|_| leads_with_innermost).or_else(|| lead_index(frames));
-    if let Some(lead) = lead {
+    if let Some(lead) = lead.filter(|_| !checks::is_found_elsewhere(report)) {
         places(page, frames, lead);
     }
     match report.kind {
+        Kind::MemoryError => checks::history(page, report),
         Kind::StackOverflow => recursion(page, report.crashed_frames()),
         _ if lacks_memory && !has_holder => memory::limit(page, &report.memory),
         _ => {}

@@ -1,6 +1,7 @@
 //! What a person reads: the cause first, then the crashed thread, then the rest.
 
 mod beam;
+mod checks;
 mod diagnosis;
 mod facts;
 mod head;

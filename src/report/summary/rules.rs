@@ -1,5 +1,6 @@
 //! The diagnosis: one table, from evidence to cause and advice.
 
+use super::checks::find_damage;
 use super::diagnosis::{Crash, Rule, advise};
 use super::{beam, holders, lean, lean_overflow, memory, native, overflow};
 use crate::report::abort::FailedCheck;
@@ -9,6 +10,7 @@ const NEAR_NULL: u64 = 64 << 10;
 
 /// The first rule that applies decides, so one with stronger evidence goes above a general one.
 pub(super) const RULES: &[Rule] = &[
+    Rule { when: |c| c.is(Kind::MemoryError), then: super::checks::diagnose },
     Rule { when: super::stuck::applies, then: super::stuck::diagnose },
     Rule {
         when: |c| c.is(Kind::Snapshot),
@@ -198,7 +200,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         when: |c| native::faults_in(c, &["malloc", "calloc", "realloc", "memalign"]),
         then: |c| {
-            advise(sanitize(c)).because(
+            advise(find_damage(c)).because(
                 "The allocator faulted: the heap was most likely damaged earlier, perhaps by other code.",
             )
         },
@@ -237,7 +239,7 @@ pub(super) const RULES: &[Rule] = &[
         when: |c| c.check == Some(FailedCheck::Heap) && c.says("double free detected"),
         then: |c| {
             advise("Find the earlier `free` of this block, and clear the pointer there.")
-                .then(sanitize(c))
+                .then(find_damage(c))
                 .because("This block had been freed already.")
         },
     },
@@ -254,7 +256,7 @@ pub(super) const RULES: &[Rule] = &[
                 }
                 false => "Check where this pointer came from, and that it is freed once.",
             };
-            advise(advice).then(sanitize(c)).because(
+            advise(advice).then(find_damage(c)).because(
                 "The block is not from `malloc`, was freed already, or had its header overwritten.",
             )
         },
@@ -262,7 +264,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         when: |c| c.check == Some(FailedCheck::Heap),
         then: |c| {
-            advise(sanitize(c))
+            advise(find_damage(c))
                 .because("The heap was damaged before this point, perhaps by other code.")
         },
     },
@@ -357,7 +359,7 @@ pub(super) const RULES: &[Rule] = &[
         // x86 gives a bus error for a wild address in rbp or rsp.
         when: |c| c.is_memory_fault(),
         then: |c| {
-            advise("Look for a dangling pointer or an index out of bounds.").then(sanitize(c))
+            advise("Look for a dangling pointer or an index out of bounds.").then(find_damage(c))
         },
     },
     Rule {
@@ -381,14 +383,6 @@ pub(super) const RULES: &[Rule] = &[
         then: |_| advise("Allow this system call in the seccomp filter, or avoid it."),
     },
 ];
-
-fn sanitize(crash: &Crash<'_>) -> &'static str {
-    if crash.is_under("beam") {
-        beam::USE_ASAN
-    } else {
-        "Run the same input under valgrind or ASan."
-    }
-}
 
 fn lacks_memory(crash: &Crash<'_>) -> bool {
     crash.is(Kind::OutOfMemory) || crash.is(Kind::MemoryPressure)
