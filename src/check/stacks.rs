@@ -107,6 +107,12 @@ unsafe fn return_address(word: u64) -> u64 {
     unsafe { *(word as *const u64) & !(u64::MAX << os::ADDRESS_BITS) }
 }
 
+/// A stack of one frame, at the start of a function.
+pub(super) fn entry_of(function: usize) -> StackId {
+    // Frames are return addresses, which are one past their instruction.
+    STORE.get().map_or(StackId(0), |store| store.intern(&[function as u64 + 1]))
+}
+
 /// Innermost first, and then zeros. It is safe in a signal handler.
 pub(super) fn frames(id: StackId) -> [Address; DEPTH] {
     let stored = STORE.get().and_then(|store| store.stacks.get(id.0 as usize));

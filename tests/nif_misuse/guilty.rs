@@ -93,12 +93,16 @@ fn judge(beam: &Beam, &(call, lead, problem, function, explained): &Row) {
     assert!(message.starts_with(lead) && message.contains(problem), "{call}: {summary}");
     assert!(!head(&report).contains("does not decide"), "{summary}");
     assert!(!report.missing().contains("checks of"), "{summary}");
-    if !function.is_empty() {
-        assert_blames(&report, function);
+    match function {
+        "" => assert!(
+            head(&report).contains("  NIF     ") && !head(&report).contains("  In  "),
+            "{summary}"
+        ),
+        _ => assert_blames(&report, function),
     }
     if function.is_empty() || function.starts_with("scene_") {
         assert_eq!(fact(&report, "registered_name"), Some("culprit"), "{summary}");
-        assert!(head(&report).contains("guilty:"), "{summary}");
+        assert!(head(&report).contains("nif: guilty:"), "{summary}");
     }
     if let Some((role, function)) = explained.split_once(' ') {
         assert!(related(&report, role).contains(&function), "{summary}");

@@ -105,10 +105,10 @@ unsafe extern "C-unwind" fn dispatch(
         for_heap.inspect(|thread| heap::call_begins(thread, open.lent as usize));
         let result = function(open.lent, a, b, c);
         if let Err(misuse) = open.judge.thread().call.binaries.verify() {
-            misuse.stop(format_args!("while the NIF ran,"));
+            misuse.stop_after(target >> 2, "while the NIF ran,");
         }
         if let Err(misuse) = if role == Role::Nif { open.check_result(result) } else { Ok(()) } {
-            misuse.stop(format_args!("the NIF returned"));
+            misuse.stop_after(target >> 2, "the NIF returned");
         }
         for_heap.inspect(|thread| heap::call_returns(thread));
         *env = open.end();

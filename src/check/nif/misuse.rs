@@ -5,7 +5,7 @@ use std::fmt;
 use super::owned::{Ending, Loss};
 use crate::base::report::Kind;
 use crate::check::origin::Origin;
-use crate::check::{stop, thread};
+use crate::check::{stacks, stop, thread};
 use crate::report::misuse::Problem;
 
 pub(super) type Verdict<T = ()> = Result<T, Misuse>;
@@ -48,6 +48,13 @@ impl Misuse {
     pub fn noting(mut self, detail: fmt::Arguments<'_>) -> Self {
         self.0.detail = format!(" ({detail})");
         self
+    }
+
+    /// For what is found when `nif` has returned, and so is no longer on the stack.
+    #[cold]
+    pub fn stop_after(self, nif: usize, lead: &str) -> ! {
+        let entry = Origin { stack: stacks::entry_of(nif), ..here() };
+        self.with("entry", entry).stop(format_args!("{lead}"))
     }
 
     /// `lead` begins the message's sentence, which the problem ends.

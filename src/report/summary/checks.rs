@@ -1,4 +1,4 @@
-//! What the head says of a heap error that `LASTGASP_CHECK` found.
+//! What the head says of an error that `LASTGASP_CHECK` found.
 
 use super::diagnosis::{Crash, Diagnosis, advise};
 use super::head::row;
@@ -47,12 +47,30 @@ pub(super) fn find_damage(crash: &Crash<'_>) -> &'static str {
 /// Whether the damage was found on a stack that has none of the code that may have done it.
 pub(super) fn is_found_elsewhere(report: &Report) -> bool {
     let elsewhere = ["NIF returned", "the process exited", "to be used again"];
-    report.kind == Kind::MemoryError && elsewhere.iter().any(|when| report.message.contains(when))
+    match report.kind {
+        Kind::MemoryError => elsewhere.iter().any(|when| report.message.contains(when)),
+        Kind::NifMisuse => report.related.iter().any(|stack| stack.role == "entry"),
+        _ => false,
+    }
 }
 
-/// Where the block was allocated and freed, and by which Erlang process.
+/// The roles of related stacks, and their labels in the head.
+const HISTORY: [(&str, &str); 10] = [
+    ("entry", "NIF"),
+    ("allocated", "Alloc"),
+    ("inspected", "Inspect"),
+    ("made", "Made"),
+    ("reallocated", "Realloc"),
+    ("queued", "Queued"),
+    ("released", "Release"),
+    ("cleared", "Cleared"),
+    ("sent", "Sent"),
+    ("freed", "Freed"),
+];
+
+/// What happened earlier to the block, term or resource, and in which Erlang process.
 pub(super) fn history(page: &mut Page, report: &Report) {
-    for (role, label) in [("allocated", "Alloc"), ("freed", "Freed")] {
+    for (role, label) in HISTORY {
         let Some(related) = report.related.iter().find(|it| it.role == role) else { continue };
         let Some(lead) = lead_index(&related.frames) else { continue };
         let frame = Frame { inlined: false, ..related.frames[lead].clone() };

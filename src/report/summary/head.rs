@@ -29,7 +29,7 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         places(page, frames, lead);
     }
     match report.kind {
-        Kind::MemoryError => checks::history(page, report),
+        Kind::MemoryError | Kind::NifMisuse => checks::history(page, report),
         Kind::StackOverflow => recursion(page, report.crashed_frames()),
         _ if lacks_memory && !has_holder => memory::limit(page, &report.memory),
         _ => {}
