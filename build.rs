@@ -1,9 +1,12 @@
-//! Picks the back end for the target and records build facts for reports.
+//! Picks the back end for the target, records build facts for reports, and gives the command its plugin.
 
-use std::env;
+#[path = "build/plugin.rs"]
+mod plugin;
+
 use std::process::Command;
+use std::{env, io};
 
-fn main() {
+fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     println!(r#"cargo::rustc-check-cfg=cfg(backend, values(none(), "linux", "macos"))"#);
     println!("cargo::rustc-check-cfg=cfg(checks)");
@@ -26,4 +29,9 @@ fn main() {
     let compiler = String::from_utf8_lossy(&compiler);
     println!("cargo::rustc-env=LASTGASP_RUSTC={}", compiler.trim());
     println!("cargo::rustc-env=LASTGASP_TARGET={}", var("TARGET"));
+
+    if known_cpu && os == "linux" && env::var_os("CARGO_FEATURE_CLI").is_some() {
+        plugin::provide()?;
+    }
+    Ok(())
 }

@@ -18,6 +18,7 @@ mod locate;
 mod output;
 mod progress;
 mod render;
+mod run;
 mod show;
 mod symbolize;
 
@@ -50,6 +51,7 @@ enum Command {
     List(list::Args),
     Show(show::Args),
     Attach(attach::Args),
+    Run(run::Args),
     Symbolize(symbolize::Args),
     Heap(heap::Args),
     Doctor(doctor::Args),
@@ -69,6 +71,7 @@ pub fn main() -> ExitCode {
         Command::List(args) => list::run(args, &mut out),
         Command::Show(args) => show::run(args, &mut out),
         Command::Attach(args) => attach::run(args, &mut out),
+        Command::Run(args) => return run::run(args).unwrap_or_else(Failure::announce),
         Command::Symbolize(args) => symbolize::run(args, &mut out),
         Command::Heap(args) => heap::run(args, &mut out),
         Command::Doctor(args) => doctor::run(args, &mut out),

@@ -9,6 +9,7 @@ mod list;
 mod loading;
 mod ours;
 mod preloaded;
+mod run;
 
 use std::ffi::OsStr;
 use std::fs;

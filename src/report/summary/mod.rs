@@ -72,6 +72,15 @@ pub(crate) fn page(report: &Report, options: Options) -> Page {
     page
 }
 
+/// The head alone, and where the rest is.
+#[cfg(all(feature = "cli", backend = "linux"))]
+pub(crate) fn head_with_path(report: &Report, dir: &Path) -> Page {
+    let mut page = Page::default();
+    head::write(&mut page, report);
+    head::row(&mut page, "Report").add(Style::Normal, &dir.to_string_lossy());
+    page
+}
+
 /// What standard error gets: the cause, the top frames, and where the report is, if anywhere.
 pub(crate) fn brief(report: &Report, dir: Option<&Path>) -> String {
     let mut page = Page::default();

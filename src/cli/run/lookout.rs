@@ -1,0 +1,49 @@
+//! A process of ours in the command's own group, which sees the signals that we no longer share.
+
+use std::io;
+
+use nix::sys::prctl;
+use nix::sys::signal::{self, SigSet, Signal, Signal::*};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::{ForkResult, Pid, fork, getppid, setpgid};
+
+pub(super) struct Lookout {
+    /// Its process id, and so the group's.
+    pub group: Pid,
+}
+
+impl Lookout {
+    /// Every signal must be blocked.
+    pub fn start() -> io::Result<Self> {
+        let parent = Pid::this();
+        // SAFETY: this process has one thread.
+        let ForkResult::Parent { child } = (unsafe { fork() })? else {
+            watch(parent).ok();
+            crate::handler::os::exit(1)
+        };
+        let lookout = Self { group: child };
+        setpgid(child, child)?;
+        Ok(lookout)
+    }
+}
+
+impl Drop for Lookout {
+    fn drop(&mut self) {
+        signal::kill(self.group, SIGKILL).ok();
+    }
+}
+
+fn watch(parent: Pid) -> nix::Result<()> {
+    prctl::set_pdeathsig(SIGHUP)?;
+    let signals = SignalFd::new(&[SIGINT, SIGQUIT, SIGHUP].into_iter().collect())?;
+    // It stops with its group, which tells the parent even where the command itself does not stop.
+    [SIGTSTP, SIGTTIN, SIGTTOU].into_iter().collect::<SigSet>().thread_unblock()?;
+    while getppid() == parent {
+        let Some(info) = signals.read_signal()? else { continue };
+        if info.ssi_code == libc::SI_KERNEL {
+            signal::kill(parent, Signal::try_from(info.ssi_signo as i32)?)?;
+        }
+    }
+    // The parent got a SIGKILL, which was meant for the whole run.
+    signal::killpg(Pid::this(), SIGKILL)
+}

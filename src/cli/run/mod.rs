@@ -1,0 +1,81 @@
+//! `lastgasp run`
+
+#[cfg(backend = "linux")]
+mod environment;
+#[cfg(backend = "linux")]
+mod heads;
+#[cfg(backend = "linux")]
+mod job;
+#[cfg(backend = "linux")]
+mod lookout;
+#[cfg(backend = "linux")]
+mod plugin;
+#[cfg(backend = "linux")]
+mod survivors;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use super::Result;
+use crate::setup::parse;
+
+const EXAMPLES: &str = "\
+Examples:
+  lastgasp run -- mix test               Report each crash in the tests, or in a dependency's build
+  lastgasp run --hang 5min -- lake build   Also report a declaration that takes five minutes
+
+The exit status is the command's; 127 if it is not found, and 126 if it cannot be run.";
+
+/// Run a command, and all that it starts, under lastgasp
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[cfg_attr(not(backend = "linux"), allow(dead_code))]
+pub(super) struct Args {
+    /// Report a NIF call or Lean declaration that runs this long, and all that still runs when a signal ends the run
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    hang: Option<Duration>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+fn time(text: &str) -> Result<Duration, String> {
+    match parse::duration(&text.trim().to_ascii_lowercase()) {
+        Ok(Duration::ZERO) => Err("it must be above zero".to_owned()),
+        time => time.map_err(|expected| format!("it is not {expected}")),
+    }
+}
+
+#[cfg(backend = "linux")]
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    use std::io::ErrorKind::NotFound;
+
+    let mut command = std::process::Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    let reports = environment::prepare(&mut command, &args)?;
+    let job = match job::Job::start(command, args.hang.is_some() && reports.is_some()) {
+        Ok(job) => job,
+        Err(error) => {
+            let (name, is_absent) = (args.command[0].display(), error.kind() == NotFound);
+            let cause = if is_absent { "command not found".to_owned() } else { error.to_string() };
+            super::warn(format_args!("cannot run {name}: {cause}"));
+            return Ok(ExitCode::from(if is_absent { 127 } else { 126 }));
+        }
+    };
+    let mut seen = Vec::new();
+    let status = job.wait(|signal, group| {
+        if let Some(reports) = &reports {
+            survivors::report(signal, group, reports, &mut seen);
+        }
+    });
+    if let Some(reports) = &reports {
+        reports.print();
+    }
+    Ok(job::end_as(status.map_err(super::Failure::new)?))
+}
+
+#[cfg(not(backend = "linux"))]
+pub(super) fn run(_: Args) -> Result<ExitCode> {
+    Err(super::Failure::new("`lastgasp run` works on Linux only"))
+}
