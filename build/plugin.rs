@@ -35,7 +35,7 @@ fn build(dir: &Path, target: &str) -> io::Result<Vec<u8>> {
     let manifest = format!(
         "package = {{ name = 'lastgasp-plugin', edition = '2024' }}\n\
          lib = {{ path = {source:?}, crate-type = ['cdylib'] }}\n\
-         dependencies = {{ lastgasp = {{ path = {root:?} }}, libc = '0.2' }}\n\
+         dependencies = {{ lastgasp = {{ path = {root:?}, features = ['check'] }}, libc = '0.2' }}\n\
          [workspace]\n"
     );
     fs::create_dir_all(dir)?;

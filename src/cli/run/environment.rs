@@ -23,6 +23,9 @@ pub(super) fn prepare(command: &mut Command, args: &Args) -> Result<Option<NewRe
     if let Some(time) = args.hang {
         command.env("LASTGASP_HANG", format!("{}s", time.as_secs_f64()));
     }
+    if args.check {
+        command.env("LASTGASP_CHECK", "on");
+    }
     let reports = NewReports::watch(dir);
     let mut add = |name, item: OsString| {
         let earlier = lookup(name).filter(|list| !list.is_empty());

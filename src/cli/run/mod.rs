@@ -22,7 +22,8 @@ use crate::setup::parse;
 
 const EXAMPLES: &str = "\
 Examples:
-  lastgasp run -- mix test               Report each crash in the tests, or in a dependency's build
+  lastgasp run -- mix test                 Report each crash in the tests, or in a dependency's build
+  lastgasp run --check -- mix test         Stop at the line that damages memory
   lastgasp run --hang 5min -- lake build   Also report a declaration that takes five minutes
 
 The exit status is the command's; 127 if it is not found, and 126 if it cannot be run.";
@@ -35,6 +36,9 @@ pub(super) struct Args {
     /// Report a NIF call or Lean declaration that runs this long, and all that still runs when a signal ends the run
     #[arg(long, value_name = "TIME", value_parser = time)]
     hang: Option<Duration>,
+    /// Stop at a memory error or a misuse of the NIF API, as LASTGASP_CHECK=on does
+    #[arg(long)]
+    check: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
