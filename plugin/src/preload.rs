@@ -88,19 +88,39 @@ fn starts_threads() -> bool {
     let is_lean = !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"lean_main".as_ptr()) }.is_null();
     // SAFETY: this only clears the error that a failed look-up left for the program to find.
     unsafe { libc::dlerror() };
-    // SAFETY: the callback ignores its data.
-    is_lean || unsafe { libc::dl_iterate_phdr(Some(imports_threads), std::ptr::null_mut()) } > 0
+    let mut is_executable = true;
+    // SAFETY: the callback takes its data for that flag.
+    is_lean
+        || unsafe { libc::dl_iterate_phdr(Some(imports_threads), (&raw mut is_executable).cast()) }
+            > 0
 }
 
-/// Ends the iteration at its first module, the executable: with 1 for yes, and -1 for no.
+/// Ends the iteration with 1 for yes and -1 for no. The executable, which comes first, decides unless it
+/// only launches a library, as many builds of Python do.
 unsafe extern "C" fn imports_threads(
     module: *mut libc::dl_phdr_info,
     _: usize,
-    _: *mut c_void,
+    is_executable: *mut c_void,
 ) -> c_int {
-    // SAFETY: the loader passes a valid description.
-    let names = unsafe { dynamic_strings(&*module) }.unwrap_or_default();
-    if names.split(|&byte| byte == 0).any(|name| name == b"pthread_create") { 1 } else { -1 }
+    const LARGEST_LAUNCHER: usize = 4096;
+    // SAFETY: the loader passes a valid description, and our own flag.
+    let (names, headers, is_executable) = unsafe {
+        let headers = std::slice::from_raw_parts((*module).dlpi_phdr, (*module).dlpi_phnum.into());
+        (
+            dynamic_strings(&*module).unwrap_or_default(),
+            headers,
+            is_executable.cast::<bool>().replace(false),
+        )
+    };
+    let has = |wanted: &[u8]| names.split(|&byte| byte == 0).any(|name| name == wanted);
+    let is_c_library_or_us =
+        !is_executable && (has(b"pthread_barrierattr_init") || has(b"lastgasp_init"));
+    let mut code = headers.iter().filter(|header| header.p_flags & libc::PF_X != 0);
+    match () {
+        () if has(b"pthread_create") && !is_c_library_or_us => 1,
+        () if is_executable && code.any(|it| it.p_memsz as usize > LARGEST_LAUNCHER) => -1,
+        () => 0,
+    }
 }
 
 /// # Safety

@@ -11,6 +11,10 @@ pub(super) fn assign(report: &mut Report) {
     if !matches!(report.kind, Kind::OutOfMemory | Kind::MemoryPressure) {
         return;
     }
+    if report.memory.is_held_outside() {
+        report.memory.thread_in_doubt = true;
+        return;
+    }
     let (memory, thread) = (&report.memory, report.crashed_thread());
     // One request for more than a holder has is the asker's doing.
     let is_outweighed = |holder: &Holder| {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::render::{self, Colour};
 use super::{Failure, Result, json, warn};
-use crate::report::{store, summary};
+use crate::report::{Kind, store, summary};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -15,7 +15,7 @@ Examples:
 
 The report is stored where `lastgasp list` looks, and the process lives on.";
 
-const REASON: &str = "asked for by `lastgasp attach`";
+const REASON: (Kind, &str) = (Kind::Snapshot, "asked for by `lastgasp attach`");
 
 /// Report on a running process that never loaded lastgasp
 #[derive(clap::Args)]
@@ -50,12 +50,12 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
     Ok(written?)
 }
 
-/// Stores a report of a running process, with `reason` as its message, and returns its directory.
+/// Stores a report of a running process, with `reason` as its kind and message, and returns its directory.
 ///
 /// `dir` is the directory of reports, by default that of the settings. No other thread may wait for
 /// children meanwhile, since it would see the pause.
 #[cfg(backend = "linux")]
-pub(super) fn store_report(pid: u32, dir: Option<&Path>, reason: &str) -> Result<PathBuf> {
+pub(super) fn store_report(pid: u32, dir: Option<&Path>, reason: (Kind, &str)) -> Result<PathBuf> {
     use crate::base::text::Text;
     use crate::handler::incident::Root;
 
@@ -99,7 +99,7 @@ fn in_child(pid: u32) -> Option<PathBuf> {
 }
 
 #[cfg(not(backend = "linux"))]
-pub(super) fn store_report(_: u32, _: Option<&Path>, _: &str) -> Result<PathBuf> {
+pub(super) fn store_report(_: u32, _: Option<&Path>, _: (Kind, &str)) -> Result<PathBuf> {
     Err(Failure::new("`lastgasp attach` works on Linux only"))
 }
 

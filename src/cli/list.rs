@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+use super::fate::{self, State};
 use super::render::{self, Colour};
 use super::{Context, Failure, Progress, Result, input, load, locate, warn};
 use crate::report::summary::{self, Page, Style};
@@ -59,19 +60,6 @@ struct Group {
     count: u64,
     first_seen: Option<String>,
     last_seen: Option<String>,
-}
-
-/// What became of the process.
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum State {
-    Crashed,
-    Running,
-    /// It is gone and did not withdraw its report of memory pressure, as it would have on exit.
-    Killed,
-    /// It is gone, some time after a snapshot.
-    Ended,
-    Unknown,
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> Result {
@@ -133,7 +121,7 @@ fn entry(path: &Path, report: Report) -> Entry {
         id: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
         path: path.to_string_lossy().into_owned(),
         frame: lead_index(frames).map(|lead| frames[lead].clone()),
-        state: state(&report),
+        state: fate::of(&report),
         time: report.time,
         kind: report.kind,
         message: report.message,
@@ -142,23 +130,6 @@ fn entry(path: &Path, report: Report) -> Entry {
         signature: report.signature,
         group: Group::default(),
     }
-}
-
-fn state(report: &Report) -> State {
-    #[cfg_attr(not(backend), allow(unused_variables))]
-    let gone = match report.kind {
-        Kind::MemoryPressure => State::Killed,
-        Kind::Snapshot | Kind::Hang => State::Ended,
-        _ => return State::Crashed,
-    };
-    #[cfg(backend)]
-    match (crate::reporter::process_instance(report.process.id), &report.process.instance) {
-        // A raw record has no instance, so another process may have its id by now.
-        (Some(_), None) => {}
-        (Some(now), Some(then)) if now == *then => return State::Running,
-        _ => return gone,
-    }
-    State::Unknown
 }
 
 fn page(entries: &[Entry], most: usize) -> Page {
@@ -205,6 +176,7 @@ fn name(page: &mut Page, entry: &Entry) {
     let state = match entry.state {
         State::Running => "  still running",
         State::Killed => "  killed",
+        State::ProbablyKilled => "  probably killed",
         State::Ended => "  has ended since",
         State::Crashed | State::Unknown => "",
     };

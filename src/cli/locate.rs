@@ -64,7 +64,12 @@ fn newest_in(dirs: &[PathBuf]) -> Result<PathBuf> {
     // A name of the user's choosing says nothing about time.
     let has_id =
         |report: &&PathBuf| store::is_id(&report.file_name().unwrap_or_default().to_string_lossy());
-    let newest = reports.iter().rfind(has_id).or(reports.last());
+    // A report that replaced a provisional one has that one's id, and is newer than it says.
+    let time = |report: &&PathBuf| {
+        let id = report.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        id.max(store::leading_field(report, "time").unwrap_or_default().replace(['-', ':'], ""))
+    };
+    let newest = reports.iter().filter(has_id).max_by_key(time).or(reports.last());
     newest.cloned().ok_or_else(|| Failure::new(no_reports(dirs)))
 }
 

@@ -9,6 +9,7 @@ mod disassemble;
 mod doctor;
 mod dump;
 mod failure;
+mod fate;
 mod heap;
 mod input;
 mod json;

@@ -120,6 +120,8 @@ pub(crate) struct Incident {
     /// Whether standard error is told.
     pub announce: bool,
     pub time: Utc,
+    /// The time in the report's id: its own, or that of the provisional report that it replaces.
+    pub named_at: Option<Utc>,
     pub pid: u32,
     /// The thread that is reporting, whose registers these are.
     pub thread: u64,
@@ -153,6 +155,7 @@ impl Incident {
             fault: Fault::default(),
             announce: true,
             time: Utc::now(),
+            named_at: None,
             pid: os::process_id(),
             thread,
             registers: *registers,
@@ -172,6 +175,6 @@ impl Incident {
     }
 
     pub fn id(&self) -> Text<48> {
-        self.time.report_id(self.pid)
+        self.named_at.unwrap_or(self.time).report_id(self.pid)
     }
 }

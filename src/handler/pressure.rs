@@ -33,6 +33,50 @@ pub(crate) struct Pressure {
     pub registers: Registers,
     pub thread_name: Text<17>,
     pub instance: Text<64>,
+    /// Of the process's cgroup, and of the machine.
+    pub kill_counters: [Option<Kills>; 2],
+    pub share: Share,
+    /// What the kernel itself holds under the limit, and what files in memory do.
+    pub kernel: u64,
+    pub files: u64,
+}
+
+/// The kernel's count of the processes that it has killed for memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Kills {
+    pub file: Text<400>,
+    pub inode: u64,
+    pub kills: u64,
+}
+
+/// This process and the others under one limit, in bytes. Growth is over the last stretch towards it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Share {
+    pub own: u64,
+    pub own_grown: u64,
+    pub others: u64,
+    pub others_grown: u64,
+    /// How many of the others are in view.
+    pub count: usize,
+    /// The one that grew most or, where that is not known, the largest.
+    pub neighbour: Option<Neighbour>,
+    /// The growth is another's, and not this process's.
+    pub is_outgrown: bool,
+}
+
+impl Share {
+    /// Then the others are writing reports too.
+    pub fn is_one_of_many(&self) -> bool {
+        self.count >= 8 && self.own < self.others / 8
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Neighbour {
+    pub id: u32,
+    pub name: Text<17>,
+    pub bytes: u64,
+    pub grown: Option<u64>,
 }
 
 #[derive(Clone, Copy)]

@@ -32,11 +32,6 @@ impl Provisional {
         self.is_full.load(SeqCst)
     }
 
-    /// The time of the report that stands, if the reporter wrote it.
-    pub fn full_report(&self) -> Option<Utc> {
-        self.is_full().then(|| Utc(self.time.load(SeqCst)))
-    }
-
     pub(super) fn set_full(&self) {
         self.is_full.store(true, SeqCst);
     }
@@ -47,14 +42,26 @@ impl Provisional {
         if !is_exiting()
             && let Some(time) = write()
         {
-            delete(self.time.swap(time.0, SeqCst));
+            let earlier = self.time.swap(time.0, SeqCst);
+            if earlier != time.0 {
+                delete(earlier);
+            }
         }
         WRITING.store(0, SeqCst);
     }
 
+    pub fn stands(&self) -> bool {
+        self.time.load(SeqCst) != 0
+    }
+
+    /// Gives the name of a report that stands to the final one, so that its path still leads there.
+    pub fn hand_over(&self) -> Option<Utc> {
+        owner::is_this_process().then(|| Utc(self.time.swap(0, SeqCst))).filter(|time| time.0 != 0)
+    }
+
     /// Deletes the report, if there is one.
     pub fn withdraw(&self) {
-        if self.time.load(SeqCst) != 0 && owner::is_this_process() {
+        if self.stands() && owner::is_this_process() {
             self.is_full.store(false, SeqCst);
             delete(self.time.swap(0, SeqCst));
         }

@@ -6,7 +6,7 @@ use super::cause::Delivered;
 use super::guard::OwnMemory;
 use super::incident::{Incident, PathText, Plan};
 use super::notes::{KEY_BYTES, NotesAt, TEXT_BYTES};
-use super::pressure::Pressure;
+use super::pressure::{Kills, Pressure};
 use super::privacy::{Content, Secrets, WITHHELD};
 use super::walk::Trace;
 use super::{modules, os};
@@ -177,7 +177,7 @@ impl RawRecord<'_> {
 }
 
 fn json_memory(out: &mut dyn Write, pressure: &Pressure, secrets: &Secrets) -> fmt::Result {
-    let Pressure { limit_name, limit, used, resident, growth, .. } = pressure;
+    let Pressure { limit_name, limit, used, resident, growth, kill_counters, .. } = pressure;
     let name = secrets.redacted::<300>(limit_name.as_bytes(), Content::Path);
     let name = Quoted(name.as_bytes());
     write!(out, r#""memory":{{"limit":{{"name":{name},"bytes":{limit},"used":{used}}},"#)?;
@@ -186,6 +186,11 @@ fn json_memory(out: &mut dyn Write, pressure: &Pressure, secrets: &Secrets) -> f
     write!(out, r#"}},"growth":["#)?;
     list(out, growth.iter().flatten(), |out, (age, bytes)| {
         write!(out, r#"{{"milliseconds_before":{age},"bytes":{bytes}}}"#)
+    })?;
+    write!(out, r#"],"kill_counters":["#)?;
+    list(out, kill_counters.iter().flatten(), |out, Kills { file, inode, kills }| {
+        let file = secrets.redacted::<400>(file.as_bytes(), Content::Path);
+        write!(out, r#"{{"file":{},"inode":{inode},"kills":{kills}}}"#, Quoted(file.as_bytes()))
     })?;
     write!(out, "]}},")
 }

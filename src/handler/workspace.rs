@@ -85,6 +85,7 @@ impl Turn {
         let describe = |incident: &mut Incident, plan: &Plan| {
             time = Some(incident.time);
             describe(incident, plan);
+            time = incident.named_at.or(time);
         };
         self.report(Trigger::Live, registers, describe, |dir| is_written = dir.is_ok());
         time.filter(|_| is_written)
@@ -126,6 +127,7 @@ impl Workspace {
 
     fn report_death(&mut self, plan: &Plan) -> Option<Failure> {
         os::make_room_for_files();
+        self.incident.named_at = PRESSURE.hand_over();
         let incident = self.incident;
         let trace = self.files.prepare(&incident, plan);
         self.files.write(&incident, plan, &trace, "the reporter did not finish");
@@ -175,6 +177,9 @@ impl Files {
             self.write(incident, plan, trace, failure.reason());
         }
         directory::tidy(plan, &id);
+        if !incident.announce {
+            return Some(failure);
+        }
         let Self { secrets, summary, .. } = self;
         let record = RawRecord { incident, plan, trace, reason: failure.reason(), secrets };
         summary.truncate(0);

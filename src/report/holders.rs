@@ -50,6 +50,8 @@ pub(crate) struct Holder {
 pub(crate) enum Blame {
     Grew,
     Collecting,
+    /// It is no part of the process: a neighbour, the kernel, or files in memory.
+    Outside,
     /// It has most of the memory, and its growth is not known.
     #[serde(other)]
     Largest,
@@ -80,6 +82,10 @@ impl MemoryFacts {
     /// The holder that the head leads with.
     pub fn blamed(&self) -> Option<&Holder> {
         self.holders.iter().find(|holder| holder.blamed.is_some())
+    }
+
+    pub fn is_held_outside(&self) -> bool {
+        self.blamed().is_some_and(|holder| holder.blamed == Some(Blame::Outside))
     }
 
     /// What counts against a limit and cannot be dropped: all but the pages of files.

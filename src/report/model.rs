@@ -352,6 +352,19 @@ pub(crate) struct MemoryFacts {
     /// Nothing ties the marked thread to the memory, so the head does not name it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub thread_in_doubt: bool,
+    /// The most exact first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kill_counters: Vec<KillCounter>,
+}
+
+/// A count that the kernel keeps of its kills for memory. It tells later whether the kill came.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct KillCounter {
+    pub file: String,
+    /// Tells a cgroup from a later one of the same name.
+    pub inode: u64,
+    pub kills: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

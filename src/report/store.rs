@@ -59,7 +59,9 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
     reports.pop();
     let (mut seen, mut repeats, mut firsts) = (Vec::new(), Vec::new(), Vec::new());
     for report in &reports {
-        match signature(&dir.join(&report.0)).filter(|signature| !seen.contains(signature)) {
+        match leading_field(&dir.join(&report.0), "signature")
+            .filter(|signature| !seen.contains(signature))
+        {
             Some(signature) => {
                 seen.push(signature);
                 firsts.push(report);
@@ -102,15 +104,15 @@ fn remove_if_stale(entry: &DirEntry) {
     }
 }
 
-/// Read from the start of `report.json`, without parsing the threads that follow.
-fn signature(report: &Path) -> Option<String> {
+/// A text from the start of `report.json`, read without parsing the threads that follow.
+pub(crate) fn leading_field(report: &Path, name: &str) -> Option<String> {
     let path = report.join(JSON);
     fs::symlink_metadata(&path).ok().filter(fs::Metadata::is_file)?;
     let (file, mut start) = (File::open(path).ok()?, Vec::new());
     [1 << 10, 1 << 16].into_iter().find_map(|more| {
         (&file).take(more).read_to_end(&mut start).ok()?;
         let text = String::from_utf8_lossy(&start);
-        let value = text.split_once("\"signature\":")?.1.trim_start().strip_prefix('"')?;
+        let value = text.split_once(&format!("\"{name}\":"))?.1.trim_start().strip_prefix('"')?;
         Some(value.split_once('"')?.0.to_owned())
     })
 }

@@ -78,6 +78,8 @@ fn write(
     memory::add_stack_limit(&mut evidence.facts, target.proc_dir.as_deref());
     #[cfg(backend = "linux")]
     holders::add(&mut evidence.facts, reporter, &incident);
+    #[cfg(backend = "linux")]
+    pressure::blame_outsider(&mut evidence.facts.memory, &incident);
     if cfg!(backend = "macos") && matches!(incident.kind, Kind::OutOfMemory | Kind::Snapshot) {
         evidence.facts.lacks("the process's size and limits: they are not read on macOS");
     }

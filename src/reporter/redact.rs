@@ -82,6 +82,7 @@ pub(crate) fn paths(report: &mut Report, secrets: &Secrets) {
         .flatten()
         .chain(modules.iter_mut().flat_map(|module| [&mut module.name, &mut module.path]))
         .chain(memory.limit.iter_mut().map(|limit| &mut limit.name))
+        .chain(memory.kill_counters.iter_mut().map(|counter| &mut counter.file))
         .chain(missing.iter_mut().flat_map(Missing::texts_mut))
         .for_each(|path| text(path, Content::Path, secrets));
 }

@@ -51,7 +51,7 @@ pub(super) fn limit(text: &str) -> Result<Option<u64>, &'static str> {
     }
 }
 
-pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     const EXPECTED: &str = "a time such as 10, 2.5s, 500ms or 1min";
     let (number, unit) = number_and_unit(text).ok_or(EXPECTED)?;
     let seconds = match unit {

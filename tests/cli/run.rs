@@ -127,8 +127,10 @@ fn a_crash_whose_output_is_swallowed_is_printed_and_anothers_is_not() {
     let nif = beam::foreign_nif();
     let erl_flags = beam::Beam::system().unwrap().eval("ok");
     let flags = erl_flags.command.get_envs().find(|(name, _)| *name == "ERL_AFLAGS").unwrap().1;
-    let crash =
-        format!("{} -noshell -eval 'foreign:load(\"{nif}\", fine), foreign:crash()'", erl.display());
+    let crash = format!(
+        "{} -noshell -eval 'foreign:load(\"{nif}\", fine), foreign:crash()'",
+        erl.display()
+    );
     let script =
         format!("cd /; HOME=/; ({crash}; LASTGASP_RUN=other {crash}) >/dev/null 2>&1; exit 3");
     let run = shell(&[], &script).env("ERL_AFLAGS", flags.unwrap()).env("LASTGASP_DIR", "reports");

@@ -2,8 +2,10 @@
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
 mod allocation;
+mod ending;
 mod guest;
 mod holders;
+mod neighbours;
 mod pressure;
 
 use std::io::Write;

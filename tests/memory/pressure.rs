@@ -5,19 +5,19 @@ use std::fs::{self, File};
 use super::*;
 
 /// The ids of the reports that a running process has written.
-fn standing(running: &Running) -> Vec<String> {
+pub(super) fn standing(running: &Running) -> Vec<String> {
     let entries = fs::read_dir(running.scratch().join("reports")).into_iter().flatten().flatten();
     let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
     names.filter(|name| !name.starts_with('.')).collect()
 }
 
 /// Waits until the reporter has said where its report is, for the `count`th time.
-fn wait_for_notice(running: &Running, count: usize) {
+pub(super) fn wait_for_notice(running: &Running, count: usize) {
     let stderr = || fs::read_to_string(running.scratch().join("stderr")).unwrap();
     running.wait_until("a notice", || (notices(&stderr()) >= count).then_some(()));
 }
 
-fn notices(stderr: &str) -> usize {
+pub(super) fn notices(stderr: &str) -> usize {
     stderr.matches("/reports/").count()
 }
 
@@ -101,7 +101,7 @@ fn page_cache_is_not_pressure_and_does_not_hide_growth() {
 }
 
 /// The temporary directory may be in memory, where a file is not cache.
-fn tempfile_on_disk() -> harness::TempDir {
+pub(super) fn tempfile_on_disk() -> harness::TempDir {
     let on_disk = harness::TempDir::new_in(env!("CARGO_TARGET_TMPDIR"));
     on_disk.or_else(|_| harness::tempdir()).unwrap()
 }

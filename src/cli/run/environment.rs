@@ -7,7 +7,7 @@ use std::process::Command;
 use super::heads::{NewReports, RUN};
 use super::{Args, plugin};
 use crate::cli::{Failure, Result};
-use crate::setup::config::is_disabled;
+use crate::setup::config::{Config, is_disabled};
 
 /// Returns `None` if lastgasp is disabled, and then changes nothing.
 pub(super) fn prepare(command: &mut Command, args: &Args) -> Result<Option<NewReports>> {
@@ -16,7 +16,7 @@ pub(super) fn prepare(command: &mut Command, args: &Args) -> Result<Option<NewRe
         return Ok(None);
     }
     // A bad setting is refused once here, where every process would warn of it.
-    let config = crate::Config::new().resolve(&lookup).map_err(Failure::new)?;
+    let config = Config::new().resolve(&lookup).map_err(Failure::new)?;
     let dir = crate::setup::report_dir(&config, &lookup).map_err(Failure::new)?;
     // Set in full, since a descendant may have another working directory or home.
     command.env("LASTGASP_DIR", &dir);

@@ -43,7 +43,6 @@ impl Job {
                 Ok(mask.thread_set_mask()?)
             })
         };
-        #[expect(clippy::zombie_processes, reason = "`wait` reaps it")]
         let child = command.spawn()?;
         Ok(Self { command: Pid::from_raw(child.id() as i32), signals, lookout })
     }

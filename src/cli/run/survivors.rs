@@ -37,7 +37,7 @@ pub(super) fn report(signal: Signal, group: Pid, reports: &NewReports, seen: &mu
     seen.extend(survivors.iter().map(|process| process.id));
     let reason = format!("still running when {signal} ended the run");
     for process in survivors.iter().take(MOST) {
-        let stored = attach::store_report(process.id, Some(&reports.dir), Kind::Hang, &reason);
+        let stored = attach::store_report(process.id, Some(&reports.dir), (Kind::Hang, &reason));
         if let (Err(Failure::Failed(cause)), Some(_)) = (stored, Process::read(process.id)) {
             warn(cause);
         }

@@ -124,9 +124,13 @@ impl Supervisor<'_> {
     }
 
     fn report(&mut self) -> i32 {
-        let patience = self.plan.settings.deadline.checked_div(2).unwrap_or_default();
+        let half = self.plan.settings.deadline.checked_div(2).unwrap_or_default();
+        // Many siblings do not queue: the raw record of each says why the kernel may take it.
+        let may_queue =
+            !self.incident.pressure.as_ref().is_some_and(|it| it.share.is_one_of_many());
+        let give_up = if may_queue { self.deadline.saturating_sub(half) } else { Duration::ZERO };
         let mut room = Room::new();
-        let Some(budget) = room.reserve(self.deadline.saturating_sub(patience)) else {
+        let Some(budget) = room.reserve(give_up) else {
             return EXIT_NO_MEMORY;
         };
         self.incident.budget = budget;

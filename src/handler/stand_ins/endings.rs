@@ -137,7 +137,7 @@ mod linux {
     fn before_signal(signal: i32, call: &Call, is_for_us: impl Fn() -> bool) {
         use libc::{SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
         let is_survived = [SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH];
-        let kills = offers::any_open()
+        let kills = (offers::any_open() || provisional::PRESSURE.stands())
             && (1..32).contains(&signal)
             && !is_survived.contains(&signal)
             && is_for_us()
@@ -148,6 +148,13 @@ mod linux {
             return;
         }
         masks::make_real();
+        // Node and many others answer SIGTERM by tidying up and raising it again, inside their handler.
+        if [libc::SIGTERM, libc::SIGINT, libc::SIGHUP].contains(&signal) {
+            provisional::PRESSURE.withdraw();
+        }
+        if !offers::any_open() {
+            return;
+        }
         if !os::FATAL_SIGNALS.contains(&signal) {
             // A blocked signal may be one that the host waits for.
             if !is_blocked(signal) {

@@ -34,7 +34,7 @@ pub(super) fn write(page: &mut Page, report: &Report) {
         _ if lacks_memory && !has_holder => memory::limit(page, &report.memory),
         _ => {}
     }
-    if report.memory.thread_in_doubt {
+    if report.memory.thread_in_doubt && !report.memory.is_held_outside() {
         row(page, "Thread").add(Style::Doubt, "which one takes the memory is not known");
     }
     if let Some(thread) = thread {

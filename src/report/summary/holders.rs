@@ -31,6 +31,7 @@ pub(super) fn headline(page: &mut Page, memory: &MemoryFacts) {
         (Some(Blame::Collecting), ..) => {
             page.add(Style::Normal, "; the garbage collector was making a copy of it")
         }
+        (Some(Blame::Outside), ..) => page.add(Style::Normal, ", outside this process"),
         _ => page.add(Style::Doubt, "; it is the largest, and its growth is not known"),
     };
     if let Some(origin) = origin(holder) {
@@ -60,6 +61,11 @@ pub(super) fn advice(crash: &Crash<'_>) -> Diagnosis {
         "ets" => "Look for objects that are inserted and never deleted.",
         "ets_tables" => "Look for tables that are made and never deleted.",
         "persistent_term" => "Look for persistent terms that are put and never erased.",
+        "neighbour" => {
+            "Look at what shares the limit: run fewer processes at once, or raise the limit."
+        }
+        "kernel" => "Look for pipes and sockets that fill up and are never read or closed.",
+        "files" => "Look for files that pile up on a tmpfs, such as /dev/shm or /tmp.",
         "native" => {
             return advise(match shortened(&beam::foreign_nifs(crash).join(", "), 200).as_str() {
                 "" => {
@@ -108,6 +114,7 @@ fn title(holder: &Holder) -> String {
         "processes" => format!("many processes started as {name}"),
         "ets" => format!("ETS table {name}"),
         "ets_tables" => format!("many ETS tables named {name}"),
+        "neighbour" if name.ends_with(')') => format!("the neighbour {name}"),
         "native" => format!("native memory ({name})"),
         _ => name,
     }

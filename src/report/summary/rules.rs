@@ -20,6 +20,7 @@ pub(super) const RULES: &[Rule] = &[
         when: |c| c.is(Kind::NifMisuse) && misuse::advice(&c.report.message).is_some(),
         then: |c| advise(misuse::advice(&c.report.message).unwrap_or_default()),
     },
+    Rule { when: |c| c.report.memory.is_held_outside(), then: holders::advice },
     Rule { when: lean_overflow::on_metavariables, then: lean_overflow::cyclic_metavariable },
     Rule { when: lean_overflow::in_leans_code, then: lean_overflow::deep_input },
     Rule {

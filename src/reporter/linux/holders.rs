@@ -42,7 +42,7 @@ pub(in crate::reporter) fn add(facts: &mut Report, reporter: &Reporter<'_>, inci
     (facts.memory.holders, facts.memory.totals) = (holders, totals);
 
     let Some(time) = incident.pressure.and_then(|pressure| pressure.earlier_report) else { return };
-    let dir = directory::find(plan, &time.report_id(incident.pid));
+    let dir = directory::find(plan, &incident.id());
     if let Some(json) = dir.and_then(|dir| fs::read(path_from(dir.as_bytes()).join(JSON)).ok()) {
         growth::compare(&mut facts.memory, &json, incident.time.0.saturating_sub(time.0) / 1000);
     }

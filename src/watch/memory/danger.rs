@@ -9,7 +9,8 @@ const MIB: u64 = 1 << 20;
 const LAST_CHANCE: u64 = MIB;
 /// How long a process must keep away from the limit before we forget that it lived through it.
 const MEMORY_SPAN: Duration = Duration::from_secs(600);
-/// The kernel kills the largest process. One with less than this share is a bystander.
+/// The kernel kills the largest process. One with less than this share is a bystander, unless
+/// no other is much larger.
 const BYSTANDER_SHARE: u64 = 16;
 
 /// The headroom at which the first report is written: a fifth of a small limit, since the report
@@ -26,6 +27,8 @@ pub(super) struct Danger {
     lowered: Option<u64>,
     last_near: Duration,
     raised: bool,
+    /// The size from which a process is among the largest, where the others are known.
+    pub victims_size: Option<u64>,
 }
 
 impl Danger {
@@ -38,10 +41,15 @@ impl Danger {
         self.lowered.unwrap_or(u64::MAX).min(margin(reading.limit))
     }
 
+    /// The least that a process holds which the kernel may well choose.
+    fn stake(&self, reading: &Reading) -> u64 {
+        (reading.anonymous / BYSTANDER_SHARE).min(self.victims_size.unwrap_or(u64::MAX))
+    }
+
     /// How much a process that holds `own` bytes can grow before a report is due. `None` if none
     /// will be.
     pub fn slack(&self, reading: &Reading, own: u64) -> Option<u64> {
-        let to_matter = (reading.anonymous / BYSTANDER_SHARE).saturating_sub(own);
+        let to_matter = self.stake(reading).saturating_sub(own);
         let to_trigger = reading.headroom.saturating_sub(self.trigger(reading));
         (self.lowered != Some(0)).then_some(to_trigger.max(to_matter))
     }
@@ -56,7 +64,7 @@ impl Danger {
     /// Takes in a reading, and returns whether a report is due.
     pub fn update(&mut self, reading: &Reading, own: u64, now: Duration) -> bool {
         let margin = margin(reading.limit);
-        let bystander = own < reading.anonymous / BYSTANDER_SHARE / 2;
+        let bystander = own < self.stake(reading) / 2;
         if reading.headroom > margin + margin / 4 || bystander {
             self.raised = false;
             if now.saturating_sub(self.last_near) > MEMORY_SPAN {
@@ -85,7 +93,7 @@ mod tests {
             limit: 256 * MIB,
             headroom: (256 - used) * MIB,
             anonymous: used * MIB,
-            charged: 0,
+            ..Reading::default()
         }
     }
 

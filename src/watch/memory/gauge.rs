@@ -3,7 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::own::Footprint;
+use super::danger::margin;
+use super::own::{self, Footprint};
 use crate::handler::limits::{Limits, Reading, SCOPES};
 
 /// How long a reading that lags is corrected from an earlier one.
@@ -20,6 +21,10 @@ pub(super) struct Gauge {
     pub own: u64,
     /// Its anonymous bytes and all its resident bytes.
     sizes: [u64; 2],
+    /// The part of those that it has given back by `MADV_FREE`, and the time or size at which that is
+    /// next counted.
+    lazy: u64,
+    next_lazy_count: (Instant, u64),
 }
 
 struct Survey {
@@ -57,8 +62,18 @@ impl Gauge {
         let surveyed = Survey { at: Instant::now(), readings, own: 0, sizes: [0; 2] };
         let (limits, footprint) = (Limits::of_this_process(), Footprint::default());
         let believed = [None; SCOPES];
-        let mut gauge =
-            Self { limits, footprint, surveyed, believed, readings, own: 0, sizes: [0; 2] };
+        let (lazy, next_lazy_count) = (0, (Instant::now(), 0));
+        let mut gauge = Self {
+            limits,
+            footprint,
+            surveyed,
+            believed,
+            readings,
+            own: 0,
+            sizes: [0; 2],
+            lazy,
+            next_lazy_count,
+        };
         gauge.survey();
         gauge
     }
@@ -69,9 +84,21 @@ impl Gauge {
 
     pub fn survey(&mut self) {
         self.sizes = self.footprint.glance().unwrap_or(self.sizes);
-        self.own = self.footprint.held().unwrap_or(self.own);
+        let held = self.footprint.held().unwrap_or(self.own + self.lazy);
         self.readings = self.limits.survey();
-        let [anonymous, _] = self.sizes;
+        let (time, size) = self.next_lazy_count;
+        let has_grown = self.sizes[0] >= size && self.has_lazy_pages();
+        if has_grown || (Instant::now() >= time && (self.lazy > 0 || self.has_lazy_pages())) {
+            self.count_lazy_pages();
+        }
+        self.own = held.saturating_sub(self.lazy);
+        let anonymous = self.sizes[0].saturating_sub(self.lazy);
+        for reading in self.readings.iter_mut().flatten().filter(|it| matters(it)) {
+            // Ours that the cgroup takes for free, but that were written to again.
+            let reused = anonymous.saturating_sub(reading.anonymous).min(reading.lazy);
+            reading.anonymous += reused;
+            reading.headroom = reading.headroom.saturating_sub(reused);
+        }
         for (scope, reading) in self.all().filter(|&(scope, _)| self.limits.may_lag(scope)) {
             let believed = self.believed[scope].filter(|it| it.at.elapsed() < LONGEST_LAG);
             match believed.and_then(|believed| believed.correct(reading, anonymous)) {
@@ -87,6 +114,20 @@ impl Gauge {
             own: self.own,
             sizes: self.sizes,
         };
+    }
+
+    /// Whether enough was given back lazily to change a verdict.
+    pub fn has_lazy_pages(&self) -> bool {
+        self.all().any(|(_, reading)| matters(&reading))
+    }
+
+    /// This walks the page tables, so it is not due again until a thousand times as long has passed, or
+    /// the process has grown.
+    pub fn count_lazy_pages(&mut self) {
+        let started = Instant::now();
+        self.lazy = own::lazily_freed().unwrap_or(0);
+        let step = self.all().map(|(_, reading)| margin(reading.limit) / 2).min().unwrap_or(0);
+        self.next_lazy_count = (started + started.elapsed() * 1000, self.sizes[0] + step);
     }
 
     pub fn glance(&mut self) {
@@ -117,13 +158,20 @@ impl Gauge {
     }
 }
 
+/// Whether a cgroup would be near its limit if its lazily freed pages were all in use again.
+fn matters(reading: &Reading) -> bool {
+    let margin = margin(reading.limit);
+    reading.lazy > margin / 4 && reading.headroom < reading.lazy + 2 * margin
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     /// A cgroup of 256 MiB had 200 left while we held 50. Now we hold 150.
     fn corrected(charged: [u64; 2], headroom: u64) -> Option<u64> {
-        let reading = |headroom, charged| Reading { limit: 256, headroom, anonymous: 0, charged };
+        let reading =
+            |headroom, charged| Reading { limit: 256, headroom, charged, ..Reading::default() };
         let then =
             Believed { at: Instant::now(), reading: reading(200, charged[0]), anonymous: 50 };
         then.correct(reading(headroom, charged[1]), 150).map(|reading| reading.headroom)

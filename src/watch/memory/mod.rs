@@ -9,6 +9,8 @@ mod gauge;
 mod grower;
 mod history;
 mod host;
+mod message;
+mod neighbours;
 pub(crate) mod own;
 mod pace;
 mod pressure_report;

@@ -33,6 +33,11 @@ impl Footprint {
     }
 }
 
+/// Resident pages that were given back by `MADV_FREE` and not written to since.
+pub(super) fn lazily_freed() -> Option<u64> {
+    field(FixedPath::new("/proc/thread-self/smaps_rollup").read(&mut [0; 4096])?, "LazyFree")
+}
+
 /// Resident bytes by the report's name for each kind, from the text of a `status` file.
 pub(crate) fn resident(status: &[u8]) -> impl Iterator<Item = (&'static str, u64)> + use<> {
     let kinds =

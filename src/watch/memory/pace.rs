@@ -14,6 +14,8 @@ const SHORTEST: Duration = Duration::from_millis(1);
 const CHEAP: Duration = Duration::from_millis(500);
 /// Bytes a second: one thread on huge pages, or four on small ones.
 const FASTEST_GROWTH: f64 = (8u64 << 30) as f64;
+/// The kernel's own memory passes a threshold without a word, so growth this many times slower is still looked for.
+const KERNEL_SLOWER: u64 = 16;
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -67,8 +69,11 @@ impl Pace {
     /// kernel updates that clock only once a tick, which the host would see.
     pub fn sleep(&mut self, allowance: u64, unwatched: u64, longest: Duration) {
         let (time, longer) = (time_to_take(allowance), time_to_take(unwatched));
+        let for_kernel = time_to_take(allowance.saturating_mul(KERNEL_SLOWER));
         match self.threshold.as_ref().filter(|_| time < CHEAP && longer >= CHEAP) {
-            Some(known) if known.wait(longer.min(longest)).is_none() => self.threshold = None,
+            Some(known) if known.wait(longer.min(longest).min(for_kernel)).is_none() => {
+                self.threshold = None
+            }
             Some(_) => {}
             None => own_threads::sleep(time.min(longest)),
         }

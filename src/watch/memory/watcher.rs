@@ -7,8 +7,10 @@ use super::danger::{Danger, margin};
 use super::gauge::Gauge;
 use super::history::History;
 use super::host::Host;
+use super::neighbours::Neighbours;
 use super::pace::{Pace, REST};
 use super::pressure_report::{Limit, Standing};
+use crate::base::time::Utc;
 use crate::handler::incident::Plan;
 use crate::handler::limits::{Reading, SCOPES};
 use crate::handler::provisional::PRESSURE;
@@ -39,9 +41,12 @@ pub(crate) struct Watcher {
     pub(super) census: Census,
     /// The nearness at the last census, while the process is near a limit.
     counted_at: Option<u64>,
+    pub(super) neighbours: Neighbours,
     pace: Pace,
     pub(super) standing: Option<Standing>,
     hangs: Option<Hangs>,
+    /// The time in the id of our first report. Later ones keep it, since its path was printed.
+    pub(super) named_at: Option<Utc>,
 }
 
 impl Watcher {
@@ -59,8 +64,10 @@ impl Watcher {
             history: History::default(),
             census: Census::new(),
             counted_at: None,
+            neighbours: Neighbours::new(),
             standing: None,
             hangs: Hangs::take(&plan.settings),
+            named_at: None,
         }
     }
 
@@ -74,7 +81,8 @@ impl Watcher {
             let mut survey = is_refresh_due || self.gauge.since_survey() >= period;
             if !survey {
                 self.gauge.glance();
-                survey = self.nearness() == Some(0);
+                let is_mark_due = |(scope, it)| self.neighbours.is_mark_due(scope, &it);
+                survey = self.nearness() == Some(0) || self.nearest().is_some_and(is_mark_due);
             }
             let hangs = self.hangs.as_ref().filter(|it| it.until_next_look().is_zero());
             let (looks_for_hangs, sees_a_call) =
@@ -93,8 +101,12 @@ impl Watcher {
                 // The limit may have been raised since it was last read.
                 if self.nearness() == Some(0) {
                     self.refresh_limits();
+                    if self.gauge.has_lazy_pages() || self.passed_ceiling().is_some() {
+                        self.gauge.count_lazy_pages();
+                    }
                     self.gauge.survey();
                 }
+                self.follow_neighbours();
             }
             self.history.record(self.started.elapsed(), self.gauge.own);
             self.follow_threads();
@@ -108,6 +120,22 @@ impl Watcher {
     /// The scope and reading of each of the kernel's limits, unless the user wants none watched.
     fn watched(&self) -> impl Iterator<Item = (usize, Reading)> + use<> {
         self.gauge.all().take(if self.plan.settings.watch_memory { SCOPES } else { 0 })
+    }
+
+    fn nearest(&self) -> Option<(usize, Reading)> {
+        self.watched().min_by_key(|(_, reading)| reading.headroom)
+    }
+
+    fn passed_ceiling(&self) -> Option<u64> {
+        self.plan.settings.memory_limit.filter(|&limit| self.gauge.own >= limit)
+    }
+
+    fn follow_neighbours(&mut self) {
+        if let Some((scope, reading)) = self.nearest()
+            && self.neighbours.follow(&self.gauge.limits, scope, &reading, self.gauge.own)
+        {
+            self.dangers[scope].victims_size = self.neighbours.victims_size();
+        }
     }
 
     fn refresh_limits(&mut self) {
@@ -176,14 +204,7 @@ impl Watcher {
             self.standing = None;
             PRESSURE.withdraw();
         }
-        let Some(limit) = self
-            .plan
-            .settings
-            .memory_limit
-            .filter(|&limit| own >= limit)
-            .map(Limit::Ceiling)
-            .or(due)
-        else {
+        let Some(limit) = self.passed_ceiling().map(Limit::Ceiling).or(due) else {
             return false;
         };
         self.report_pressure(limit);

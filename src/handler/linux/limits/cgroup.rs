@@ -4,7 +4,8 @@
 //! cgroup-v1/memory.rst, Linux 6.1.
 
 use super::Reading;
-use crate::handler::kernel_files::{Buffer, FixedPath, OpenFile, field, number, sum, words};
+use super::usage::{Pinned, Usage};
+use crate::handler::kernel_files::{Buffer, FixedPath, OpenFile, field, number, words};
 
 /// How many limited cgroups are followed, from the process's own upwards.
 pub(super) const LEVELS: usize = 4;
@@ -91,6 +92,8 @@ struct Level {
     usage: OpenFile,
     swap_usage: OpenFile,
     stat: OpenFile,
+    kernel_usage: OpenFile,
+    pinned: Pinned,
 }
 
 impl Cgroup {
@@ -176,35 +179,41 @@ impl Cgroup {
     }
 
     /// How near a level is to a kill. What the kernel can reclaim is not counted as used.
-    pub fn read(&mut self, index: usize, swap_room: u64) -> Option<Reading> {
+    /// `caches` is the machine's reclaimable kernel memory.
+    pub fn read(&mut self, index: usize, swap_room: u64, caches: Option<u64>) -> Option<Reading> {
         let charged = self.charged(index)?;
         let level = self.levels.get_mut(index)?;
         let limit = level.limit?;
         let file = |name| Self::file(&self.directory, level.length, name);
         let mut buffer: Buffer = [0; 4096];
         let stat = level.stat.read(|| file("memory.stat"), &mut buffer)?;
-        let (held, swapped, anonymous, swap_limit) = match self.membership.version {
+        let figure = |open: &mut OpenFile, name| number(open.read(|| file(name), &mut [0; 32])?);
+        let (usage, swap_limit) = match self.membership.version {
             Version::V2 => {
-                let cache = sum(stat, &["active_file", "inactive_file", "slab_reclaimable"]);
-                let mut swapped = || {
-                    let path = || file("memory.swap.current");
-                    number(level.swap_usage.read(path, &mut [0; 32])?)
-                };
-                let swapped = swapped().unwrap_or(0);
-                (charged.saturating_sub(cache), swapped, field(stat, "anon")?, None)
+                let swapped = figure(&mut level.swap_usage, "memory.swap.current").unwrap_or(0);
+                (Usage::of_version_2(stat, charged, swapped)?, None)
             }
-            // The charge includes cached directory entries, which no line sets apart. So add up
-            // what cannot be reclaimed instead of subtracting what can.
             Version::V1 => {
-                let listed = ["total_active_anon", "total_inactive_anon", "total_unevictable"];
-                let held = sum(stat, &listed).max(sum(stat, &["total_rss", "total_shmem"]));
-                (held, sum(stat, &["total_swap"]), field(stat, "total_rss")?, level.swap_limit)
+                let kernel = figure(&mut level.kernel_usage, "memory.kmem.usage_in_bytes");
+                let pinned =
+                    kernel.zip(caches).map_or(0, |(all, caches)| level.pinned.update(all, caches));
+                (Usage::of_version_1(stat, pinned)?, level.swap_limit)
             }
         };
+        let Usage { held, swapped, anonymous, kernel, files, lazy } = usage;
         let limit = limit.saturating_add(swapped).saturating_add(swap_room);
         let limit = limit.min(swap_limit.unwrap_or(u64::MAX));
         let headroom = limit.saturating_sub(held).saturating_sub(swapped);
-        Some(Reading { limit, headroom, anonymous: anonymous.saturating_add(swapped), charged })
+        let anonymous = anonymous.saturating_add(swapped);
+        Some(Reading { limit, headroom, anonymous, charged, kernel, files, lazy })
+    }
+
+    /// The file that counts kills in this cgroup, or in the nearest above it that has a limit.
+    pub fn events(&self) -> FixedPath {
+        match self.membership.version {
+            Version::V1 => self.directory.with("/memory.oom_control"),
+            Version::V2 => self.directory_of(0).with("/memory.events"),
+        }
     }
 
     /// A level's name as `/proc/<pid>/cgroup` would give it.

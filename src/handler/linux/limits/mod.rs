@@ -1,11 +1,13 @@
 //! The limits at which the kernel kills: the machine's memory, and each cgroup's.
 
 mod cgroup;
+mod usage;
 
 use self::cgroup::{Cgroup, LEVELS, Membership};
 use super::kernel_files::{Buffer, FixedPath, OpenFile, field, sum};
-use super::os::File;
+use super::os::{self, File};
 use crate::base::text::Text;
+use crate::handler::pressure::Kills;
 
 /// Scope 0 is the machine. The rest are cgroups, innermost first.
 pub(crate) const SCOPES: usize = 1 + LEVELS;
@@ -21,6 +23,13 @@ pub(crate) struct Reading {
     pub anonymous: u64,
     /// A cgroup's [charge](Limits::charged), else zero.
     pub charged: u64,
+    /// What the kernel holds for the processes and cannot drop. It is counted for a cgroup only.
+    pub kernel: u64,
+    /// tmpfs and shared memory.
+    pub files: u64,
+    /// Pages given back by `MADV_FREE`, which are headroom, in a cgroup. One that was written to
+    /// again stays among them until the kernel tries to take it.
+    pub lazy: u64,
 }
 
 /// The limits over one process.
@@ -75,12 +84,13 @@ impl Limits {
             headroom: available.saturating_add(free_swap),
             anonymous: sum(meminfo, &["AnonPages", "SwapTotal"])
                 .saturating_sub(free_swap.min(swap)),
-            charged: 0,
+            files: sum(meminfo, &["Shmem"]),
+            ..Reading::default()
         });
         if let Some(cgroup) = &mut self.cgroup {
             let swap_room = cgroup.swap_room(free_swap);
             for (level, reading) in readings.iter_mut().skip(1).enumerate() {
-                *reading = cgroup.read(level, swap_room);
+                *reading = cgroup.read(level, swap_room, field(meminfo, "SReclaimable"));
             }
         }
         readings
@@ -104,6 +114,17 @@ impl Limits {
 
     pub fn notifying_directory(&self, scope: usize) -> Option<FixedPath> {
         self.cgroup.as_ref()?.notifying_directory(scope.checked_sub(1)?)
+    }
+
+    /// `None` for the machine.
+    pub fn directory(&self, scope: usize) -> Option<FixedPath> {
+        self.level(scope).map(|(cgroup, level)| cgroup.directory_of(level))
+    }
+
+    /// Of the process's cgroup, and of the machine.
+    pub fn kill_counters(&self) -> [Option<Kills>; 2] {
+        let cgroup = self.cgroup.as_ref().map(Cgroup::events);
+        [cgroup, Some(self.root.with("/proc/vmstat"))].map(|file| kill_counter(&file?))
     }
 
     /// A scope's name in reports.
@@ -135,6 +156,12 @@ impl Limits {
     fn level(&self, scope: usize) -> Option<(&Cgroup, usize)> {
         self.cgroup.as_ref().zip(scope.checked_sub(1))
     }
+}
+
+pub(crate) fn kill_counter(file: &FixedPath) -> Option<Kills> {
+    let kills = file.find_line(|line| field(line, "oom_kill"))?;
+    let inode = os::status(libc::AT_FDCWD, file.as_c_str()).ok()?.st_ino;
+    Some(Kills { file: Text::of(file.as_bytes()), inode, kills })
 }
 
 /// Whether the kernel refuses memory that it could not back, touched or not.

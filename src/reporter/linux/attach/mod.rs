@@ -33,7 +33,7 @@ pub(crate) fn attach(
     pid: u32,
     root: Root,
     mut settings: Settings,
-    reason: &str,
+    (kind, reason): (Kind, &str),
 ) -> Result<PathBuf, String> {
     let (started, time) = (Instant::now(), settings.deadline);
     let (proc_dir, memory) = access::open(pid)?;
@@ -49,7 +49,7 @@ pub(crate) fn attach(
     // SAFETY: zeros are a valid incident, as in the handler's workspace.
     let mut incident: Incident = unsafe { std::mem::zeroed() };
     incident.begin(&plan, Trigger::Live, &Registers::at(ARCH, Address(0), Address(0)));
-    (incident.kind, incident.message) = (Kind::Snapshot, Text::of(reason.as_bytes()));
+    (incident.kind, incident.message) = (kind, Text::of(reason.as_bytes()));
     (incident.pid, incident.announce) = (pid, false);
     incident.marked_thread = busiest_thread(&target).unwrap_or(0);
     let isolation = Isolation::catching_panics(started + time * 3 / 4);
@@ -75,10 +75,11 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
     let analyzer = Analyzer::new(process, symbols, isolation);
     let tasks: Vec<_> =
         target.tasks.iter().flat_map(|it| it.list()).filter_map(Task::new).collect();
+    let kind = incident.kind;
     let request = |crashed_thread, deadline| Request {
         crashed_thread,
         subject: Subject::Stuck,
-        kind: Kind::Snapshot,
+        kind,
         stacks: Default::default(),
         deadline,
         aborted: None,

@@ -26,6 +26,16 @@ fn main() {
             "grow-huge" => on_threads(number(), || grow_without_end(true)),
             "grow-nodes" => on_threads(number(), grow_by_small_nodes),
             "leak" => on_threads(1, || serve_requests(number())),
+            "creep" => (0..number()).for_each(|_| {
+                leak_a_little(MIB);
+                thread::sleep(Duration::from_millis(150));
+            }),
+            "free-lazily" => held.iter_mut().for_each(free_lazily),
+            "reuse" => held.iter_mut().for_each(touch),
+            "pipes" => fill_pipes(),
+            "look-up" => {
+                (0..number()).for_each(|name| drop(File::open(format!("absent-{name:0200}"))))
+            }
             "read" => drop(io::copy(&mut File::open(text).unwrap(), &mut io::sink())),
             "write" => write_file(number()),
             "ask" => drop(black_box(ask_for(number() * MIB))),
@@ -35,6 +45,7 @@ fn main() {
             "spin" => spin(Duration::from_millis(number() as u64)),
             "threads" => (0..number()).for_each(|_| drop(thread::spawn(idle))),
             "wait" => wait(text),
+            "snapshot" => drop(lastgasp::snapshot("asked for")),
             "abort" => std::process::abort(),
             _ => misbehave(name),
         }
@@ -147,6 +158,23 @@ fn leak_a_little(bytes: usize) {
     let mut block = Vec::with_capacity(bytes);
     touch(&mut block);
     std::mem::forget(block);
+}
+
+fn free_lazily(block: &mut Vec<u8>) {
+    let start = block.as_mut_ptr().map_addr(|address| address.next_multiple_of(PAGE));
+    // SAFETY: the pages are the block's own, and it has no contents.
+    unsafe { libc::madvise(start.cast(), block.capacity() - PAGE, libc::MADV_FREE) };
+}
+
+/// The memory is the kernel's, and in no figure of the process's.
+fn fill_pipes() {
+    loop {
+        let (reader, mut writer) = io::pipe().unwrap();
+        // SAFETY: it takes no pointer.
+        let size = unsafe { libc::fcntl(reader.into_raw_fd(), libc::F_SETPIPE_SZ, MIB) };
+        writer.write_all(&vec![1; size.max(PAGE as i32) as usize]).unwrap();
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 fn write_file(mib: usize) {
