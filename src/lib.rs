@@ -47,6 +47,7 @@ use std::path::PathBuf;
 pub use base::settings::Check;
 use base::time::Utc;
 use handler::notes::NOTES;
+pub use report::StoredReport;
 pub use setup::config::Config;
 pub use setup::error::Error;
 pub use watch::allocator::Allocator;
@@ -119,4 +120,44 @@ pub fn breadcrumb(message: impl AsRef<str>) {
 /// ```
 pub fn snapshot(reason: impl AsRef<str>) -> Result<PathBuf, Error> {
     setup::snapshot(reason.as_ref())
+}
+
+/// The reports in the directory that this process's go to, newest first.
+///
+/// All of a user's programs share a default directory, so there only the reports of programs with this
+/// one's file name count. A report that cannot be read is left out.
+///
+/// # Errors
+/// [`init`] has not succeeded, `LASTGASP_DISABLE` is on, or the directory cannot be read.
+pub fn reports() -> Result<Vec<StoredReport>, Error> {
+    setup::reports()
+}
+
+/// Those of the [`reports`] that no call, in any process, has returned before, oldest first. Call it at
+/// start-up, to tell your logs of the last run's crash.
+///
+/// A report of a death that has not come, such as `memory_pressure` in a process that still runs, is
+/// left for a later call.
+///
+/// # Errors
+/// As for [`reports`].
+///
+/// # Examples
+/// ```
+/// # let dir = std::env::temp_dir().join(format!("lastgasp-doc-{}", std::process::id()));
+/// # lastgasp::Config::new().dir(&dir).init()?;
+/// for report in lastgasp::unseen_reports()? {
+///     eprintln!("{}\nThe report is in {}", report.head, report.path.display());
+/// }
+/// # std::fs::remove_dir_all(dir).ok();
+/// # Ok::<(), lastgasp::Error>(())
+/// ```
+pub fn unseen_reports() -> Result<Vec<StoredReport>, Error> {
+    setup::unseen_reports()
+}
+
+/// For the BEAM package: whether some copy of lastgasp has started in this process.
+#[doc(hidden)]
+pub fn is_running() -> bool {
+    setup::is_running()
 }

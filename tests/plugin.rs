@@ -42,6 +42,25 @@ fn c_and_cpp_use_the_header() {
 }
 
 #[test]
+fn c_hears_once_of_each_earlier_report() {
+    let dir = harness::tempdir().unwrap();
+    let (user, reports) = (compile_user(dir.path(), "cc", &[]), dir.path().join("reports"));
+    let run = || Run::new(&user).arg(&reports).env("LASTGASP_DIR", "");
+    run().finish();
+    let told = run().arg("unseen").finish();
+    assert_eq!(told.ending, Ending::Exit(3));
+    let crash = harness::Report::all_in(&reports).pop().unwrap();
+    let [signature, time, message] =
+        ["signature", "time", "message"].map(|field| crash.json[field].as_str().unwrap());
+    let path = crash.dir.display();
+    let expected =
+        format!("unseen segfault 1 0 {path} {signature} {time} {message} Segmentation fault");
+    assert_eq!(told.stdout.lines().last(), Some(&*expected));
+    assert!(told.stdout.starts_with("unseen snapshot 0 0 "), "{}", told.stdout);
+    assert_eq!(run().arg("unseen").finish().ending, Ending::Exit(0));
+}
+
+#[test]
 fn it_starts_by_itself_only_when_preloaded_and_a_bad_setting_is_named() {
     let dir = harness::tempdir().unwrap();
     let user = compile_user(dir.path(), "cc", &[]);

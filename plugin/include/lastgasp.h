@@ -26,6 +26,23 @@ void lastgasp_breadcrumb(const char *message);
  * snprintf would put it, so `path` may be NULL. Returns that path's length, or -1 on failure. */
 int lastgasp_snapshot(const char *reason, char *path, size_t size);
 
+/* A report on disk. Later versions may add fields at the end. */
+struct lastgasp_report {
+    const char *path;      /* its directory */
+    const char *kind;      /* as in report.json, such as "segfault" */
+    const char *message;   /* the cause in plain words */
+    const char *signature; /* the same for the same bug */
+    const char *time;      /* UTC, in RFC 3339 form */
+    const char *head;      /* the first paragraph of the summary, fit for a log */
+    int crashed;           /* 0 for a snapshot or a hang */
+    int crash_loop;        /* on the newest of three or more crashes in the last 15 minutes, their number; else 0 */
+};
+
+/* After lastgasp_init: calls `visit`, oldest first, with each report that no call in any process has
+ * given out before. A report and its strings last until `visit` returns. Returns how many there were,
+ * or -1 on failure. */
+int lastgasp_unseen_reports(void (*visit)(const struct lastgasp_report *report, void *context), void *context);
+
 /* Why the last call that failed on this thread did. The text lasts until the next one fails. */
 const char *lastgasp_error(void);
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 
 thread_local! {
     /// Why the last call that failed on this thread did.
@@ -10,9 +10,13 @@ thread_local! {
 }
 
 fn fail(error: lastgasp::Error) -> c_int {
-    let text = CString::new(error.to_string().replace('\0', "")).unwrap_or_default();
-    ERROR.try_with(|last| last.replace(text)).ok();
+    ERROR.try_with(|last| last.replace(c_string(error.to_string().as_bytes()))).ok();
     -1
+}
+
+fn c_string(bytes: &[u8]) -> CString {
+    let without_nuls: Vec<_> = bytes.iter().copied().filter(|&byte| byte != 0).collect();
+    CString::new(without_nuls).unwrap_or_default()
 }
 
 /// # Safety
@@ -71,6 +75,47 @@ unsafe extern "C" fn lastgasp_snapshot(
         }
     }
     dir.len() as c_int
+}
+
+/// `struct lastgasp_report`.
+#[repr(C)]
+struct Report {
+    texts: [*const c_char; 6],
+    crashed: c_int,
+    crash_loop: c_int,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn lastgasp_unseen_reports(
+    visit: Option<unsafe extern "C" fn(&Report, *mut c_void)>,
+    context: *mut c_void,
+) -> c_int {
+    let reports = match lastgasp::unseen_reports() {
+        Ok(reports) => reports,
+        Err(error) => return fail(error),
+    };
+    for report in &reports {
+        let lastgasp::StoredReport { path, kind, message, signature, time, head, .. } = report;
+        let texts: [&OsStr; 6] = [
+            path.as_ref(),
+            kind.as_ref(),
+            message.as_ref(),
+            signature.as_ref(),
+            time.as_ref(),
+            head.as_ref(),
+        ];
+        let texts = texts.map(|text| c_string(text.as_encoded_bytes()));
+        let report = Report {
+            texts: texts.each_ref().map(|text| text.as_ptr()),
+            crashed: report.crashed.into(),
+            crash_loop: report.crash_loop.unwrap_or(0) as c_int,
+        };
+        if let Some(visit) = visit {
+            // SAFETY: the header asks for such a function, and the texts outlive the call.
+            unsafe { visit(&report, context) };
+        }
+    }
+    reports.len() as c_int
 }
 
 #[unsafe(no_mangle)]

@@ -1,9 +1,11 @@
-//! lastgasp for people who write no Rust. One library serves `lean --plugin`, `LD_PRELOAD`, and C or
-//! C++ through `include/lastgasp.h`.
+//! lastgasp for people who write no Rust. One library serves `lean --plugin`, `LD_PRELOAD`, the BEAM
+//! package as its NIF, and C or C++ through `include/lastgasp.h`.
 
 mod c_api;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod late_start;
+#[cfg(unix)]
+mod nif;
 #[cfg(target_os = "linux")]
 mod preload;
 mod start;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use lastgasp::{Config, Error};
@@ -11,17 +11,23 @@ use lastgasp::{Config, Error};
 const QUIET: Duration = Duration::from_secs(3600);
 
 pub(crate) fn start(config: Config) {
-    let Err(error) = config.clone().init() else { return };
-    let elsewhere = match error {
-        Error::Directory { .. } => config.init_in_default_dir().ok(),
-        _ => None,
+    let warning = match with_fallback(config) {
+        Ok(None) => return,
+        Ok(Some((warning, dir))) if !is_news(&warning, &dir.join(".warning")) => return,
+        Ok(Some((warning, _))) => warning,
+        Err(error) => format!("no crash reports: {error}"),
     };
-    let warning = match &elsewhere {
-        Some(dir) => format!("lastgasp: {error}; they go to {} instead\n", dir.display()),
-        None => format!("lastgasp: no crash reports: {error}\n"),
-    };
-    if elsewhere.is_none_or(|dir| is_news(&warning, &dir.join(".warning"))) {
-        io::stderr().write_all(warning.as_bytes()).ok();
+    io::stderr().write_all(format!("lastgasp: {warning}\n").as_bytes()).ok();
+}
+
+/// If the directory cannot be used, takes the default one, and returns that with a warning.
+pub(crate) fn with_fallback(config: Config) -> Result<Option<(String, PathBuf)>, Error> {
+    match config.clone().init() {
+        Err(error @ Error::Directory { .. }) => match config.init_in_default_dir() {
+            Ok(dir) => Ok(Some((format!("{error}; they go to {} instead", dir.display()), dir))),
+            Err(_) => Err(error),
+        },
+        other => other.map(|()| None),
     }
 }
 

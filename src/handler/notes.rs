@@ -19,6 +19,10 @@ pub(crate) const PANIC_BYTES: usize = 1024;
 /// Bounds a walk of the list of copies, which a wreck may have made circular.
 const MOST_COPIES: usize = 256;
 
+/// The annotation that lists the keys of `LASTGASP_LOGGER_METADATA`. As a note, the list reaches the
+/// reporter even from a copy that did not start first.
+pub(crate) const LOGGER_KEYS: &str = "lastgasp.logger_metadata";
+
 /// This copy's notes. All zeros, so they take no memory until they are written.
 // SAFETY: every field is an integer or an array of them.
 pub(crate) static NOTES: Notes = unsafe { core::mem::zeroed() };
@@ -50,7 +54,9 @@ pub(crate) struct Header {
     pub election: AtomicU64,
     /// In the copy that owns the handlers, the id of the process once it has begun to exit.
     pub exiting: AtomicU64,
-    spare: [AtomicU64; 7],
+    /// In the copy that owns the handlers, the directory of reports as a C string. Older ones leave 0.
+    pub report_dir: AtomicUsize,
+    spare: [AtomicU64; 6],
 }
 
 /// One note, with two sides so that a crash in the middle of a write leaves the last one whole.

@@ -7,6 +7,7 @@ pub(crate) mod lean;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::text::Text;
 use crate::process::{Address, Isolation, Process, Thread, mapping_at};
 use crate::report::{Kind, Missing, Report};
 use crate::symbols::Symbolizer;
@@ -15,6 +16,8 @@ use crate::unwind::{Bridge, Stack};
 #[derive(Clone, Copy, Default)]
 pub(crate) struct HostOptions {
     pub keep_nif_arguments: bool,
+    /// Which of the crashed Erlang process's `logger` metadata to keep.
+    pub logger_keys: Option<Text<1024>>,
 }
 
 /// A stopped process, as a host may read it.

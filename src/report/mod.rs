@@ -10,9 +10,11 @@ mod model;
 mod roles;
 #[cfg(test)]
 pub(crate) mod samples;
+pub(crate) mod seen;
 mod signature;
 mod source;
 pub(crate) mod store;
+mod stored;
 mod stuck;
 pub(crate) mod summary;
 
@@ -21,6 +23,8 @@ pub(crate) use holders::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
 pub(crate) use roles::{guest_modules, instantiates_metavariables, is_standard};
+pub(crate) use stored::Origin;
+pub use stored::StoredReport;
 pub(crate) use stuck::{Awaited, Stuck, Wait};
 
 pub(crate) use crate::base::report::Kind;

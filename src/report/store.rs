@@ -77,6 +77,7 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
         count -= 1;
         total = total.saturating_sub(*size);
     }
+    super::seen::sweep(dir);
 }
 
 /// The regular files that we wrote in a report's directory.

@@ -8,10 +8,11 @@ use super::Target;
 use crate::analysis::instruction;
 use crate::base::Settings;
 use crate::base::report::FORMAT;
+use crate::base::text::Text;
 use crate::base::time::Utc;
 use crate::handler::cause::{Delivered, Fault};
 use crate::handler::incident::{Incident, Landmarks, Plan};
-use crate::handler::notes::NotesAt;
+use crate::handler::notes::{LOGGER_KEYS, NotesAt};
 use crate::handler::privacy;
 use crate::process::{self, Memory, Module};
 use crate::report::{self, Breadcrumb, ProcessFacts, Report, Signal, WrittenBy};
@@ -22,7 +23,7 @@ const LONGEST_VARIABLE: usize = 32 << 10;
 pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
     let mut breadcrumbs = BTreeMap::new();
     for copy in NotesAt::all(memory, plan.landmarks.notes) {
-        for note in copy.annotations() {
+        for note in copy.annotations().filter(|note| note.key() != LOGGER_KEYS.as_bytes()) {
             // Two libraries may well both set "version".
             let key = text(note.key());
             let mut keys =
@@ -44,6 +45,18 @@ pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
         .into_iter()
         .map(|((stamp, ..), message)| Breadcrumb { time: Utc(stamp).to_string(), message });
     report.breadcrumbs = in_order.collect();
+}
+
+/// The keys of `LASTGASP_LOGGER_METADATA`, from every copy.
+pub(super) fn logger_keys(memory: &dyn Memory, plan: &Plan) -> Option<Text<1024>> {
+    let notes = NotesAt::all(memory, plan.landmarks.notes).flat_map(NotesAt::annotations);
+    let mut keys = None;
+    for note in notes.filter(|note| note.key() == LOGGER_KEYS.as_bytes()) {
+        let keys = keys.get_or_insert(Text::EMPTY);
+        keys.push(note.text());
+        keys.push(b",");
+    }
+    keys
 }
 
 /// Adds the facts that can be read while the process runs.

@@ -167,7 +167,10 @@ impl Reporter<'_> {
             stacks: [(stopped.threads[0].id, own_stack)].into(),
             deadline: started + time / 3,
             aborted: has_aborted.then_some(plan.landmarks.allocation_error),
-            options: HostOptions { keep_nif_arguments },
+            options: HostOptions {
+                keep_nif_arguments,
+                logger_keys: facts::logger_keys(memory, plan),
+            },
             related_processes: checks::erlang_processes(incident),
         };
         let mut evidence = analyzer.examine(&stopped.threads, request);

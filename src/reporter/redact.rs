@@ -35,7 +35,7 @@ pub(crate) fn collect_secrets(
 pub(crate) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
     let fact = &mut |name: &str, value: &mut String| {
         let content = match name {
-            "arguments" => Content::Note,
+            "arguments" | "logger_metadata" => Content::Note,
             _ if CODE_FACTS.split(' ').any(|fact| fact == name) => Content::Path,
             _ => Content::Message,
         };

@@ -1,6 +1,7 @@
 //! Settings, from code and from the environment.
 
-use std::ffi::OsString;
+use std::cell::Cell;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -21,12 +22,16 @@ use crate::base::{Check, Settings};
 pub struct Config {
     pub(crate) dir: Option<PathBuf>,
     pub(crate) settings: Settings,
+    /// The keys, separated by commas.
+    pub(crate) logger_metadata: String,
 }
 
 /// Room for the crashed thread and the module list.
 const SMALLEST_DUMP: u64 = 256 << 10;
 /// Offsets in a minidump have 32 bits.
 const LARGEST_DUMP: u64 = 1 << 30;
+/// The list is kept as an annotation.
+const LONGEST_KEY_LIST: usize = 256;
 const LONGEST_DEADLINE: Duration = Duration::from_secs(3600);
 
 impl Config {
@@ -90,6 +95,14 @@ impl Config {
     /// Keeps the Erlang terms that a NIF was called with (`LASTGASP_KEEP_NIF_ARGUMENTS`).
     pub fn keep_nif_arguments(mut self, keep: bool) -> Self {
         self.settings.keep_nif_arguments = keep;
+        self
+    }
+
+    /// Keeps these keys of the crashed Erlang process's `logger` metadata
+    /// (`LASTGASP_LOGGER_METADATA`): none by default. Unlike the other settings, it has effect even
+    /// if another copy of lastgasp started first.
+    pub fn logger_metadata(mut self, keys: &[&str]) -> Self {
+        self.logger_metadata = keys.join(",");
         self
     }
 
@@ -183,10 +196,32 @@ impl Config {
         (check == Check::Off || !is_disabled(&lookup).ok()?).then_some(check)
     }
 
+    /// For the BEAM package: sets what `variable` would, unless the environment does. Says whether
+    /// there is such a variable.
+    #[doc(hidden)]
+    pub fn set(&mut self, variable: &str, value: &OsStr) -> Result<bool, Error> {
+        let is_overridden = std::env::var_os(variable).and_then(parse::path).is_some();
+        let is_known = Cell::new(false);
+        let lookup = |name: &str| {
+            is_known.set(is_known.get() || name == variable);
+            (name == variable && !is_overridden).then(|| value.to_owned())
+        };
+        *self = self.clone().resolve(&lookup)?;
+        Ok(is_known.get())
+    }
+
     /// Lays the environment's settings over these, and checks the result.
     pub(crate) fn resolve(mut self, lookup: Lookup<'_>) -> Result<Self, Error> {
         if let Some(dir) = lookup("LASTGASP_DIR").and_then(parse::path) {
             self.dir = Some(dir);
+        }
+        // Not through `read`, since the keys' letter case matters.
+        let name = "LASTGASP_LOGGER_METADATA";
+        if let Some(keys) = lookup(name).and_then(parse::path) {
+            self.logger_metadata = keys.to_string_lossy().into_owned();
+        }
+        if self.logger_metadata.len() > LONGEST_KEY_LIST {
+            return Err(Error::Setting { name, problem: "must be at most 256 bytes long".into() });
         }
         let s = &mut self.settings;
         read(lookup, "LASTGASP_DEADLINE", &mut s.deadline, parse::duration)?;

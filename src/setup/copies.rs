@@ -1,7 +1,7 @@
 //! Several libraries in one process may each have their own copy of lastgasp, of any version. The first
 //! to call `init` owns the handlers and writes the reports; the others add their notes to its list.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -62,6 +62,26 @@ pub(super) fn claim_or_join() -> bool {
         loaded::keep_in_memory();
     }
     is_owner
+}
+
+/// Whether any copy has the handlers, so that `init` would only join it.
+pub(crate) fn is_running() -> bool {
+    let has_owner =
+        |copies: &[&Notes]| copies.iter().any(|it| it.header.snapshot.load(SeqCst) != 0);
+    loaded::with_copies(has_owner).unwrap_or(false) || loaded::notes_behind_stand_ins().is_some()
+}
+
+/// Tells later copies where the reports go.
+pub(super) fn publish_report_dir(dir: &CStr) {
+    NOTES.header.report_dir.store(dir.to_owned().into_raw() as usize, SeqCst);
+}
+
+/// `None` if the owner is of a version that does not say.
+pub(super) fn report_dir() -> Option<PathBuf> {
+    let owner = OWNER.get().copied().unwrap_or(&NOTES);
+    let dir = Some(owner.header.report_dir.load(SeqCst)).filter(|&address| address != 0)?;
+    // SAFETY: it is a C string that is never freed.
+    Some(OsStr::from_bytes(unsafe { CStr::from_ptr(dir as *const _) }.to_bytes()).into())
 }
 
 /// The owner stays in memory, and any other copy leaves its list.

@@ -33,7 +33,7 @@ pub enum Error {
         /// The refusal.
         source: io::Error,
     },
-    /// A snapshot was asked for before `init`, or with `LASTGASP_DISABLE` set.
+    /// A snapshot or a list of reports was asked for before `init`, or with `LASTGASP_DISABLE` set.
     NotInstalled,
 }
 

@@ -8,11 +8,13 @@ use once_cell::sync::OnceCell;
 
 use super::config::{Config, Lookup};
 use super::error::Error;
+use super::history::{FOLDERS, Folder};
 use super::places::{Place, places};
-use super::{beam, copies, system};
+use super::{beam, copies, parse, system};
 use crate::base::hosts::LEAN_INTERNAL_PANIC;
 use crate::base::text::Text;
 use crate::handler::incident::{ARMED, LONGEST_PATH, PLAN, Plan, Root};
+use crate::handler::notes::{LOGGER_KEYS, NOTES};
 use crate::handler::stand_ins::endings;
 use crate::handler::workspace::Workspace;
 use crate::handler::{directory, dispositions, os, owner, standard_error};
@@ -29,16 +31,21 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
         let workspace = os::map_pages(size_of::<Workspace>())
             .map_err(refusal("reserve memory for the crash path"))?;
         if copies::claim_or_join() {
+            copies::publish_report_dir(roots[0].resolve().as_c_str());
             let (launcher, landmarks) = (reporter::launcher(), loaded::landmarks());
             take_over(Plan { settings: config.settings, roots, launcher, landmarks, workspace })?;
         } else {
             // SAFETY: it was mapped just above, and nothing points into it.
             unsafe { os::unmap_pages(workspace, size_of::<Workspace>()) };
         }
+        FOLDERS.set(folders(&roots[0], lookup)).ok();
         panic::install();
         Ok(())
     };
     INSTALLED.get_or_try_init(install)?;
+    if !config.logger_metadata.is_empty() {
+        NOTES.annotate(LOGGER_KEYS, &config.logger_metadata);
+    }
     #[cfg(backend = "linux")]
     crate::watch::threads::start().map_err(|source| Error::System {
         action: "start the thread that enforces the memory limit",
@@ -51,6 +58,18 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
 pub(crate) fn report_dir(config: &Config, lookup: Lookup<'_>) -> Result<std::path::PathBuf, Error> {
     let [root, ..] = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
     Ok(path_from(root.resolve().as_bytes()))
+}
+
+/// Where the owner's reports go. If it does not say, that is where ours would, or the default.
+fn folders(own: &Root, lookup: Lookup<'_>) -> Vec<Folder> {
+    let path = |root: &Root| path_from(root.resolve().as_bytes());
+    let defaults: Vec<_> = places(None, lookup).iter().map(|place| path(&root(place))).collect();
+    let mut paths = vec![copies::report_dir().unwrap_or_else(|| path(own))];
+    if copies::report_dir().is_none() && lookup("LASTGASP_DIR").and_then(parse::path).is_none() {
+        paths.extend(report_dir(&Config::new(), lookup));
+        paths.dedup();
+    }
+    paths.into_iter().map(|path| Folder { is_shared: defaults.contains(&path), path }).collect()
 }
 
 fn take_over(plan: Plan) -> Result<(), Error> {
@@ -89,12 +108,12 @@ fn refusal(action: &'static str) -> impl Fn(i32) -> Error {
     move |errno| Error::System { action, source: io::Error::from_raw_os_error(errno) }
 }
 
+fn root(place: &Place) -> Root {
+    Root { path: Text::of(place.path.as_os_str().as_bytes()), per_user: place.per_user }
+}
+
 /// The places from the first usable one on. One that the user chose must be usable.
 fn usable_roots(places: Vec<Place>, is_chosen: bool) -> Result<[Root; 6], Error> {
-    let root = |place: &Place| Root {
-        path: Text::of(place.path.as_os_str().as_bytes()),
-        per_user: place.per_user,
-    };
     let mut first_error = None;
     for (index, place) in places.iter().enumerate().take(if is_chosen { 1 } else { usize::MAX }) {
         match check(&root(place)) {

@@ -8,6 +8,8 @@ pub(crate) mod config;
 #[cfg(backend)]
 mod copies;
 pub(crate) mod error;
+#[cfg(backend)]
+mod history;
 #[cfg_attr(not(backend), path = "unsupported.rs")]
 mod install;
 pub(crate) mod parse;
@@ -19,5 +21,7 @@ mod signal;
 mod system;
 
 #[cfg(backend)]
-pub(crate) use copies::snapshot;
+pub(crate) use copies::{is_running, snapshot};
+#[cfg(backend)]
+pub(crate) use history::{reports, unseen_reports};
 pub(crate) use install::*;

@@ -66,7 +66,7 @@ pub(super) fn report(path: &Path, symbols: &Symbolizer) -> Result<Report> {
         stacks: [(threads[0].id, stack)].into(),
         deadline,
         aborted: has_aborted.then_some(Address(0)),
-        options: HostOptions { keep_nif_arguments: settings.keep_nif_arguments },
+        options: HostOptions { keep_nif_arguments: settings.keep_nif_arguments, logger_keys: None },
         related_processes: Vec::new(),
     };
     let mut evidence = analyzer.examine(&threads, request);

@@ -22,6 +22,11 @@ pub(super) fn describe(
     format!("[{}]", Printer { terms, process, budget: MOST_TERMS }.sequence(&arguments))
 }
 
+/// Any one term, within the same bounds.
+pub(super) fn describe_one(terms: &Terms<'_>, process: Address, term: u64) -> String {
+    Printer { terms, process, budget: MOST_TERMS }.sequence(&[term])
+}
+
 struct Printer<'a> {
     terms: &'a Terms<'a>,
     process: Address,
@@ -78,7 +83,6 @@ impl Printer<'_> {
     fn boxed(&mut self, term: u64) -> Option<String> {
         let (memory, start) = (self.terms.memory, terms::boxed(term)?);
         let header = memory.read_u64(start)?;
-        let map = if self.terms.release < 27 { 0x3c } else { 0x2c };
         match header & 0x3f {
             0 => {
                 let size = (header >> 6).min(MOST_TERMS as u64) as usize;
@@ -87,7 +91,7 @@ impl Printer<'_> {
             0x10 => Some("#Ref<...>".to_owned()),
             0x14 => Some("#Fun<...>".to_owned()),
             0x18 => Some(format!("{:?}", f64::from_bits(memory.read_u64(start + 8)?))),
-            tag => (tag == map).then(|| "#{...}".to_owned()),
+            _ => self.terms.is_map(header).then(|| "#{...}".to_owned()),
         }
     }
 }

@@ -14,6 +14,7 @@ mod jit;
 mod mac_tests;
 #[cfg(backend = "linux")]
 mod memory;
+mod metadata;
 mod process;
 mod related;
 #[cfg(backend = "linux")]
@@ -61,7 +62,9 @@ impl Inspector {
     pub fn prepare(modules: &[Module], memory: &dyn Memory, symbols: &Symbolizer) -> Option<Self> {
         let emulator = Emulator::find(modules, symbols)?;
         let is_nif = |module: &&Module| {
-            has_nif_extension(&module.path) && symbols.find(module, "nif_init").is_some()
+            let has = |name| symbols.find(module, name).is_some();
+            // The plugin is a NIF too, but its frames on a stack are stand-ins, not callbacks.
+            has_nif_extension(&module.path) && has("nif_init") && !has("initialize_lastgasp_plugin")
         };
         Some(Self {
             globals: Globals::find(&emulator, memory),
@@ -133,6 +136,7 @@ impl Inspector {
                     mappings: inspection.process.mappings,
                     crashed,
                     keep_nif_arguments,
+                    logger_keys: inspection.options.logger_keys.map(|keys| keys.to_string()),
                 };
                 let thread = thread.inspect(id, &mut code, &mut found.missing);
                 found.threads.push(thread);

@@ -35,6 +35,10 @@ impl<'a> ErlangProcess<'a> {
         Some(process)
     }
 
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
     pub fn pid(&self) -> Option<String> {
         self.terms.pid(self.fields[0], self.address)
     }
@@ -53,21 +57,26 @@ impl<'a> ErlangProcess<'a> {
 
     /// What `proc_lib` noted under `'$initial_call'`: a `gen_server`'s own module, for one.
     pub fn started_as(&self) -> Option<String> {
+        let call = self.dictionary_value("$initial_call", MOST_DICTIONARY_SLOTS)?;
+        let [module, function, arity] = self.terms.tuple(call)?;
+        self.terms.function([module, function, terms::small(arity)? as u64])
+    }
+
+    /// The value of an atom in the process dictionary, of which so many slots are searched.
+    pub fn dictionary_value(&self, name: &str, most_slots: usize) -> Option<u64> {
         // Tracing probes add two fields after the dictionary in OTP 25 and 26.
         [4, 6].into_iter().find_map(|before| {
-            let dictionary = Address(self.fields[self.initial_call? - before]);
-            let [module, function, arity] = self.terms.tuple(self.initial_call_in(dictionary)?)?;
-            self.terms.function([module, function, terms::small(arity)? as u64])
+            self.value_in(Address(self.fields[self.initial_call? - before]), name, most_slots)
         })
     }
 
     /// A slot of a `ProcDict` holds a pair or a list of pairs (`erl_process_dict.h`).
-    fn initial_call_in(&self, dictionary: Address) -> Option<u64> {
+    fn value_in(&self, dictionary: Address, name: &str, most_slots: usize) -> Option<u64> {
         let terms = self.terms;
-        let used = (terms.memory.read_u32(dictionary + 4)? as usize).min(MOST_DICTIONARY_SLOTS);
+        let used = (terms.memory.read_u32(dictionary + 4)? as usize).min(most_slots);
         let value = |pair| {
             let [key, value] = terms.tuple(pair)?;
-            (terms.atom(key)? == "$initial_call").then_some(value)
+            (terms.atom(key)? == name).then_some(value)
         };
         words::read_up_to(terms.memory, dictionary + 24, used).into_iter().find_map(|slot| {
             let chain = std::iter::successors(terms.cons(slot), |&[_, tail]| terms.cons(tail));

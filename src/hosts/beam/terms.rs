@@ -85,6 +85,11 @@ impl<'a> Terms<'a> {
         }
     }
 
+    /// Whether a boxed term's header is that of a map, or of a node of one.
+    pub fn is_map(&self, header: u64) -> bool {
+        header & 0x3f == if self.release < 27 { 0x3c } else { 0x2c }
+    }
+
     /// The head and tail of a list that is not empty.
     pub fn cons(&self, term: u64) -> Option<[u64; 2]> {
         (term & 3 == 1).then(|| words::read(self.memory, Address(term & !7)))?

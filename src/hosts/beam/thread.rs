@@ -6,7 +6,7 @@ use super::findings::{InsertAt, ThreadFindings};
 use super::process::ErlangProcess;
 use super::scheduler::{Scheduler, SchedulerKind};
 use super::terms::Terms;
-use super::{Inspector, arguments, has_nif_extension, jit, stack};
+use super::{Inspector, arguments, has_nif_extension, jit, metadata, stack};
 use crate::process::{Address, Arch, Mapping, mapping_at};
 use crate::report::{Fact, Frame};
 use crate::unwind::{FoundBy, RawFrame, Stack};
@@ -26,6 +26,7 @@ pub(super) struct SchedulerThread<'a> {
     pub mappings: &'a [Mapping],
     pub crashed: bool,
     pub keep_nif_arguments: bool,
+    pub logger_keys: Option<String>,
 }
 
 impl SchedulerThread<'_> {
@@ -57,6 +58,9 @@ impl SchedulerThread<'_> {
         }
         if self.crashed || process.is_some() {
             found.facts.push(Fact::new("scheduler", self.scheduler.kind.name()));
+        }
+        if let (true, Some(process), Some(keys)) = (self.crashed, &process, &self.logger_keys) {
+            found.facts.extend(metadata::facts(self.terms, process, keys));
         }
         found
     }

@@ -83,7 +83,7 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
         stacks: Default::default(),
         deadline,
         aborted: None,
-        options: HostOptions { keep_nif_arguments },
+        options: HostOptions { keep_nif_arguments, logger_keys: None },
         related_processes: Vec::new(),
     };
     // A rehearsal on the sleeping threads loads tables and symbols while the process still runs.

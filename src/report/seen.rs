@@ -1,0 +1,44 @@
+//! Which reports a later run has been told of. The mark is an empty file, `.ID.seen`.
+//!
+//! It is beside the report and not inside, where it would keep an older version from deleting the
+//! directory.
+
+use std::fs::{self, OpenOptions};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::store::{JSON, is_id};
+
+fn mark(dir: &Path, id: &str) -> PathBuf {
+    dir.join(format!(".{id}.seen"))
+}
+
+pub(crate) fn is_marked(dir: &Path, id: &str) -> bool {
+    mark(dir, id).exists()
+}
+
+/// Marks a report, and says whether this call was the first to, in any process. Where no mark can be
+/// made, as on a full disk, every call is: better to hear of a crash twice than never.
+pub(crate) fn claim(dir: &Path, id: &str) -> bool {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let made = options.write(true).create_new(true).open(mark(dir, id));
+    // The report may have been withdrawn since it was read, or pruned with its mark.
+    !made.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) && !is_gone(dir, id)
+}
+
+/// Deletes the marks of reports that are gone.
+pub(crate) fn sweep(dir: &Path) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let id = name.to_str().and_then(|name| name.strip_prefix('.')?.strip_suffix(".seen"));
+        if id.is_some_and(|id| is_id(id) && is_gone(dir, id)) {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
+}
+
+fn is_gone(dir: &Path, id: &str) -> bool {
+    matches!(dir.join(id).join(JSON).try_exists(), Ok(false))
+}
