@@ -100,10 +100,11 @@ fn children_cpu_time() -> Duration {
 }
 
 fn compiled_example(bin: &Path, dir: &Path) -> std::path::PathBuf {
-    let example = build::root().join("examples/lean-tactic");
-    let script = r#"cp -R "$0"/. . && cp "$1" . && PATH="$2:$PATH" lake build runaway:exe"#;
+    build::copy_sources(&["examples/lean-tactic", "packages/lean"], dir);
+    let dir = dir.join("examples/lean-tactic");
+    let script = r#"PATH="$0:$PATH" lake build runaway:exe"#;
     let mut shell = std::process::Command::new("sh");
-    build::succeed(shell.args(["-c", script]).args([&example, &plugin(), bin]).current_dir(dir));
+    build::succeed(shell.args(["-c", script]).arg(bin).current_dir(&dir));
     dir.join(".lake/build/bin/runaway")
 }
 

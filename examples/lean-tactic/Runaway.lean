@@ -1,3 +1,4 @@
+import Lastgasp
 import Lean.Elab.Tactic.Basic
 import Runaway.Basic
 

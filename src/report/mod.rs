@@ -59,5 +59,10 @@ pub(crate) fn json(report: &Report) -> Vec<u8> {
 /// How the message begins when a C++ exception ended the process.
 pub(crate) const UNCAUGHT_EXCEPTION: &str = "uncaught C++ exception";
 
+/// Whether a module's file name is that of our plugin, which is often stripped.
+pub(crate) fn is_plugin(module: &str) -> bool {
+    module.starts_with("liblastgasp_plugin.")
+}
+
 /// The name of the module that holds the handlers, once its library has been unloaded.
 pub(crate) const UNLOADED_COPY: &str = "lastgasp (in an unloaded library)";

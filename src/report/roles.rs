@@ -148,9 +148,10 @@ fn is_lastgasp(frame: &Frame) -> bool {
         package.ends_with("/lastgasp") && frame.inlined && !name.contains("::")
     };
     name.starts_with("lastgasp::")
-        || frame.module.as_deref().is_some_and(|module| {
-            module.starts_with("liblastgasp_plugin.") || module == super::UNLOADED_COPY
-        })
+        || frame
+            .module
+            .as_deref()
+            .is_some_and(|module| super::is_plugin(module) || module == super::UNLOADED_COPY)
         || frame.file.as_deref().is_some_and(in_our_sources)
 }
 

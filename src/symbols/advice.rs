@@ -5,7 +5,7 @@ use std::path::Path;
 use super::debug_map::DebugMap;
 use super::lookup::Lookup;
 use super::object_file::ObjectFile;
-use crate::report::{Missing, SymbolGap};
+use crate::report::{Missing, SymbolGap, is_plugin};
 
 /// Libraries below these belong to the operating system, and nobody expects lines from them.
 const SYSTEM_DIRS: [&str; 9] = [
@@ -93,10 +93,12 @@ fn absence(lookup: &Lookup) -> Option<(Gap, bool)> {
     if is_complete || binary.is_none() && is_vdso(&module.path) {
         return None;
     }
+    // Its frames are folded, and how it was built is not the user's to mend.
+    let is_ours = module.path.file_name().is_some_and(|name| is_plugin(&name.to_string_lossy()));
     let what = if shortfall.names { "names and lines" } else { "lines" };
     let why = if let Some(refusal) = refusal(lookup, is_system) {
         refusal
-    } else if is_system && !shortfall.names {
+    } else if (is_system && !shortfall.names) || is_ours {
         return None;
     } else if let Err(reason) = files.embedded() {
         reason.into()

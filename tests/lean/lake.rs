@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::OnceLock;
 
 use harness::{Cgroup, Ending, Run, build, hosts};
@@ -20,24 +19,26 @@ pub(crate) fn project(lake: &Path) -> &'static Path {
     BUILT.get_or_init(|| {
         let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("lean-tactic");
         fs::remove_dir_all(&dir).ok();
-        build::succeed(
-            Command::new("cp").arg("-R").arg(build::root().join("examples/lean-tactic")).arg(&dir),
-        );
-        fs::copy(build::fixture(PLUGIN), dir.join(PLUGIN)).unwrap();
+        build::copy_sources(&["examples/lean-tactic", "packages/lean"], &dir);
+        let bundle = dir.join(format!("packages/lean/{}-linux-gnu", std::env::consts::ARCH));
+        fs::create_dir(&bundle).unwrap();
+        fs::copy(build::fixture(PLUGIN), bundle.join(PLUGIN)).unwrap();
+        let dir = dir.join("examples/lean-tactic");
         // Preloaded as well, so that Lake, the C compiler and the linker inherit the variable.
         let run = run_in(&dir, lake).env("LD_PRELOAD", build::fixture(PLUGIN));
         let outcome = run.args(["build", "Runaway:shared", "runaway:exe"]).finish();
         assert_eq!(outcome.ending, Ending::Exit(0), "{}", outcome.stdout);
-        assert!(!(outcome.stdout.clone() + &outcome.stderr).contains("lastgasp"));
+        assert!(!(outcome.stdout.clone() + &outcome.stderr).contains("lastgasp: "));
         assert!(outcome.reports().is_empty());
         dir
     })
 }
 
-fn run_in(dir: &Path, lake: &Path) -> Run {
+pub(crate) fn run_in(dir: &Path, lake: &Path) -> Run {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let path = lake.parent().map(Path::to_owned).into_iter().chain(std::env::split_paths(&path));
     let mut run = Run::new(lake).env("PATH", std::env::join_paths(path).unwrap());
+    run.command.env_remove("LASTGASP_ARCHIVE");
     run.command.current_dir(dir);
     run
 }

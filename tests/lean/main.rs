@@ -6,6 +6,7 @@ mod deaths;
 mod frames;
 mod heads;
 mod lake;
+mod package;
 mod phases;
 mod server;
 mod survivals;

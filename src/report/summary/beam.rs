@@ -64,7 +64,7 @@ pub(super) fn foreign_nifs<'a>(crash: &Crash<'a>) -> Vec<&'a str> {
         application.is_some_and(|it| OTP_APPLICATIONS.iter().any(|start| it.starts_with(start)))
     };
     let names = paths.filter(|path| !is_otps(path)).filter_map(|path| path.rsplit('/').next());
-    names.filter(|name| !name.starts_with("liblastgasp_plugin.")).collect()
+    names.filter(|name| !crate::report::is_plugin(name)).collect()
 }
 
 /// Whether the thread runs what someone typed at Elixir's or Erlang's prompt, and which.

@@ -1,7 +1,7 @@
 //! One stack, with its plumbing folded and each recursion as a cycle.
 
 use super::{Page, Style};
-use crate::report::{Frame, Language, counted, frame_name, frame_place, shortened};
+use crate::report::{Frame, Language, counted, frame_name, frame_place, is_plugin, shortened};
 
 const LONGEST_NAME: usize = 160;
 const LONGEST_PARAMETERS: usize = 48;
@@ -13,7 +13,10 @@ pub(super) fn write(page: &mut Page, frames: &[Frame], room: usize, all: bool) {
         page.line(Style::Doubt, "no frames");
         return;
     }
-    let unfold = all || frames.iter().all(|frame| frame.machinery);
+    let is_our_offset =
+        |frame: &Frame| frame.function.is_none() && frame.module.as_deref().is_some_and(is_plugin);
+    let is_only_machinery = frames.iter().all(|frame| frame.machinery);
+    let unfold = all || (is_only_machinery && !frames.first().is_some_and(is_our_offset));
     let has_useful_note = |frame: &Frame| {
         frame.note.is_some() && frame.module.is_some() && frame.language != Language::Lean
     };

@@ -38,6 +38,12 @@ pub fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+/// Copies directories of the repository to the same places under `dir`, without what Lake has built in them.
+pub fn copy_sources(sources: &[&str], dir: &Path) {
+    let script = r#"mkdir -p "$0" && tar -c --exclude=.lake "$@" | tar -xC "$0""#;
+    succeed(Command::new("sh").args(["-c", script]).arg(dir).args(sources).current_dir(root()));
+}
+
 /// Compiles one C or C++ file, given from the root of the repository, with `-O2 -g` and `flags`.
 pub fn compile(source: &str, output: &Path, flags: &[&str]) {
     let compiler = if source.ends_with(".cpp") { "c++" } else { "cc" };
