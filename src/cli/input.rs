@@ -3,14 +3,24 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
 use crate::report::Bytes;
+use crate::setup::parse;
 
 /// The parser for every path argument: `#[arg(value_parser = input::path())]`.
 pub(super) fn path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().map(expand_home)
+}
+
+/// The parser for a length of time.
+pub(super) fn time(text: &str) -> Result<Duration, String> {
+    match parse::duration(&text.trim().to_ascii_lowercase()) {
+        Ok(Duration::ZERO) => Err("it must be above zero".to_owned()),
+        time => time.map_err(|expected| format!("it is not {expected}")),
+    }
 }
 
 /// A shell leaves `~` alone inside quotes and after `--option=`.

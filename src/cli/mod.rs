@@ -20,6 +20,7 @@ mod output;
 mod progress;
 mod render;
 mod run;
+mod send;
 mod show;
 mod symbolize;
 
@@ -53,6 +54,7 @@ enum Command {
     Show(show::Args),
     Attach(attach::Args),
     Run(run::Args),
+    Send(send::Args),
     Symbolize(symbolize::Args),
     Heap(heap::Args),
     Doctor(doctor::Args),
@@ -66,13 +68,18 @@ pub fn main() -> ExitCode {
     if arguments.first().is_some_and(|name| name.as_encoded_bytes().ends_with(b"addr2line")) {
         arguments.insert(1, "symbolize".into());
     }
-    let command = Cli::parse_from(arguments).command;
+    let Cli { command } = Cli::try_parse_from(&arguments).unwrap_or_else(|error| {
+        // The error would quote the argument, which may be a DSN.
+        let quotable = arguments.iter().map(|argument| send::without_addresses(argument));
+        Cli::try_parse_from(quotable).err().unwrap_or(error).exit()
+    });
     let mut out = BufWriter::new(io::stdout().lock());
     let result = match command {
         Command::List(args) => list::run(args, &mut out),
         Command::Show(args) => show::run(args, &mut out),
         Command::Attach(args) => attach::run(args, &mut out),
         Command::Run(args) => return run::run(args).unwrap_or_else(Failure::announce),
+        Command::Send(args) => send::run(args, &mut out),
         Command::Symbolize(args) => symbolize::run(args, &mut out),
         Command::Heap(args) => heap::run(args, &mut out),
         Command::Doctor(args) => doctor::run(args, &mut out),

@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 
 use super::store::{JSON, is_id};
 
+/// Follows the id in the marks of `lastgasp send`, which are swept with these.
+pub(crate) const SENT: &str = ".sent-";
+
 fn mark(dir: &Path, id: &str) -> PathBuf {
     dir.join(format!(".{id}.seen"))
 }
@@ -32,8 +35,13 @@ pub(crate) fn claim(dir: &Path, id: &str) -> bool {
 pub(crate) fn sweep(dir: &Path) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
         let name = entry.file_name();
-        let id = name.to_str().and_then(|name| name.strip_prefix('.')?.strip_suffix(".seen"));
-        if id.is_some_and(|id| is_id(id) && is_gone(dir, id)) {
+        let Some(name) = name.to_str().and_then(|name| name.strip_prefix('.')) else { continue };
+        let is_stale = match name.split_once(SENT) {
+            // A report that has only its dump can be sent too.
+            Some((id, _)) => is_id(id) && matches!(dir.join(id).try_exists(), Ok(false)),
+            None => name.strip_suffix(".seen").is_some_and(|id| is_id(id) && is_gone(dir, id)),
+        };
+        if is_stale {
             fs::remove_file(entry.path()).ok();
         }
     }

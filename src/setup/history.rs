@@ -91,7 +91,7 @@ fn program(executable: &Path) -> Option<PathBuf> {
     executable.file_name().map(Into::into)
 }
 
-fn may_still_run(origin: &Origin, id: &str) -> bool {
+pub(crate) fn may_still_run(origin: &Origin, id: &str) -> bool {
     match (process_instance(origin.id), &origin.instance) {
         (None, _) => false,
         (Some(now), Some(then)) => now == *then,

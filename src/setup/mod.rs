@@ -22,6 +22,8 @@ mod system;
 
 #[cfg(backend)]
 pub(crate) use copies::{is_running, snapshot};
+#[cfg(all(backend, feature = "cli"))]
+pub(crate) use history::may_still_run;
 #[cfg(backend)]
 pub(crate) use history::{reports, unseen_reports};
 pub(crate) use install::*;

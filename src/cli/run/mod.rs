@@ -18,7 +18,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::Result;
-use crate::setup::parse;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,7 +33,7 @@ The exit status is the command's; 127 if it is not found, and 126 if it cannot b
 #[cfg_attr(not(backend = "linux"), allow(dead_code))]
 pub(super) struct Args {
     /// Report a NIF call or Lean declaration that runs this long, and all that still runs when a signal ends the run
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = super::input::time)]
     hang: Option<Duration>,
     /// Stop at a memory error or a misuse of the NIF API, as LASTGASP_CHECK=on does
     #[arg(long)]
@@ -42,13 +41,6 @@ pub(super) struct Args {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-fn time(text: &str) -> Result<Duration, String> {
-    match parse::duration(&text.trim().to_ascii_lowercase()) {
-        Ok(Duration::ZERO) => Err("it must be above zero".to_owned()),
-        time => time.map_err(|expected| format!("it is not {expected}")),
-    }
 }
 
 #[cfg(backend = "linux")]
