@@ -162,7 +162,7 @@ fn a_huge_report_is_cut_to_fit_and_keeps_its_cause() {
 
     let Some(event) = normalized(&server) else { return };
     assert_eq!(own_frames(&event).len(), 4);
-    let filler = &frames(&event)[100];
+    let filler = frames(&event).iter().nth_back(2).unwrap();
     assert!(
         filler["vars"]["repeat"] == 9 && filler["function"].to_string().contains("guess"),
         "{filler}"

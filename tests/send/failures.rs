@@ -104,6 +104,8 @@ fn a_dsn_in_the_wrong_place_or_form_is_not_printed() {
 fn a_damaged_report_does_not_hold_up_the_others() {
     let (dir, server) = (stored(2), Server::accepting());
     fs::write(dir.path().join("20260304T050600.000000Z-4711/report.json"), "{").unwrap();
+    // What pruning has emptied is no failure.
+    fs::create_dir(dir.path().join("20260304T050609.000000Z-4711")).unwrap();
     expect(to_sentry(dir.path(), &server), 1, &["cut off", "1 report not sent"]);
     assert_eq!(server.requests().len(), 1);
 }

@@ -164,6 +164,8 @@ fn chosen(typed: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let dir = path.parent().filter(|dir| is_part && store::is_id(&name_of(dir)));
         reports.push(dir.unwrap_or(&path).to_owned());
     }
+    // Pruning leaves a directory that holds someone's notes.
+    reports.retain(|path| !path.is_dir() || store::is_report(path));
     reports.sort_by_cached_key(|path| (name_of(path), path.clone()));
     reports.dedup();
     Ok(reports)
