@@ -11,7 +11,7 @@ use super::name_of;
 use crate::cli::fate::{self, State};
 use crate::cli::{Result, load};
 use crate::report::summary::{self, NO_MARKS, Options};
-use crate::report::{Kind, Report};
+use crate::report::{Kind, Report, Thread};
 
 pub(super) struct Crash {
     pub path: PathBuf,
@@ -78,6 +78,10 @@ impl Crash {
             (Kind::Snapshot, _) => Severity::Info,
             _ => Severity::Warning,
         }
+    }
+
+    pub fn blamed_thread(&self) -> Option<&Thread> {
+        self.report.crashed_thread().filter(|_| !self.report.memory.thread_in_doubt)
     }
 
     pub fn program(&self) -> Option<&str> {

@@ -151,7 +151,7 @@ fn record(crash: &Crash) -> LogRecord {
                 .insert(format!("lastgasp.{}.{}", host.name, fact.name), note(&fact_value(fact)));
         }
     }
-    if let Some(thread) = report.crashed_thread().filter(|_| !report.memory.thread_in_doubt) {
+    if let Some(thread) = crash.blamed_thread() {
         attributes.insert("thread.id".to_owned(), Value::IntValue(thread.id as i64));
         attributes.extend(thread.name.as_ref().map(|name| ("thread.name".to_owned(), note(name))));
     }

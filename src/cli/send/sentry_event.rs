@@ -8,7 +8,8 @@ use sentry_types::{CodeId, DebugId, Uuid};
 use super::crash::{Crash, Severity, parse_time};
 use super::variable;
 use crate::report::{
-    Fact, Frame, Language, Module, Plain, Report, counted, fact_value, frame_name, shortened,
+    Fact, Frame, Language, Module, Plain, Report, counted, fact_value, frame_name, frame_place,
+    shortened,
 };
 
 const LARGEST_EVENT: usize = 1_000_000;
@@ -35,7 +36,7 @@ pub(super) fn of(crash: &Crash) -> Event<'static> {
 impl Room {
     fn event(self, crash: &Crash) -> Event<'static> {
         let report = &crash.report;
-        let blamed = report.crashed_thread().filter(|_| !report.memory.thread_in_doubt);
+        let blamed = crash.blamed_thread();
         let others = report.threads.iter().filter(|thread| blamed.is_none() || !thread.crashed);
         let left_out = others.clone().count().saturating_sub(self.threads);
         let threads = blamed.into_iter().chain(others.take(self.threads)).map(|thread| {
@@ -66,7 +67,7 @@ impl Room {
                 Severity::Warning => sentry::Level::Warning,
                 Severity::Info => sentry::Level::Info,
             },
-            exception: self.exceptions(crash, blamed).into(),
+            exception: self.exceptions(crash).into(),
             threads: threads.collect(),
             breadcrumbs: crumbs.collect(),
             tags: self.tags(crash),
@@ -93,12 +94,8 @@ impl Room {
     }
 
     /// The related stacks, as the causes of the last.
-    fn exceptions(
-        self,
-        crash: &Crash,
-        blamed: Option<&crate::report::Thread>,
-    ) -> Vec<sentry::Exception> {
-        let report = &crash.report;
+    fn exceptions(self, crash: &Crash) -> Vec<sentry::Exception> {
+        let (report, blamed) = (&crash.report, crash.blamed_thread());
         let related = report.related.iter().take(self.items).map(|related| sentry::Exception {
             ty: self.text(&related.role),
             value: Some(format!("thread {}", related.thread)),
@@ -150,7 +147,11 @@ impl Room {
 
     fn frame(self, frame: &Frame, has_inlined_calls: bool) -> sentry::Frame {
         let text = |text: &Option<String>| text.as_deref().map(|text| self.text(text));
-        let name = frame_name(frame);
+        let name = match (&frame.function, &frame.module, &frame.note) {
+            // Such as JIT code, whose address is shown anyway.
+            (None, None, Some(note)) if !frame.guess => format!("({note})"),
+            _ => frame_name(frame),
+        };
         let (package, module) = match frame.language {
             Language::Native => (text(&frame.module), None),
             Language::Erlang if Some(&name) == frame.function.as_ref() => {
@@ -168,7 +169,8 @@ impl Room {
             function: Some(self.text(&name) + if frame.guess { " (a guess)" } else { "" }),
             package,
             module,
-            filename: text(&frame.file),
+            filename: text(&frame_place(&Frame { line: None, ..frame.clone() })),
+            abs_path: text(&frame.file),
             lineno: frame.line.map(u64::from),
             context_line: text(&frame.source),
             in_app: Some(frame.own_code && !frame.machinery),
@@ -231,8 +233,7 @@ impl Room {
                 .map(|(key, value)| (self.text(key), self.text(value)))
                 .collect()
         };
-        let of_thread = report.crashed_thread().filter(|_| !report.memory.thread_in_doubt);
-        let facts = of_thread.into_iter().flat_map(|thread| &thread.facts);
+        let facts = crash.blamed_thread().into_iter().flat_map(|thread| &thread.facts);
         let facts = facts.chain(report.hosts.iter().flat_map(|host| &host.facts));
         let fact = |fact: &Fact| (self.text(&fact.name), self.text(&fact_value(fact)));
         let missing = report.missing.iter().take(self.items).map(|it| self.text(&it.to_string()));
