@@ -14,7 +14,12 @@ pub fn provide() -> io::Result<()> {
     let variable = |name| env::var(name).unwrap_or_default();
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
     let mut library = Vec::new();
-    if variable("PROFILE") == "release" {
+    // scripts/build-archives has one ready, linked for older systems.
+    println!("cargo::rerun-if-env-changed=LASTGASP_CARRIED_PLUGIN");
+    if let Some(ready) = env::var_os("LASTGASP_CARRIED_PLUGIN") {
+        println!("cargo::rerun-if-changed={}", ready.display());
+        library = fs::read(ready)?;
+    } else if variable("PROFILE") == "release" {
         for input in ["src", "build", "Cargo.toml"] {
             println!("cargo::rerun-if-changed={input}");
         }

@@ -77,7 +77,7 @@ fn otps_own_nifs_run_clean() {
 fn debians_nifs_run_clean() {
     let Some(beam) = Beam::system() else { return };
     if vm(&beam, "{module, _} = code:ensure_loaded(mqtree)").finish().ending != Ending::Exit(0) {
-        return drop(hosts::skip::<()>("Debian's NIFs are not installed"));
+        return hosts::skip("Debian's NIFs are not installed").unwrap_or(());
     }
     assert_clean(checked(vm(&beam, "heap_scenes:packaged()"), "on"));
 }
