@@ -86,6 +86,7 @@ const IN_A_PROGRAM: &[Case] = &[
     ("large_new", &["Its size is 500 MiB"]),
     ("leak", &["grows without bound"]),
     ("wild_frame_pointer", &["Bus error", "rbp is", "dangling pointer"]),
+    ("alignment_check", &["In      alignment_check", "misaligned"]),
     ("recursion", &["The stack's limit is 1 MiB", "`ulimit -s 2048`"]),
 ];
 

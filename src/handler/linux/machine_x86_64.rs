@@ -145,7 +145,13 @@ pub(crate) unsafe extern "C" fn entry(
     info: *mut libc::siginfo_t,
     context: *mut c_void,
 ) {
-    naked_asm!("endbr64", "mov rcx, rsp", "xor r8d, r8d", "jmp {}", sym signals::on_signal)
+    naked_asm!(
+        "endbr64",
+        // The kernel leaves the alignment check on, under which ordinary code faults.
+        "pushfq; btr qword ptr [rsp], 18; popfq",
+        "mov rcx, rsp; xor r8d, r8d; jmp {}",
+        sym signals::on_signal,
+    )
 }
 
 /// Enters `handler` as the kernel would on this signal frame. The frame holds the return address.
