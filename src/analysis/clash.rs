@@ -4,7 +4,7 @@ use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSegment, ObjectSymbol, RelocationTarget};
 
 use crate::process::{self, Module, Process};
-use crate::report::Fact;
+use crate::report::{Fact, guest_modules};
 use crate::symbols::{Symbolizer, demangle};
 use crate::unwind::{RawFrame, Stack};
 
@@ -18,7 +18,9 @@ pub(super) fn find(process: &Process<'_>, stack: &Stack, symbols: &Symbolizer) -
     let pairs = stack.frames.windows(2).take(NEAR_TOP);
     pairs.take_while(|pair| !pair[1].found_by.is_guess()).find_map(|pair| {
         let (callee, caller) = (module(&pair[0])?, module(&pair[1])?);
-        (callee.base != caller.base).then_some(())?;
+        // The C and C++ libraries mean their `malloc` and `new` to be replaced.
+        let is_guest = || !guest_modules(std::slice::from_ref(caller)).is_empty();
+        (callee.base != caller.base && is_guest()).then_some(())?;
         let (theirs, ours) = (open(callee)?, open(caller)?);
         let linked_base = theirs.segments().next()?.address();
         let linked = (pair[0].code_address() - callee.base).wrapping_add(linked_base);

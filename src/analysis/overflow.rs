@@ -50,7 +50,12 @@ pub(super) fn find_jumped_guard(report: &mut Report) {
     };
     // Filling such a frame from its low end runs through the neighbour, and faults where that ends.
     let ends_neighbour = address.0 % 4096 < 64 && stack.start - sp <= LARGEST_FRAME;
-    if signal.code == PROTECTED || ends_neighbour || stack.start - address <= GUARD_GAP {
+    // Code on a stack of its own making can have a library's constants between the two stacks.
+    let is_in_module = report.modules.iter().any(|it| address - it.base < it.size);
+    if (signal.code == PROTECTED && !is_in_module)
+        || ends_neighbour
+        || stack.start - address <= GUARD_GAP
+    {
         report.kind = Kind::StackOverflow;
         report.message = format!(
             "stack overflow: a frame reached past the end of the stack, and faulted at {address}"

@@ -38,6 +38,7 @@ const SYSTEM_MODULES: &str = "libc. libc- libm. libdl. libpthread librt. ld-linu
 const SYSTEM_DIRS: &str = "/lib /lib64 /usr/lib /usr/lib64 /usr/lib/system";
 const RUNTIME_MODULES: &str = "beam. libleanshared libInit_shared libLake_shared libgmp. libuv. \
     libjvm.";
+const HOSTS_DEPENDENCIES: &str = "libz. libzstd. libtinfo";
 const RUNTIME_PROGRAMS: &str = "lean lake java";
 /// How the functions of the runtime that a compiled Lean program links statically begin.
 const LEAN_RUNTIME: &str = "lean_ lean:: mi_ _mi_ __gmp";
@@ -189,6 +190,21 @@ fn is_linked_lean_runtime(frame: &Frame) -> bool {
         && frame.function.as_ref().is_some_and(|name| starts_with_any(name, LEAN_RUNTIME))
 }
 
+/// Whether the frame is native code of the user's, or of a dependency: not the host's or the C runtime's.
+pub(crate) fn is_guest_code(frame: &Frame) -> bool {
+    let is_hosts = |module: &str| {
+        let lists = [RUNTIME_MODULES, SYSTEM_MODULES, HOSTS_DEPENDENCIES];
+        lists.iter().any(|list| starts_with_any(module, list)) || is_among(module, RUNTIME_PROGRAMS)
+    };
+    let is_plumbing = frame.machinery
+        || frame.inlined
+        || frame.module.as_deref().is_none_or(is_hosts)
+        || frame.file.as_ref().is_some_and(|file| file.contains("/include/lean/"))
+        || is_standard(frame)
+        || is_linked_lean_runtime(frame);
+    frame.language == Language::Native && (frame.own_code || !is_plumbing)
+}
+
 /// The modules that may hold the user's code: not the system's, a host's or our plugin.
 pub(crate) fn guest_modules(modules: &[crate::process::Module]) -> Vec<crate::process::Module> {
     let system = SystemModules::of(&modules.iter().map(Module::from).collect::<Vec<_>>());
@@ -285,6 +301,13 @@ mod tests {
             libc("start_thread"),
         ];
         assert_eq!(roles(frames), "mmm-o-m");
+    }
+
+    #[test]
+    fn a_dependency_is_a_guest_though_it_is_not_the_users_code() {
+        let in_crate = at(native("tokio::run", "libmy_nif.so"), "/c/registry/src/tokio/lib.rs", 1);
+        assert!(is_guest_code(&in_crate) && is_guest_code(&native("Flush", "librocksdb.so.7")));
+        assert!(["beam.smp", "libc.so.6"].iter().all(|it| !is_guest_code(&native("run", it))));
     }
 
     #[test]

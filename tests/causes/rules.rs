@@ -46,6 +46,7 @@ const IN_THE_VM: &[Case] = &[
     ("long_copy", &["In      long_copy", "size of the buffer"]),
     ("smashed_stack", &["In      smashed_stack", "local array"]),
     ("thread_at_halt", &["Stop and join"]),
+    ("asserts_at_halt", &["engine.state", "The process was exiting"]),
     ("null_string", &["In      null_string", "null pointer"]),
     ("null_call", &["In      null_call", "function pointer", "!unloaded"]),
     ("dangling", &["dangling pointer", "LASTGASP_CHECK=on"]),

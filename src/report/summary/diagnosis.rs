@@ -4,7 +4,8 @@ use super::rules::RULES;
 use crate::process::Address;
 use crate::report::abort::FailedCheck;
 use crate::report::{
-    Frame, Instruction, Kind, Language, Missing, Pattern, Report, WrittenBy, lead_index,
+    Frame, Instruction, Kind, Language, Missing, Pattern, Report, WrittenBy, is_guest_code,
+    lead_index,
 };
 
 /// What the rules look at.
@@ -163,9 +164,8 @@ impl<'a> Crash<'a> {
         self.lead.is_some_and(|frame| frame.language == language)
     }
 
-    /// Under a host, with none of the user's native code on the stack.
+    /// Under a host, with no native code of the user's or a dependency's on the stack.
     pub fn is_in_runtime(&self) -> bool {
-        let is_users = |frame: &Frame| frame.own_code && frame.language == Language::Native;
-        !self.report.hosts.is_empty() && !self.frames.iter().any(is_users)
+        !self.report.hosts.is_empty() && !self.frames.iter().any(is_guest_code)
     }
 }

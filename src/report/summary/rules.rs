@@ -95,19 +95,7 @@ pub(super) const RULES: &[Rule] = &[
         then: |_| advise("Return an error to the caller instead: `exit` ends the whole host."),
     },
     Rule {
-        when: |c| c.report.message.starts_with(crate::report::UNCAUGHT_EXCEPTION),
-        then: |_| advise("Catch it before it leaves your C++ code, and return an error instead."),
-    },
-    Rule {
-        when: |c| c.instruction(|it| it.family.is_some()),
-        then: |_| {
-            advise(
-                "Rebuild for the CPU that runs it, without `-C target-cpu=native` or `-march=native`.",
-            )
-        },
-    },
-    Rule {
-        when: |c| c.exiting_thread().is_some() && !c.was_sent(),
+        when: |c| c.exiting_thread().is_some() && (!c.was_sent() || c.aborted_itself()),
         then: |c| {
             let id = c.exiting_thread().unwrap_or_default();
             let advice = match c.fact("nif") {
@@ -121,6 +109,18 @@ pub(super) const RULES: &[Rule] = &[
             advise(advice).because(format!(
                 "The process was exiting: thread {id} is in `exit`, which destroys statics."
             ))
+        },
+    },
+    Rule {
+        when: |c| c.report.message.starts_with(crate::report::UNCAUGHT_EXCEPTION),
+        then: |_| advise("Catch it before it leaves your C++ code, and return an error instead."),
+    },
+    Rule {
+        when: |c| c.instruction(|it| it.family.is_some()),
+        then: |_| {
+            advise(
+                "Rebuild for the CPU that runs it, without `-C target-cpu=native` or `-march=native`.",
+            )
         },
     },
     Rule {
