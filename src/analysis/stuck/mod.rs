@@ -83,13 +83,23 @@ impl<'a> Search<'a> {
             && waits.len() == self.hosts_threads().count()
             && waits.iter().all(|wait| wait.on.is_on_a_thread());
         waits.retain(|wait| is_standstill || self.may_be_stuck(wait));
-        let stuck = self.lead_with_worst(&waits, was_killed);
+        let mut stuck = self.lead_with_worst(&waits, was_killed);
+        if stuck.guess || stuck.chain.is_empty() {
+            stuck = self.any_deadlock().unwrap_or(stuck);
+        }
         waits.retain(|wait| wait.on.is_lock());
         self.with_others(stuck, waits)
     }
 
+    /// Also among threads that run no code of the user's.
+    fn any_deadlock(&self) -> Option<Stuck> {
+        let waits = self.hosts_threads().filter_map(|(thread, _)| self.wait(thread.id));
+        waits.map(|wait| self.follow(&wait)).find(|stuck| stuck.deadlock)
+    }
+
     fn may_be_stuck(&self, wait: &Wait) -> bool {
-        let is_busy = matches!(wait.on, Awaited::Nothing | Awaited::Read | Awaited::LeanTask);
+        use Awaited::{FileLock, LeanTask, Nothing, Read, Write};
+        let is_busy = matches!(wait.on, Nothing | Read | Write | FileLock | LeanTask);
         // A NIF library's own threads may work or listen for as long as they like.
         self.work_of(wait.thread).is_in_call || wait.on.is_lock() || (is_busy && !self.is_beam)
     }

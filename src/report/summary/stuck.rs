@@ -148,7 +148,13 @@ pub(super) fn applies(crash: &Crash<'_>) -> bool {
 pub(super) fn diagnose(crash: &Crash<'_>) -> Diagnosis {
     let stuck = crash.report.stuck.as_ref();
     let Some((stuck, last)) = stuck.and_then(|it| Some((it, it.chain.last()?))) else {
-        return advise("The signal was sent, not caused by an instruction. Find out who sent it.");
+        return advise(match crash.report.kind {
+            Kind::Hang if crash.is_under("beam") => {
+                "No NIF is at work. Look for a `receive` or a call that never returns: Erlang's waits are not seen here."
+            }
+            Kind::Hang => "No thread is at work. Find what should wake the one above.",
+            _ => "The signal was sent, not caused by an instruction. Find out who sent it.",
+        });
     };
     advise(match last.on {
         _ if last.owner == Some(last.thread) => {

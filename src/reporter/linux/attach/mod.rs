@@ -62,7 +62,7 @@ pub(crate) fn attach(
 fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence, Dump), String> {
     let Reporter { target, plan, symbols, started, isolation } = *reporter;
     let Settings { deadline: time, keep_nif_arguments, .. } = plan.settings;
-    let memory = Overlaid { stacks: OnceCell::new(), live: target.memory() };
+    let memory = Overlaid { copies: OnceCell::new(), live: target.memory() };
     let process = Process {
         os: Target::OS,
         arch: ARCH,
@@ -73,8 +73,9 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
         command_line: &target.command_line(),
     };
     let analyzer = Analyzer::new(process, symbols, isolation);
-    let tasks: Vec<_> =
-        target.tasks.iter().flat_map(|it| it.list()).filter_map(Task::new).collect();
+    let tasks = || -> Vec<_> {
+        target.tasks.iter().flat_map(|it| it.list()).filter_map(Task::new).collect()
+    };
     let kind = incident.kind;
     let request = |crashed_thread, deadline| Request {
         crashed_thread,
@@ -87,14 +88,14 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
         related_processes: Vec::new(),
     };
     // A rehearsal on the sleeping threads loads tables and symbols while the process still runs.
-    let sleeping: Vec<_> = tasks.iter().map(Task::as_it_sleeps).collect();
+    let sleeping: Vec<_> = tasks().iter().map(Task::as_it_sleeps).collect();
     let first = sleeping.first().ok_or(access::ENDED)?;
     analyzer.examine(&sleeping, request(first.id, Instant::now()));
 
     let is_beam = target.modules.iter().any(|module| module.name().starts_with("beam."));
     let longest = if is_beam { LONGEST_BEAM_PAUSE } else { time / 3 };
-    let read = |Seen { threads, stacks, missing }| {
-        memory.stacks.get_or_init(|| stacks);
+    let read = |Seen { threads, copies, missing }| {
+        memory.copies.get_or_init(|| copies);
         target.forget_memory();
         let known = || threads.iter().filter_map(|thread| Some((thread.id, thread.registers?)));
         let marked = known().find(|(id, _)| *id == incident.marked_thread);
@@ -108,7 +109,7 @@ fn capture(reporter: &Reporter<'_>, incident: &mut Incident) -> Result<(Evidence
         evidence.facts.missing.extend(missing.map(|text| Missing::OtherThreads { text }));
         Ok((evidence, dump))
     };
-    let (captured, was_held) = pause::during(&tasks, &target.mappings, longest, read);
+    let (captured, was_held) = pause::during(&tasks(), &target.mappings, longest, read);
     let (mut evidence, dump) = captured?;
     if !was_held {
         evidence.facts.lacks(format!(
@@ -130,16 +131,16 @@ impl Memory for MemoryOf {
     }
 }
 
-/// The live memory, under copies of the running threads' stacks, which stay as they were in the pause.
+/// The live memory, under copies of stacks and locks, which stay as they were in the pause.
 struct Overlaid<'a> {
-    stacks: OnceCell<Vec<(Address, Vec<u8>)>>,
+    copies: OnceCell<Vec<(Address, Vec<u8>)>>,
     live: &'a dyn Memory,
 }
 
 impl Memory for Overlaid<'_> {
     fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
         let count = self.live.read_some(address, buffer);
-        for (start, bytes) in self.stacks.get().into_iter().flatten() {
+        for (start, bytes) in self.copies.get().into_iter().flatten() {
             let first = address.max(*start);
             let to = buffer[..count].get_mut((first - address) as usize..).unwrap_or_default();
             text::copy(to, bytes.get((first - *start) as usize..).unwrap_or_default());

@@ -24,6 +24,9 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// How much of a running thread's stack is copied as soon as it stops, and how much below its pointer.
 const STACK_COPY: u64 = 64 << 10;
 const RED_ZONE: u64 = 128;
+/// How far a lock reaches before and after the word that its waiters sleep on.
+const BEFORE_FUTEX: u64 = 12;
+const AFTER_FUTEX: u64 = 32;
 
 /// What is learned of a thread before the pause.
 pub(super) struct Task {
@@ -73,8 +76,8 @@ impl Task {
 pub(super) struct Seen {
     /// By id.
     pub threads: Vec<Thread>,
-    /// The innermost stack of each thread that was running.
-    pub stacks: Vec<(Address, Vec<u8>)>,
+    /// The innermost stack of each thread that was running, and the locks that the others waited for.
+    pub copies: Vec<(Address, Vec<u8>)>,
     /// Why some threads have no registers.
     pub missing: Option<String>,
 }
@@ -124,7 +127,7 @@ impl<'a> Pause<'a> {
     fn new(tasks: &'a [Task], mappings: &'a [Mapping], longest: Duration) -> Self {
         let memory = tasks.iter().find_map(|task| File::open(task.dir.join("mem")).ok());
         let threads = tasks.iter().map(Task::thread).collect();
-        let seen = Seen { threads, stacks: Vec::new(), missing: None };
+        let seen = Seen { threads, copies: Vec::new(), missing: None };
         let (asked, held) = (Vec::new(), Vec::new());
         Self { tasks, mappings, memory, end: Instant::now() + longest, seen, asked, held }
     }
@@ -165,7 +168,7 @@ impl<'a> Pause<'a> {
             });
             format!("the stacks of {lost} of its threads: {reason}")
         });
-        Seen { threads, stacks: std::mem::take(&mut self.seen.stacks), missing }
+        Seen { threads, copies: std::mem::take(&mut self.seen.copies), missing }
     }
 
     /// Tells a thread to stop, or takes what `/proc` knows if a stop would disturb its call.
@@ -176,6 +179,7 @@ impl<'a> Pause<'a> {
             Activity::Blocked(call) if task.may_stop_in(&call) => Some(call),
             Activity::Blocked(call) => {
                 self.seen.threads[index].registers = Some(call.registers());
+                self.copy_lock(&call);
                 return Ok(());
             }
             Activity::Unknown if access::is_alive(&task.dir) => return Err(libc::EACCES),
@@ -209,15 +213,28 @@ impl<'a> Pause<'a> {
             _ => stop.read_and_repair(&fixed(&task.dir), call.as_ref(), &finish_call),
         };
         (thread.registers, thread.thread_pointer) = read.unzip();
-        if let (Some((registers, _)), Some(memory), None) = (read, &self.memory, call)
+        if let Some(call) = call {
+            self.copy_lock(&call);
+        } else if let Some((registers, _)) = read
             && let Some(stack) = process::mapping_at(self.mappings, registers.sp())
         {
             let start = (registers.sp() - RED_ZONE).max(stack.range.start);
-            let mut bytes = vec![0; (stack.range.end - start).min(STACK_COPY) as usize];
-            let count = memory.read_at(&mut bytes, start.0).unwrap_or(0);
-            bytes.truncate(count);
-            self.seen.stacks.push((start, bytes));
+            self.copy(start, (stack.range.end - start).min(STACK_COPY));
         }
+    }
+
+    /// Read after the pause, a lock that its waiter has taken since would look like a deadlock.
+    fn copy_lock(&mut self, call: &BlockedCall) {
+        if call.number == libc::SYS_futex {
+            self.copy(Address(call.arguments[0]) - BEFORE_FUTEX, BEFORE_FUTEX + AFTER_FUTEX);
+        }
+    }
+
+    fn copy(&mut self, start: Address, size: u64) {
+        let mut bytes = vec![0; size as usize];
+        let count = self.memory.as_ref().and_then(|it| it.read_at(&mut bytes, start.0).ok());
+        bytes.truncate(count.unwrap_or(0));
+        self.seen.copies.push((start, bytes));
     }
 
     /// The sleepers first: a running thread could take our processor before the rest are free.
