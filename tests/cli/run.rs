@@ -62,7 +62,7 @@ fn input_output_and_status_pass_through() {
 #[test]
 fn the_command_inherits_our_signal_mask_and_what_we_ignore() {
     let signals = |wrapper: &[&str]| {
-        let run = Run::new("env").args(["--ignore-signal=HUP,CHLD", "--block-signal=USR2"]);
+        let run = Run::new("env").args(["--ignore-signal=HUP,CHLD,PIPE", "--block-signal=USR2"]);
         succeed(run.args(wrapper).args(["env", "-i", "grep", "^Sig[BI]", "/proc/self/status"]))
             .stdout
     };
@@ -102,7 +102,7 @@ fn a_terminal_is_read_and_its_keys_stop_resume_and_end_the_command() {
         let mut keys = running.child.stdin.take().unwrap();
         let mut press = |text: &str| keys.write_all(text.as_bytes()).unwrap();
         let reader = "sh -c 'echo $$ >pid; while read line; do echo got-$line; done'";
-        press(&format!("{} run {mode} -- {reader}\n", command().display()));
+        press(&format!("{} run {mode} -- {reader} | cat\n", command().display()));
         let pid = written_pid(&running);
         press("one\n");
         running.wait_for_output("got-one");
@@ -115,7 +115,7 @@ fn a_terminal_is_read_and_its_keys_stop_resume_and_end_the_command() {
         running.wait_for_output("got-two");
         press("\x03");
         running.wait_until("its end", || state(&pid).is_none().then_some(()));
-        press("echo status-$?; exit\n");
+        press("echo status-${PIPESTATUS[0]}; exit\n");
         running.wait_for_output("status-130");
         running.finish();
     }
@@ -158,7 +158,21 @@ fn timeout_gets_a_report_of_the_stuck_program_and_none_of_its_shell() {
     let report = outcome.report();
     assert_eq!(report.json["process"]["id"].to_string(), pid.trim());
     assert_eq!(report.kind(), "hang");
-    assert_has(&outcome.stderr, &["still running when SIGTERM ended the run", "nanosleep"]);
+    assert_has(&outcome.stderr, &["still running when the run got SIGTERM", "nanosleep"]);
+    assert!(!outcome.stderr.contains("who sent it"), "{}", outcome.stderr);
+}
+
+#[test]
+fn the_heads_are_printed_though_the_command_outlives_the_signal() {
+    let script = "trap 'echo deaf' TERM; echo $$ >pid; while :; do read line; done";
+    let mut run = shell(&["--hang", "1h"], script);
+    run.command.stdin(Stdio::piped());
+    let running = run.start();
+    written_pid(&running);
+    send(libc::SIGTERM, running.child.id() as i32);
+    running.wait_for_output("deaf");
+    send(libc::SIGKILL, running.child.id() as i32);
+    assert_has(&running.finish().stderr, &["this run left 1 report", "got SIGTERM"]);
 }
 
 #[test]

@@ -17,13 +17,14 @@ pub(super) struct NewReports {
     pub mark: String,
     /// Sorted.
     earlier: Vec<PathBuf>,
+    printed: Vec<PathBuf>,
 }
 
 impl NewReports {
     pub fn watch(dir: PathBuf) -> Self {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
         let earlier = store::reports(&dir).unwrap_or_default();
-        Self { dir, mark: format!("{}-{now}", std::process::id()), earlier }
+        Self { dir, mark: format!("{}-{now}", std::process::id()), earlier, printed: Vec::new() }
     }
 
     /// Oldest first.
@@ -47,8 +48,10 @@ impl NewReports {
         variables.is_empty() || variables.get(RUN).is_some_and(names_us)
     }
 
-    pub fn print(&self) {
-        let reports = self.read();
+    pub fn print(&mut self) {
+        let mut reports = self.read();
+        reports.retain(|(path, _)| !self.printed.contains(path));
+        self.printed.extend(reports.iter().map(|(path, _)| path.clone()));
         if reports.is_empty() {
             return;
         }

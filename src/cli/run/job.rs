@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal, Signal::*};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
@@ -14,6 +15,17 @@ use super::lookout::Lookout;
 /// How `timeout`, a terminal and CI runners end a run.
 const ENDINGS: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 const STOPS: [Signal; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
+
+/// Rust ignores SIGPIPE before `main`, and gives its children the default whatever we inherited.
+static WAS_PIPE_IGNORED: AtomicBool = AtomicBool::new(false);
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_PIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        WAS_PIPE_IGNORED.store(is_ignored(SIGPIPE), Relaxed);
+    }
+    note
+};
 
 pub(super) struct Job {
     command: Pid,
@@ -38,6 +50,9 @@ impl Job {
         unsafe {
             command.pre_exec(move || {
                 signal::signal(SIGCHLD, on_child)?;
+                if WAS_PIPE_IGNORED.load(Relaxed) {
+                    signal::signal(SIGPIPE, SigHandler::SigIgn)?;
+                }
                 // A SIGKILL is the one signal that we cannot pass on.
                 nix::sys::prctl::set_pdeathsig(SIGKILL)?;
                 Ok(mask.thread_set_mask()?)
@@ -126,6 +141,9 @@ impl Job {
         if signal != SIGTSTP && move_terminal(getpgrp(), lookout.group) {
             signal::killpg(lookout.group, SIGCONT).ok();
         } else {
+            self.take_terminal_back();
+            // The rest of a pipeline must stop too, or the shell gives no prompt.
+            signal::killpg(getpgrp(), signal).ok();
             self.stop(signal);
         }
     }

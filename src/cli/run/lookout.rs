@@ -5,7 +5,7 @@ use std::io;
 use nix::sys::prctl;
 use nix::sys::signal::{self, SigSet, Signal, Signal::*};
 use nix::sys::signalfd::SignalFd;
-use nix::unistd::{ForkResult, Pid, fork, getppid, setpgid};
+use nix::unistd::{ForkResult, Pid, fork, getpgrp, getppid, setpgid};
 
 pub(super) struct Lookout {
     /// Its process id, and so the group's.
@@ -15,10 +15,10 @@ pub(super) struct Lookout {
 impl Lookout {
     /// Every signal must be blocked.
     pub fn start() -> io::Result<Self> {
-        let parent = Pid::this();
+        let (parent, parents_group) = (Pid::this(), getpgrp());
         // SAFETY: this process has one thread.
         let ForkResult::Parent { child } = (unsafe { fork() })? else {
-            watch(parent).ok();
+            watch(parent, parents_group).ok();
             crate::handler::os::exit(1)
         };
         let lookout = Self { group: child };
@@ -33,7 +33,7 @@ impl Drop for Lookout {
     }
 }
 
-fn watch(parent: Pid) -> nix::Result<()> {
+fn watch(parent: Pid, parents_group: Pid) -> nix::Result<()> {
     prctl::set_pdeathsig(SIGHUP)?;
     let signals = SignalFd::new(&[SIGINT, SIGQUIT, SIGHUP].into_iter().collect())?;
     // It stops with its group, which tells the parent even where the command itself does not stop.
@@ -41,7 +41,8 @@ fn watch(parent: Pid) -> nix::Result<()> {
     while getppid() == parent {
         let Some(info) = signals.read_signal()? else { continue };
         if info.ssi_code == libc::SI_KERNEL {
-            signal::kill(parent, Signal::try_from(info.ssi_signo as i32)?)?;
+            // The terminal would have signalled the rest of a pipeline too.
+            signal::killpg(parents_group, Signal::try_from(info.ssi_signo as i32)?)?;
         }
     }
     // The parent got a SIGKILL, which was meant for the whole run.

@@ -49,7 +49,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 
     let mut command = std::process::Command::new(&args.command[0]);
     command.args(&args.command[1..]);
-    let reports = environment::prepare(&mut command, &args)?;
+    let mut reports = environment::prepare(&mut command, &args)?;
     let job = match job::Job::start(command, args.hang.is_some() && reports.is_some()) {
         Ok(job) => job,
         Err(error) => {
@@ -59,13 +59,17 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             return Ok(ExitCode::from(if is_absent { 127 } else { 126 }));
         }
     };
-    let mut seen = Vec::new();
+    let mut last_look: Option<std::time::Instant> = None;
     let status = job.wait(|signal, group| {
-        if let Some(reports) = &reports {
-            survivors::report(signal, group, reports, &mut seen);
+        let is_repeat = last_look.is_some_and(|then| then.elapsed() < survivors::TIME);
+        if let Some(reports) = reports.as_mut().filter(|_| !is_repeat) {
+            survivors::report(signal, group, reports);
+            // A command that is stuck may not end, and then a SIGKILL comes for us.
+            reports.print();
+            last_look = Some(std::time::Instant::now());
         }
     });
-    if let Some(reports) = &reports {
+    if let Some(reports) = &mut reports {
         reports.print();
     }
     Ok(job::end_as(status.map_err(super::Failure::new)?))

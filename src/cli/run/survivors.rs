@@ -1,15 +1,17 @@
 //! Reports what is still running when a signal ends the run.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::heads::NewReports;
-use crate::cli::{Failure, attach, warn};
-use crate::report::{Kind, counted};
+use crate::cli::{Failure, attach, load, warn};
+use crate::report::{Kind, Report, counted};
 
 /// CI runners follow their first signal with SIGKILL within seconds.
+pub(super) const TIME: Duration = Duration::from_secs(5);
 const MOST: usize = 16;
 
 /// The BEAM's helpers, by their first 15 bytes. They are always there, and always idle.
@@ -25,29 +27,42 @@ struct Process {
     threads: u32,
 }
 
-/// `seen` holds the processes that an earlier signal found.
-pub(super) fn report(signal: Signal, group: Pid, reports: &NewReports, seen: &mut Vec<u32>) {
-    let hung = reports.read().into_iter().filter(|(_, report)| report.kind == Kind::Hang);
-    seen.extend(hung.map(|(_, report)| report.process.id));
+pub(super) fn report(signal: Signal, group: Pid, reports: &NewReports) {
+    let (started, earlier) = (Instant::now(), reports.read());
     let run = of_run(group.as_raw() as u32);
-    let is_news = |process: &&Process| !seen.contains(&process.id) && !is_bystander(process, &run);
-    let mut survivors: Vec<_> = run.iter().filter(is_news).collect();
+    let mut survivors: Vec<_> = run.iter().filter(|it| !is_bystander(it, &run)).collect();
     // The hosts that we know best have threads.
     survivors.sort_by_key(|process| process.threads == 1);
-    seen.extend(survivors.iter().map(|process| process.id));
-    let reason = format!("still running when {signal} ended the run");
-    for process in survivors.iter().take(MOST) {
-        let stored = attach::store_report(process.id, Some(&reports.dir), (Kind::Hang, &reason));
-        if let (Err(Failure::Failed(cause)), Some(_)) = (stored, Process::read(process.id)) {
-            warn(cause);
+    let reason = format!("still running when the run got {signal}");
+    for (index, process) in survivors.iter().enumerate() {
+        if index == MOST || started.elapsed() > TIME {
+            let rest = counted((survivors.len() - index) as u64, "more program");
+            return warn(format_args!("no report of {rest}, so that the signal is not held up"));
+        }
+        match attach::store_report(process.id, Some(&reports.dir), (Kind::Hang, &reason)) {
+            Ok(path) => {
+                let is_known = |new: Report| earlier.iter().any(|(_, it)| is_same_hang(it, &new));
+                if load::as_stored(&path).is_ok_and(is_known) {
+                    fs::remove_dir_all(path).ok();
+                }
+            }
+            Err(Failure::Failed(cause)) if Process::read(process.id).is_some() => warn(cause),
+            Err(_) => {}
         }
     }
-    if let Some(rest @ [_, ..]) = survivors.get(MOST..) {
-        warn(format_args!(
-            "no report of {}: the limit is {MOST}",
-            counted(rest.len() as u64, "more program")
-        ));
-    }
+}
+
+/// One hang gives one report. A thread that spins has other frames each time, but the same work.
+fn is_same_hang(earlier: &Report, new: &Report) -> bool {
+    let work = |report: &Report| {
+        let thread = report.crashed_thread()?;
+        let names = ["nif", "erlang_process", "elaborating", "checking"];
+        let facts = thread.facts.iter().filter(|fact| names.contains(&&*fact.name));
+        Some((thread.id, facts.cloned().collect::<Vec<_>>())).filter(|(_, it)| !it.is_empty())
+    };
+    (earlier.kind, earlier.process.id) == (Kind::Hang, new.process.id)
+        && (earlier.signature == new.signature
+            || (work(new).is_some() && work(new) == work(earlier)))
 }
 
 /// Our descendants, and the orphans that are still in the command's group.
