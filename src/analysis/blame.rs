@@ -49,7 +49,10 @@ fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
         let (index, top) = large().max_by_key(|(_, holder)| grew(holder))?;
         let is_alone = large().all(|(_, it)| it.id == top.id || grew(it) <= grew(top) / 4);
         let has_heap = matches!(top.kind.as_str(), "process" | "mailbox");
-        (has_heap && is_alone && grew(top) >= MIB.max(top.in_use / 32))
+        // A leak can be spread over many tables, each of them small.
+        let tables = holders().filter(|(_, it)| matches!(it.kind.as_str(), "ets" | "binaries"));
+        let spread = tables.filter_map(|(_, it)| it.grew).sum::<i64>().max(0) as u64;
+        (has_heap && is_alone && grew(top) >= MIB.max(top.in_use / 32).max(spread))
             .then_some((index, Blame::Grew))
     };
     // The collector copies a heap, which takes memory that no holder has yet.
@@ -183,6 +186,9 @@ mod tests {
         assert_eq!(judge(&[cache(None), holder("ets", "small", 9, None)]), "cache (Largest)");
         let state = holder("process", "state", 40, Some(3));
         assert_eq!(judge(&[cache(Some(0)), state, worker(4)]), "state (Grew)");
+        let shards = ["a", "b", "c", "d"].map(|name| holder("ets", name, 15, Some(2)));
+        let server = [holder("process", "server", 40, Some(3))];
+        assert_eq!(judge(&[&shards[..], &server].concat()), "not known");
         let collected = Holder { collecting: true, ..holder("process", "worker", 60, Some(0)) };
         assert_eq!(judge(&[cache(Some(0)), collected]), "worker (Collecting), thread");
     }

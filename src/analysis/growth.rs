@@ -4,6 +4,9 @@ use serde::Deserialize;
 
 use crate::report::{HOLDERS_OF_A_KIND, Holder, MemoryFacts, MemorySample, SMALLEST_HOLDER};
 
+/// In milliseconds. A collection that was seen earlier than this says nothing of the present.
+const LONGEST_COLLECTION: u64 = 2000;
+
 /// The little of a `report.json` that is needed. The library is smaller for not reading the rest.
 #[derive(Deserialize)]
 struct Earlier {
@@ -20,12 +23,19 @@ struct EarlierMemory {
 #[derive(Deserialize)]
 struct EarlierHolder {
     kind: String,
+    name: String,
     id: String,
     bytes: u64,
     in_use: u64,
     grew: Option<i64>,
     #[serde(default)]
     collecting: bool,
+}
+
+impl EarlierHolder {
+    fn is(&self, holder: &Holder) -> bool {
+        self.kind == holder.kind && self.id == holder.id
+    }
 }
 
 /// `json` was written `age` milliseconds ago. If it was itself compared with an earlier report, growth is
@@ -37,18 +47,25 @@ pub(crate) fn compare(now: &mut MemoryFacts, json: &[u8], age: u64) -> Option<()
     let first = compared_with.unwrap_or(MemorySample { milliseconds_before: 0, bytes: held });
     let milliseconds_before = first.milliseconds_before.saturating_add(age);
     now.compared_with = Some(MemorySample { milliseconds_before, ..first });
+    let is_gone = |then: &&EarlierHolder| !now.holders.iter().any(|it| then.is(it));
+    let gone: Vec<_> = holders.iter().filter(is_gone).collect();
     for holder in &mut now.holders {
-        holder.grew = Some(growth(holder, &holders));
+        holder.grew = Some(growth(holder, &holders, &gone));
         holder.collecting |=
-            holders.iter().any(|it| it.collecting && it.id == holder.id && it.kind == holder.kind);
+            age < LONGEST_COLLECTION && holders.iter().any(|it| it.collecting && it.is(holder));
     }
     Some(())
 }
 
-fn growth(holder: &Holder, earlier: &[EarlierHolder]) -> i64 {
+fn growth(holder: &Holder, earlier: &[EarlierHolder], gone: &[&EarlierHolder]) -> i64 {
     let alike = || earlier.iter().filter(|it| it.kind == holder.kind);
     let change = |from: u64| (holder.in_use as i64).saturating_sub(from as i64);
-    if let Some(same) = alike().find(|it| it.id == holder.id) {
+    // A cache is rebuilt under its name, and a process's heap may count as its mailbox at times.
+    let became_it = |it: &&EarlierHolder| {
+        it.id == holder.id || (it.kind == holder.kind && it.name == holder.name)
+    };
+    let same = earlier.iter().find(|it| it.is(holder));
+    if let Some(same) = same.or_else(|| gone.iter().copied().find(became_it)) {
         return change(same.in_use).saturating_add(same.grew.unwrap_or(0));
     }
     // It was smaller than all that were listed, by an unknown amount.
@@ -81,6 +98,13 @@ mod tests {
         let third = look(&[("cache", 88), ("leak", 45), ("new", 9)], Some(&second));
         assert_eq!(mib_grown(&third), [Some(-2), Some(35), Some(8)]);
         assert_eq!(third.compared_with.unwrap().milliseconds_before, 1000);
+    }
+
+    #[test]
+    fn a_table_that_was_built_anew_has_not_grown() {
+        let mut first = look(&[("cache", 90)], None);
+        first.holders[0].id = "at another address".into();
+        assert_eq!(mib_grown(&look(&[("cache", 91)], Some(&first))), [Some(1)]);
     }
 
     #[test]

@@ -56,6 +56,8 @@ pub(crate) struct Share {
     pub own_grown: u64,
     pub others: u64,
     pub others_grown: u64,
+    /// Of the kernel's memory, and of files in memory.
+    pub unowned_grown: u64,
     /// How many of the others are in view.
     pub count: usize,
     /// The one that grew most or, where that is not known, the largest.

@@ -27,6 +27,19 @@ fn a_sleeping_process_names_the_neighbour_that_grows() {
 }
 
 #[test]
+fn a_small_neighbour_that_takes_the_last_of_the_memory_is_not_blamed() {
+    let Some(cgroup) = lone_cgroup(256) else { return };
+    let holder = cgroup.confine(glutton("take=180 wait=ready")).start();
+    holder.wait_for_output("ready");
+    let probe = glutton("sleep=1100 take=20 sleep=1100 take=20 wait").env("LASTGASP_DISABLE", "1");
+    let _probe = cgroup.confine(probe).start();
+    wait_for_notice(&holder, 1);
+    let report = Report::all_in(&holder.scratch().join("reports")).remove(0);
+    assert!(!report.summary.contains("not the cause"), "{}", report.summary);
+    assert_ne!(report.json["memory"]["holders"][0]["kind"], "neighbour");
+}
+
+#[test]
 fn each_of_many_equal_workers_that_the_kernel_takes_has_a_report() {
     let Some(cgroup) = lone_cgroup(256) else { return };
     let workers: Vec<_> =

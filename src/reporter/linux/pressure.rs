@@ -44,14 +44,28 @@ pub(crate) fn add_facts(facts: &mut MemoryFacts, target: &Target, incident: &Inc
 /// Blames what is outside the process, where the limit is near for that reason.
 pub(crate) fn blame_outsider(facts: &mut MemoryFacts, incident: &Incident) {
     let Some(Pressure { share, kernel, files, used, .. }) = incident.pressure else { return };
-    let Share { own, own_grown, others, others_grown, neighbour, is_outgrown, .. } = share;
+    let Share {
+        own,
+        own_grown,
+        others,
+        others_grown,
+        unowned_grown,
+        count,
+        neighbour,
+        is_outgrown,
+    } = share;
+    // Equal workers that all leak are no excuse for one another.
+    let grows_less_than_most =
+        count > 0 && own < others && others_grown > (used / 128).max(own_grown * 4 * count as u64);
+    // A large file in /dev/shm may have been there all along.
+    let is_bystander = own_grown < unowned_grown || own < used / 16;
     let holder = match neighbour.filter(|it| is_outgrown && it.grown > Some(0)) {
         Some(it) => Holder::whole("neighbour", &format!("{} (pid {})", it.name, it.id), it.bytes),
-        None if is_outgrown || (own < others && own_grown * 4 < others_grown) => {
+        None if is_outgrown || grows_less_than_most => {
             Holder::whole("neighbour", "the other processes under the limit", others)
         }
-        None if kernel > used / 2 => Holder::whole("kernel", "the kernel", kernel),
-        None if files > used / 2 && own < used / 4 => {
+        None if is_bystander && kernel > used / 2 => Holder::whole("kernel", "the kernel", kernel),
+        None if is_bystander && files > used / 2 => {
             Holder::whole("files", "files in memory", files)
         }
         None => return,

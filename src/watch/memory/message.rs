@@ -14,7 +14,7 @@ pub(super) struct Others<'a> {
 impl Display for Others<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Reading { limit, headroom, kernel, files, .. } = *self.reading;
-        let Share { own, own_grown, others, others_grown, count, neighbour, is_outgrown } =
+        let Share { own, own_grown, others, others_grown, count, neighbour, is_outgrown, .. } =
             *self.share;
         let used = limit.saturating_sub(headroom).max(1);
         let is_large = |bytes: u64| bytes >= used / 4;

@@ -31,6 +31,8 @@ struct Totals {
     headroom: u64,
     own: u64,
     others: u64,
+    /// The kernel's memory, and files in memory.
+    unowned: u64,
     has_processes: bool,
 }
 
@@ -78,7 +80,8 @@ impl Neighbours {
     fn look(&mut self, limits: &Limits, scope: usize, reading: &Reading, own: u64) {
         let others = reading.anonymous.saturating_sub(own);
         let has_processes = is_near(reading) && others > own / 8;
-        self.totals[NOW] = Totals { headroom: reading.headroom, own, others, has_processes };
+        let (headroom, unowned) = (reading.headroom, reading.kernel + reading.files);
+        self.totals[NOW] = Totals { headroom, own, others, unowned, has_processes };
         let (known, mut seen) = (std::mem::take(&mut self.count), 0);
         if !has_processes {
             return;
@@ -131,7 +134,10 @@ impl Neighbours {
         let others_grown = now.others.saturating_sub(then.others);
         let leader = self.all().max_by_key(|process| (grown(process), process.sizes[NOW]));
         let is_outgrown = match leader.and_then(grown).filter(|&bytes| bytes > 0) {
-            Some(bytes) => bytes >= enough.max(own_grown * 4),
+            // Whoever took the last of it, most of the memory is this process's.
+            _ if own > now.others * 2 => false,
+            // A new process may only have taken the place of one that ended.
+            Some(bytes) => bytes.min(others_grown) >= enough.max(own_grown * 4),
             // Unseen, they may be many, each of them growing as this one does.
             None => others_grown >= enough.max(own_grown * 64),
         };
@@ -146,6 +152,7 @@ impl Neighbours {
             own_grown,
             others: now.others,
             others_grown,
+            unowned_grown: now.unowned.saturating_sub(then.unowned),
             count: self.count,
             neighbour,
             is_outgrown,
