@@ -5,7 +5,7 @@ use core::fmt::{self, Write};
 use super::cause::Delivered;
 use super::guard::OwnMemory;
 use super::incident::{Incident, PathText, Plan};
-use super::notes::{KEY_BYTES, NotesAt, TEXT_BYTES};
+use super::notes::{KEY_BYTES, LOGGER_KEYS, NotesAt, TEXT_BYTES};
 use super::pressure::{Kills, Pressure};
 use super::privacy::{Content, Secrets, WITHHELD};
 use super::walk::Trace;
@@ -61,6 +61,12 @@ impl RawRecord<'_> {
             r#""signature":"{:016x}","written_by":"handler","process":{{"id":{pid}"#,
             self.signature()
         )?;
+        let landmarks = &self.plan.landmarks;
+        let mut modules = modules::loaded(&OwnMemory, landmarks);
+        if let Some((_, path)) = modules.find(|(image, _)| image.base == landmarks.executable) {
+            let path: PathText = self.secrets.redacted(path.as_bytes(), Content::Path);
+            write!(out, r#","executable":{}"#, Quoted(path.as_bytes()))?;
+        }
         match &self.incident.pressure {
             Some(pressure) => {
                 write!(out, r#","instance":"{}"}},"#, pressure.instance)?;
@@ -135,7 +141,8 @@ impl RawRecord<'_> {
         let redacted =
             |text: &[u8]| self.secrets.redacted::<{ TEXT_BYTES + 1 }>(text, Content::Note);
         write!(out, r#""annotations":{{"#)?;
-        list(out, copies().flat_map(NotesAt::annotations).take(MOST_NOTES), |out, note| {
+        let annotations = copies().flat_map(NotesAt::annotations).take(MOST_NOTES);
+        list(out, annotations.filter(|note| note.key() != LOGGER_KEYS.as_bytes()), |out, note| {
             let key = self.secrets.redacted::<{ KEY_BYTES + 1 }>(note.key(), Content::Path);
             write!(out, "{}:{}", Quoted(key.as_bytes()), Quoted(redacted(note.text()).as_bytes()))
         })?;

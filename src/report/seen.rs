@@ -12,21 +12,24 @@ use super::store::{JSON, is_id};
 /// Follows the id in the marks of `lastgasp send`, which are swept with these.
 pub(crate) const SENT: &str = ".sent-";
 
-fn mark(dir: &Path, id: &str) -> PathBuf {
-    dir.join(format!(".{id}.seen"))
+/// A crash may yet take the id of a warning of memory pressure, so that has a mark of its own.
+const MARKS: [&str; 2] = ["seen", "warned"];
+
+fn mark(dir: &Path, id: &str, is_warning: bool) -> PathBuf {
+    dir.join(format!(".{id}.{}", MARKS[usize::from(is_warning)]))
 }
 
 pub(crate) fn is_marked(dir: &Path, id: &str) -> bool {
-    mark(dir, id).exists()
+    mark(dir, id, false).exists()
 }
 
 /// Marks a report, and says whether this call was the first to, in any process. Where no mark can be
 /// made, as on a full disk, every call is: better to hear of a crash twice than never.
-pub(crate) fn claim(dir: &Path, id: &str) -> bool {
+pub(crate) fn claim(dir: &Path, id: &str, is_warning: bool) -> bool {
     let mut options = OpenOptions::new();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let made = options.write(true).create_new(true).open(mark(dir, id));
+    let made = options.write(true).create_new(true).open(mark(dir, id, is_warning));
     // The report may have been withdrawn since it was read, or pruned with its mark.
     !made.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) && !is_gone(dir, id)
 }
@@ -39,7 +42,9 @@ pub(crate) fn sweep(dir: &Path) {
         let is_stale = match name.split_once(SENT) {
             // A report that has only its dump can be sent too.
             Some((id, _)) => is_id(id) && matches!(dir.join(id).try_exists(), Ok(false)),
-            None => name.strip_suffix(".seen").is_some_and(|id| is_id(id) && is_gone(dir, id)),
+            None => name
+                .rsplit_once('.')
+                .is_some_and(|(id, mark)| MARKS.contains(&mark) && is_id(id) && is_gone(dir, id)),
         };
         if is_stale {
             fs::remove_file(entry.path()).ok();

@@ -1,13 +1,18 @@
 //! What a later run learns of a report on disk.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::KillCounter;
 use super::store::{JSON, SUMMARY};
 use crate::base::text::Plain;
+
+/// The annotation that tells apart programs of one file name, as all Erlang nodes are.
+pub(crate) const PROJECT: &str = "project";
 
 const LARGEST_JSON: u64 = 64 << 20;
 const LONGEST_HEAD: u64 = 16 << 10;
@@ -42,6 +47,10 @@ pub(crate) struct Origin {
     pub id: u32,
     pub executable: Option<PathBuf>,
     pub instance: Option<String>,
+    #[serde(skip)]
+    pub project: Option<String>,
+    #[serde(skip)]
+    pub kill_counters: Vec<KillCounter>,
 }
 
 /// Less strict than the model, so that the reports of later versions are read too.
@@ -53,13 +62,25 @@ struct Fields {
     time: Option<String>,
     #[serde(default)]
     process: Origin,
+    #[serde(default)]
+    annotations: BTreeMap<String, String>,
+    #[serde(default)]
+    memory: MemoryFields,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct MemoryFields {
+    kill_counters: Vec<KillCounter>,
 }
 
 impl StoredReport {
     /// `None` if it is damaged or gone. Here `crashed` goes by the kind alone.
     pub(crate) fn read(path: PathBuf) -> Option<(Self, Origin)> {
-        let Fields { kind, message, signature, time, process } =
+        let Fields { kind, message, signature, time, mut process, mut annotations, memory } =
             serde_json::from_slice(&start_of(&path.join(JSON), LARGEST_JSON)?).ok()?;
+        process.project = annotations.remove(PROJECT);
+        process.kill_counters = memory.kill_counters;
         let summary = start_of(&path.join(SUMMARY), LONGEST_HEAD).filter(|text| !text.is_empty());
         let lines = summary.as_deref().unwrap_or(message.as_bytes()).split(|&byte| byte == b'\n');
         let head = lines.take_while(|line| !line.is_empty()).map(|line| Plain(line).to_string());

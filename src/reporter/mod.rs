@@ -5,6 +5,7 @@ mod checks;
 mod dump;
 pub(crate) mod facts;
 mod heap;
+mod kills;
 mod private_heap;
 pub(crate) mod redact;
 mod stacks;
@@ -21,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use self::dump::Dump;
+pub(crate) use self::kills::kills_since;
 use self::steps::isolate;
 pub(crate) use self::system::*;
 use crate::analysis::{Analyzer, Evidence, RUST_FAILURE, Request};

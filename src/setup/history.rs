@@ -7,16 +7,21 @@ use std::time::Duration;
 use once_cell::sync::OnceCell;
 
 use super::error::Error;
+use crate::base::Address;
 use crate::base::time::Utc;
+use crate::handler::guard::OwnMemory;
+use crate::handler::notes::{NOTES, NotesAt};
 use crate::report::store::is_id;
-use crate::report::{Origin, StoredReport, seen};
-use crate::reporter::process_instance;
+use crate::report::{Origin, PROJECT, StoredReport, seen};
+use crate::reporter::{kills_since, process_instance};
 
 /// Kubernetes waits up to five minutes before a restart, so its slowest loop still counts.
 const LOOP_TIME: Duration = Duration::from_secs(15 * 60);
 const LOOP_CRASHES: usize = 3;
 /// How long the full report is given to replace a raw record.
 const WRITING_TIME: Duration = Duration::from_secs(60);
+
+const PRESSURE: &str = "memory_pressure";
 
 /// A directory that this process's reports go to.
 pub(super) struct Folder {
@@ -27,10 +32,17 @@ pub(super) struct Folder {
 
 pub(super) static FOLDERS: OnceCell<Vec<Folder>> = OnceCell::new();
 
+#[derive(PartialEq)]
+struct Program {
+    /// Without the directory, which changes with each deploy.
+    name: Option<PathBuf>,
+    project: Option<String>,
+}
+
 struct Entry<'a> {
     dir: &'a Path,
     id: String,
-    program: Option<PathBuf>,
+    program: Program,
     report: StoredReport,
     /// It tells of a death that has not come, and may yet be withdrawn or rewritten.
     is_provisional: bool,
@@ -48,7 +60,9 @@ pub(crate) fn unseen_reports() -> Result<Vec<StoredReport>, Error> {
 fn unseen_in(folders: &[Folder]) -> Result<Vec<StoredReport>, Error> {
     let is_wanted = |dir: &Path, id: &str| is_younger(id, LOOP_TIME) || !seen::is_marked(dir, id);
     let mut entries = entries(folders, is_wanted)?;
-    entries.retain(|entry| !entry.is_provisional && seen::claim(entry.dir, &entry.id));
+    entries.retain(|Entry { dir, id, report, is_provisional, .. }| {
+        !is_provisional && seen::claim(dir, id, report.kind == PRESSURE)
+    });
     folders.iter().for_each(|folder| seen::sweep(&folder.path));
     Ok(entries.into_iter().map(|entry| entry.report).collect())
 }
@@ -58,7 +72,7 @@ fn entries(
     folders: &[Folder],
     is_wanted: impl Fn(&Path, &str) -> bool,
 ) -> Result<Vec<Entry<'_>>, Error> {
-    let own_program = std::env::current_exe().ok().as_deref().and_then(program);
+    let own_program = Program::own();
     let mut entries = Vec::new();
     for Folder { path: dir, is_shared } in folders {
         let listing = match fs::read_dir(dir) {
@@ -76,18 +90,31 @@ fn entries(
 }
 
 impl<'a> Entry<'a> {
-    fn read(dir: &'a Path, id: String, own_program: &Option<PathBuf>) -> Option<Self> {
+    fn read(dir: &'a Path, id: String, own: &Program) -> Option<Self> {
         let (mut report, origin) = StoredReport::read(dir.join(&id))?;
         let is_provisional = report.crashed && may_still_run(&origin, &id);
         report.crashed &= !is_provisional;
-        // A raw record names no program, and must not go untold for that.
-        let program = origin.executable.as_deref().map_or_else(|| own_program.clone(), program);
+        let kills = kills_since(origin.instance.as_deref(), &origin.kill_counters);
+        report.crashed &= report.kind != PRESSURE || kills.is_none_or(|(_, has_risen)| has_risen);
+        // A report that does not say whose it is must not go untold for that.
+        let name = origin.executable.as_deref().map_or_else(|| own.name.clone(), file_name);
+        let program = Program { name, project: origin.project.or_else(|| own.project.clone()) };
         Some(Self { dir, id, program, report, is_provisional })
     }
 }
 
-/// Without the directory, which changes with each deploy.
-fn program(executable: &Path) -> Option<PathBuf> {
+impl Program {
+    fn own() -> Self {
+        let notes = NotesAt { memory: &OwnMemory, address: Address::of(&NOTES) };
+        let note = notes.annotations().find(|note| note.key() == PROJECT.as_bytes());
+        Self {
+            name: std::env::current_exe().ok().as_deref().and_then(file_name),
+            project: note.map(|note| String::from_utf8_lossy(note.text()).into_owned()),
+        }
+    }
+}
+
+fn file_name(executable: &Path) -> Option<PathBuf> {
     executable.file_name().map(Into::into)
 }
 
@@ -175,6 +202,15 @@ mod tests {
         let told = unseen(dir.path(), false);
         let told: Vec<_> = told.iter().map(|report| (&*report.kind, report.crashed)).collect();
         assert_eq!(told, [("snapshot", false), ("memory_pressure", true), ("a_later_kind", true)]);
+    }
+
+    #[test]
+    fn a_crash_that_takes_the_place_of_a_warning_is_news_again() {
+        let dir = harness::tempdir().unwrap();
+        let json = dir.path().join(write(dir.path(), 30, PRESSURE, &ended("/a"))).join(JSON);
+        assert_eq!([(); 2].map(|()| unseen(dir.path(), false).len()), [1, 0]);
+        fs::write(&json, fs::read_to_string(&json).unwrap().replace(PRESSURE, "abort")).unwrap();
+        assert_eq!([(); 2].map(|()| unseen(dir.path(), false).len()), [1, 0]);
     }
 
     #[test]

@@ -30,12 +30,22 @@ init(Children) ->
 install(Settings) ->
     case lastgasp_nif:start(Settings) of
         {ok, {WasRunning, Problems}} ->
+            lastgasp:annotate(project, project()),
             lists:foreach(fun warn_of/1, Problems),
             WasRunning andalso warn_of_unused(Settings),
             ok;
         {error, Why} ->
             lastgasp_build:has_warned() orelse warn_of(<<"no crash reports: ", Why/binary>>),
             error
+    end.
+
+%% Every node's program is `beam.smp', so this keeps projects that share a directory apart.
+-spec project() -> unicode:chardata().
+project() ->
+    case {init:script_id(), file:get_cwd()} of
+        {{"Erlang/OTP", _}, {ok, Dir}} -> filename:basename(Dir);
+        {{Release, _}, _} -> Release;
+        _ -> "unknown"
     end.
 
 -spec warn_of({binary(), binary()} | binary()) -> ok.

@@ -3,7 +3,7 @@
 %%
 %% They are logged at once, since a node in a crash loop may not live much longer. But the project's
 %% own application starts after this one, and that is where it adds its error tracker's handler. So
-%% once it has started, each handler that is new gets them too, and the events are emitted.
+%% each new handler gets them too, and once it has started the events are emitted.
 -module(lastgasp_news).
 
 -export([tell/1, start_link/2]).
@@ -32,20 +32,23 @@ tell(Reports) ->
 start_link(Reports, Told) ->
     {ok,
         proc_lib:spawn_link(fun() ->
-            wait(?MOST_POLLS, ?QUIET_POLLS),
-            log_to_others(Reports, Told),
+            wait(Reports, Told, ?MOST_POLLS, ?QUIET_POLLS),
             emit(Reports)
         end)}.
 
--spec wait(non_neg_integer(), non_neg_integer()) -> ok.
-wait(Left, Quiet) when Left =:= 0; Quiet =:= 0 ->
+%% A handler is told as soon as it is seen, since the start that added it may crash again.
+-spec wait([lastgasp:report()], [atom()], non_neg_integer(), non_neg_integer()) -> ok.
+wait(_, _, Left, Quiet) when Left =:= 0; Quiet =:= 0 ->
     ok;
-wait(Left, Quiet) ->
+wait(Reports, Told, Left, Quiet) ->
     timer:sleep(?POLL_MS),
-    case {is_awaited(), proplists:get_value(starting, application:info())} of
+    State = {is_awaited(), proplists:get_value(starting, application:info())},
+    Handlers = logger:get_handler_ids(),
+    Handlers -- Told =:= [] orelse log_to_others(Reports, Told),
+    case State of
         {false, _} -> ok;
-        {true, []} -> wait(Left - 1, Quiet - 1);
-        {true, _} -> wait(Left - 1, ?QUIET_POLLS)
+        {true, []} -> wait(Reports, Handlers, Left - 1, Quiet - 1);
+        {true, _} -> wait(Reports, Handlers, Left - 1, ?QUIET_POLLS)
     end.
 
 %% Whether an application that depends on this one has yet to start.
@@ -61,14 +64,9 @@ log_to_others(Reports, Told) ->
         (#{meta := #{lastgasp_repeat := true}}, _) -> stop;
         (_, _) -> ignore
     end,
-    case logger:get_handler_ids() -- Told of
-        [] ->
-            ok;
-        _ ->
-            _ = [logger:add_handler_filter(Id, ?MODULE, {Filter, []}) || Id <- Told],
-            log(Reports, #{lastgasp_repeat => true}),
-            lists:foreach(fun(Id) -> logger:remove_handler_filter(Id, ?MODULE) end, Told)
-    end.
+    _ = [logger:add_handler_filter(Id, ?MODULE, {Filter, []}) || Id <- Told],
+    log(Reports, #{lastgasp_repeat => true}),
+    lists:foreach(fun(Id) -> logger:remove_handler_filter(Id, ?MODULE) end, Told).
 
 -spec log([lastgasp:report()], logger:metadata()) -> ok.
 log(Reports, Metadata) ->
@@ -93,6 +91,8 @@ title(#{crashed := true, kind := <<"memory_pressure">>}) ->
     {error, "an earlier run was most likely killed for lack of memory."};
 title(#{crashed := true}) ->
     {error, "an earlier run crashed."};
+title(#{kind := <<"memory_pressure">>}) ->
+    {warning, "an earlier run came near its memory limit."};
 title(#{kind := <<"hang">>}) ->
     {warning, "a hang was reported."};
 title(#{}) ->

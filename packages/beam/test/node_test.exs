@@ -18,6 +18,12 @@ defmodule NodeTest do
     assert output =~ "Report: #{List.last(reports("#{dir}/state/lastgasp"))}"
   end
 
+  test "in the default directory, another project's crash is left to it", %{dir: dir} do
+    assert {_, 139} = erl(dir, "faulty:crash()")
+    assert {"", 0} = erl(scratch(), "ok", env: [XDG_STATE_HOME: "#{dir}/state"])
+    assert elem(erl(dir, "ok"), 0) =~ "an earlier run crashed"
+  end
+
   test "the environment wins, and a bad setting costs only itself", %{dir: dir} do
     settings = [dir: "#{dir}/unused", deadline: :soon, max_report: 3, scrub_stacks: true]
     env = [LASTGASP_DIR: "#{dir}/chosen"]
