@@ -23,7 +23,7 @@ pub(crate) use holders::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
 pub(crate) use roles::{guest_modules, instantiates_metavariables, is_guest_code, is_standard};
-pub(crate) use stored::Origin;
+pub(crate) use stored::{Origin, PROJECT};
 pub use stored::StoredReport;
 pub(crate) use stuck::{Awaited, Stuck, Wait};
 

@@ -10,8 +10,8 @@
 -type source() :: {ok, Library :: binary()} | {error, unicode:chardata()}.
 
 %% @doc The hook, which rebar3 runs in the dependency's directory.
--spec rebar3([Package :: string()]) -> ok.
-rebar3([Package]) ->
+-spec rebar3(Package :: string()) -> ok.
+rebar3(Package) ->
     Built = filename:dirname(filename:dirname(filename:absname(code:which(?MODULE)))),
     Priv = filename:join(Built, "priv"),
     %% rebar3 links `priv' to the dependency's, even where that has none.
@@ -49,7 +49,7 @@ install(Package, Priv, {ok, Platform}) ->
 
 -spec fetch(string(), platform(), string(), Archive :: string()) -> unicode:chardata().
 fetch(Package, Platform, Installed, "") ->
-    %% The variable is needed for the first build only.
+    %% The variable is needed only for the first build into this directory.
     Mark = Installed ++ ".from-archive",
     case filelib:is_regular(Mark) orelse lastgasp_cargo:build(Package, Platform) of
         true ->
@@ -57,7 +57,9 @@ fetch(Package, Platform, Installed, "") ->
         {ok, _} = Built ->
             put_in_place(Built, Installed);
         {error, Why} ->
-            Advice = "Set LASTGASP_ARCHIVE to an archive of lastgasp for this machine, and build again.",
+            Advice =
+                "Set LASTGASP_ARCHIVE to an archive of lastgasp for this machine. Then run "
+                "`mix deps.compile lastgasp --force`, or delete rebar3's `_build`.",
             [["no crash reports: ", Why, "\n", Advice] || not filelib:is_regular(Installed)]
     end;
 fetch(Package, Platform, Installed, Archive) ->
@@ -100,8 +102,15 @@ unpack(Archive, Member) ->
     end.
 
 -spec described(string(), {ok, binary()} | {error, term()}, module()) -> source().
-described(_, {ok, Library}, _) -> {ok, Library};
-described(Path, {error, Reason}, Module) -> {error, [Path, ": ", Module:format_error(Reason)]}.
+described(Path, {ok, <<127, "ELF", _:36/binary, Sections:64/little, _:12/binary, Count:16/little, _/binary>> = Library}, _) when
+    Sections + 64 * Count > byte_size(Library)
+->
+    %% Loading half a library would kill the VM.
+    {error, [Path, " is cut short"]};
+described(_, {ok, Library}, _) ->
+    {ok, Library};
+described(Path, {error, Reason}, Module) ->
+    {error, [Path, ": ", Module:format_error(Reason)]}.
 
 %% Both tools change directory, so a relative path starts from where the user ran them.
 -spec absolute(string()) -> string().

@@ -55,10 +55,13 @@ defmodule ProjectTest do
     run!(dir, ["tar", "-xf", archive()])
     [unpacked] = File.ls!(dir)
     write(dir, "text.tar.gz": "not an archive", "empty/file": "")
+    library = File.read!("#{dir}/#{unpacked}/liblastgasp_plugin.so")
+    write(dir, "cut/liblastgasp_plugin.so": binary_part(library, 0, 100_000))
 
     for {archive, warning} <- [
           {unpacked, nil},
           {Path.dirname(archive()), nil},
+          {"cut", "is cut short"},
           {"absent", "absent does not exist"},
           {"empty", "holds neither liblastgasp_plugin.so nor lastgasp-"},
           {"text.tar.gz", "text.tar.gz: "},
@@ -82,6 +85,23 @@ defmodule ProjectTest do
     assert_reported(dir, start.("faulty:crash()"))
     restarts = for _ <- 1..2, do: run!(dir, start.("halt()"))
     assert Enum.map(restarts, &count(&1, "Segmentation fault")) == [1, 0]
+  end
+
+  @tag :rebar3
+  test "Mix can build it with rebar3, as it does for an Erlang library's dependency" do
+    dir = mix_project(~s(path: "lastgasp", manager: :rebar3))
+    unpack(dir)
+    File.rm_rf!("#{dir}/lastgasp/priv")
+
+    File.write!(
+      "#{dir}/lib/shop.ex",
+      String.replace(File.read!(support("shop.ex")), "Lastgasp.", ":lastgasp.")
+    )
+
+    env = [MIX_REBAR3: System.find_executable("rebar3"), LASTGASP_ARCHIVE: archive()]
+    run!(dir, ~w(mix compile), env)
+    assert {_, 139} = run(dir, ~w[mix run -e Shop.check_out()], env)
+    assert summary("#{dir}/crashes") =~ "faulty.c:6"
   end
 
   @tag :cargo
