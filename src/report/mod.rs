@@ -23,8 +23,8 @@ pub(crate) use holders::*;
 pub(crate) use missing::{Missing, SymbolGap};
 pub(crate) use model::*;
 pub(crate) use roles::{guest_modules, instantiates_metavariables, is_guest_code, is_standard};
-pub(crate) use stored::{Origin, PROJECT};
 pub use stored::StoredReport;
+pub(crate) use stored::{Origin, PROJECT};
 pub(crate) use stuck::{Awaited, Stuck, Wait};
 
 pub(crate) use crate::base::report::Kind;

@@ -58,7 +58,7 @@ impl Crash {
         if !matches!(self.report.kind, Kind::Snapshot | Kind::Hang) {
             let process = &self.report.process;
             let instance = process.instance.clone();
-            let origin = crate::report::Origin { id: process.id, executable: None, instance };
+            let origin = crate::report::Origin { id: process.id, instance, ..Default::default() };
             let name = name_of(&self.path);
             return crate::report::store::is_id(&name)
                 && crate::setup::may_still_run(&origin, &name);
