@@ -1,8 +1,9 @@
 //! The modules of this process, while it is healthy.
 
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use findshlibs::{SharedLibrary, TargetSharedLibrary};
 use object::elf::{DF_1_INITFIRST, DT_FLAGS_1};
 
 use super::imports;
@@ -14,13 +15,39 @@ use crate::handler::notes::{NOTES, Notes};
 use crate::handler::os::auxiliary;
 use crate::handler::stand_ins::{ASK_FOR_NOTES, assertions};
 
-/// Visits each module in load order. No library is unloaded meanwhile.
+/// Visits each module in load order. No library is unloaded meanwhile. The executable's path may be empty.
 pub(crate) fn each(mut visit: impl FnMut(&OsStr, &ElfImage)) {
-    TargetSharedLibrary::each(|library| {
-        if let Some(image) = ElfImage::at(&Mapped, Address(library.actual_load_addr().0 as u64)) {
-            visit(library.name(), &image);
+    each_by_reference(&mut visit);
+}
+
+#[inline(never)]
+fn each_by_reference(visit: &mut dyn FnMut(&OsStr, &ElfImage)) {
+    /// The visitor, and its panic, which must not unwind through the loader.
+    type State<'a> = (&'a mut dyn FnMut(&OsStr, &ElfImage), std::thread::Result<()>);
+
+    unsafe extern "C" fn step(info: *mut libc::dl_phdr_info, _: usize, state: *mut c_void) -> i32 {
+        // SAFETY: the loader describes a module for the length of this call, and passes on our `state`.
+        let (info, (visit, outcome)) = unsafe { (&*info, &mut *state.cast::<State<'_>>()) };
+        if info.dlpi_phdr.is_null() {
+            return 0;
         }
-    });
+        // SAFETY: it points to that many program headers.
+        let segments = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+        // SAFETY: the name is null or a C string.
+        let path = unsafe { info.dlpi_name.as_ref().map_or(c"", |_| CStr::from_ptr(info.dlpi_name)) };
+        let first = segments.iter().find(|segment| segment.p_type == libc::PT_LOAD);
+        let image = first.and_then(|it| ElfImage::at(&Mapped, Address(info.dlpi_addr) + it.p_vaddr));
+        if let Some(image) = image {
+            let path = OsStr::from_bytes(path.to_bytes());
+            *outcome = catch_unwind(AssertUnwindSafe(|| visit(path, &image)));
+        }
+        outcome.is_err().into()
+    }
+
+    let mut state: State<'_> = (visit, Ok(()));
+    // SAFETY: `state` is of the type that `step` expects, and outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut state).cast()) };
+    state.1.unwrap_or_else(|panic| resume_unwind(panic));
 }
 
 /// The first answer that `pick` gives, in load order.

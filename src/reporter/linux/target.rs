@@ -181,9 +181,14 @@ impl Target {
     }
 
     pub fn os_version(&self) -> Option<String> {
-        let system = nix::sys::utsname::uname().ok()?;
-        let parts = [system.sysname(), system.release(), system.machine()];
-        Some(parts.map(|part| part.to_string_lossy()).join(" "))
+        // SAFETY: the struct is characters only, and `uname` leaves a C string in each field.
+        unsafe {
+            let mut system: libc::utsname = std::mem::zeroed();
+            (libc::uname(&mut system) == 0).then_some(())?;
+            let [name, release, machine] = [&system.sysname, &system.release, &system.machine]
+                .map(|part| std::ffi::CStr::from_ptr(part.as_ptr()).to_string_lossy());
+            Some(format!("{name} {release} {machine}"))
+        }
     }
 
     /// minidump-writer's own writer would stop the process in a way that its parent sees.

@@ -14,8 +14,11 @@ pub(crate) fn is_setuid() -> bool {
 
 /// Whether this process may make files in a directory.
 pub(crate) fn check_writable(dir: &std::ffi::CStr) -> std::io::Result<()> {
-    use nix::unistd::{AccessFlags, eaccess};
-    Ok(eaccess(dir, AccessFlags::W_OK | AccessFlags::X_OK)?)
+    // SAFETY: the path is a C string.
+    match unsafe { libc::eaccess(dir.as_ptr(), libc::W_OK | libc::X_OK) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
 }
 
 /// Gives the calling thread an alternate stack. The stand-in for `pthread_create` serves later ones.
