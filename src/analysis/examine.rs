@@ -18,8 +18,8 @@ pub(crate) struct Request {
     pub subject: Subject,
     /// The cause as the signal alone tells it.
     pub kind: Kind,
-    /// Stacks that need no walk, by thread id.
-    pub stacks: BTreeMap<u64, Stack>,
+    /// Stacks that need no walk, in the order of the threads. The list may end early.
+    pub stacks: Vec<Option<Stack>>,
     /// When deep walks must end.
     pub deadline: Instant,
     /// Set if the first thread called `abort`: the address of `handle_alloc_error`, or zero.
@@ -56,12 +56,12 @@ impl<'a> Analyzer<'a> {
     /// The process is stopped meanwhile. The facts that this gives are the threads, the kind and what
     /// is missing, and a message only where it found a better cause.
     pub fn examine(&self, threads: &[Thread], mut request: Request) -> Evidence {
-        let is_new = |thread: &Thread| !request.stacks.contains_key(&thread.id);
+        request.stacks.resize_with(threads.len(), || None);
+        let pairs = threads.iter().zip(&request.stacks);
         let registers: Vec<_> =
-            threads.iter().map(|it| it.registers.filter(|_| is_new(it))).collect();
-        let walked = threads.iter().zip(self.walk(&registers, request.deadline));
-        let stacks: Vec<_> =
-            walked.map(|(it, new)| request.stacks.remove(&it.id).unwrap_or(new)).collect();
+            pairs.map(|(thread, known)| thread.registers.filter(|_| known.is_none())).collect();
+        let walked = request.stacks.iter_mut().zip(self.walk(&registers, request.deadline));
+        let stacks: Vec<_> = walked.map(|(known, new)| known.take().unwrap_or(new)).collect();
 
         let Self { process, symbols, isolation, ref unwinder, ref hosts, ref missing } = *self;
         let Request { crashed_thread, subject, kind, aborted, options, .. } = request;
@@ -127,8 +127,9 @@ impl<'a> Analyzer<'a> {
         let inspection =
             Inspection { crashed_thread, suspects: &suspects, kind: facts.kind, ..inspection };
         let findings = hosts.inspect(&inspection, &mut facts.missing);
-        let stacks = threads.iter().map(|thread| thread.id).zip(stacks).collect();
-        Evidence { facts, stacks, findings }
+        let mut evidence = Evidence { facts, stacks: BTreeMap::new(), findings };
+        evidence.stacks.extend(all.iter().copied().zip(stacks));
+        evidence
     }
 }
 
@@ -139,8 +140,7 @@ pub(crate) fn list_threads(threads: &[Thread], crashed_thread: u64) -> Vec<repor
     let mut listed: Vec<_> = threads.iter().map(describe).collect();
     let crashed = threads.iter().position(|thread| thread.id == crashed_thread).unwrap_or(0);
     let registers = threads[crashed].registers.iter().flat_map(Registers::named);
-    listed[crashed].registers =
-        registers.map(|(name, value)| (name.into(), Address(value))).collect();
+    listed[crashed].registers.extend(registers.map(|(name, value)| (name.into(), Address(value))));
     listed[crashed].crashed = true;
     listed[..=crashed].rotate_right(1);
     listed
@@ -148,16 +148,15 @@ pub(crate) fn list_threads(threads: &[Thread], crashed_thread: u64) -> Vec<repor
 
 /// The crashed thread's reason, and up to three of the others'.
 fn unfinished_walks(threads: &[Thread], stacks: &[Stack], crashed_thread: u64) -> Vec<Missing> {
-    let (mut crashed, mut others) = (None, BTreeMap::<_, usize>::new());
+    let (mut crashed, mut others) = (None, BTreeMap::<String, u64>::new());
     for (thread, stack) in threads.iter().zip(stacks) {
         match &stack.cut_short {
-            Some(why) if thread.id == crashed_thread => crashed = Some((why, None)),
-            Some(why) => *others.entry(why).or_default() += 1,
+            Some(why) if thread.id == crashed_thread => crashed = Some((why.clone(), None)),
+            Some(why) => *others.entry(why.clone()).or_default() += 1,
             None => {}
         }
     }
-    let others = others.into_iter().take(3).map(|(why, count)| (why, Some(count)));
+    let others = others.into_iter().take(3).map(|(why, count)| (why, Some(count as usize)));
     let all = crashed.into_iter().chain(others);
-    all.map(|(why, other_threads)| Missing::OuterFrames { other_threads, why: why.clone() })
-        .collect()
+    all.map(|(why, other_threads)| Missing::OuterFrames { other_threads, why }).collect()
 }

@@ -67,7 +67,7 @@ impl Evidence {
         if detail == Detail::Lines {
             // The slowest go last, where running out of time costs the others nothing.
             wanted.sort_by_cached_key(|(module, _)| {
-                isolation.run(|| symbols.debug_info_size(module))
+                isolation.run(|| symbols.debug_info_size(module)).unwrap_or(0) as u64
             });
         }
         for (module, addresses) in wanted {

@@ -16,6 +16,7 @@ pub(crate) struct Text<const N: usize> {
 impl<const N: usize> Text<N> {
     pub const EMPTY: Self = Self { len: 0, bytes: [0; N] };
 
+    #[inline(never)]
     pub fn of(bytes: &[u8]) -> Self {
         let mut text = Self::EMPTY;
         text.push(bytes);
@@ -23,12 +24,14 @@ impl<const N: usize> Text<N> {
     }
 
     /// The C string at `address`, or as much of it as fits.
+    #[inline(never)]
     pub fn read(memory: &dyn Memory, address: Address) -> Self {
         let mut text = Self::EMPTY;
         text.fill(usize::MAX, |room| memory.read_string(address, room));
         text
     }
 
+    #[inline(never)]
     pub fn formatted(arguments: fmt::Arguments<'_>) -> Self {
         let mut text = Self::EMPTY;
         text.print(arguments);
@@ -39,7 +42,6 @@ impl<const N: usize> Text<N> {
         self.write_fmt(arguments).ok();
     }
 
-    // Inlined at its 150 calls, it would add 30 KB to the library.
     #[inline(never)]
     pub fn push(&mut self, bytes: &[u8]) {
         self.fill(bytes.len(), |room| copy(room, bytes));
@@ -78,6 +80,7 @@ impl<const N: usize> Text<N> {
         self.bytes.get_mut(..self.len).unwrap_or_default()
     }
 
+    #[inline(never)]
     pub fn as_c_str(&self) -> &CStr {
         CStr::from_bytes_until_nul(&self.bytes).unwrap_or_default()
     }
@@ -99,8 +102,13 @@ impl<const N: usize> Write for Text<N> {
 
 impl<const N: usize> fmt::Display for Text<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        characters(self.as_bytes()).try_for_each(|character| f.write_char(character))
+        write_lossy(self.as_bytes(), f)
     }
+}
+
+#[inline(never)]
+fn write_lossy(bytes: &[u8], f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    characters(bytes).try_for_each(|character| f.write_char(character))
 }
 
 /// Copies as much of `from` as fits, and returns how much that was.

@@ -239,6 +239,7 @@ pub(super) fn our_handler() -> usize {
     machine::entry as *const () as usize
 }
 
+#[inline(never)]
 fn in_kernel(signal: i32) -> Option<sigaction> {
     let mut current = action(SIG_DFL, 0, 0);
     // SAFETY: `current` outlives the call.
@@ -253,6 +254,7 @@ pub(crate) fn install(signal: i32, action: &sigaction) -> Option<()> {
 
 /// # Safety
 /// That of `sigaction`.
+#[inline(never)]
 unsafe fn real_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction) -> i32 {
     type Function = unsafe extern "C" fn(i32, *const sigaction, *mut sigaction) -> i32;
     #[cfg(backend = "linux")]
@@ -267,6 +269,7 @@ unsafe fn real_sigaction(signal: i32, new: *const sigaction, old: *mut sigaction
     }
 }
 
+#[inline(never)]
 pub(crate) fn action(handler: usize, flags: i32, mask: u64) -> sigaction {
     // SAFETY: zeros are a valid action.
     let mut action: sigaction = unsafe { core::mem::zeroed() };

@@ -13,28 +13,28 @@ static THREAD: AtomicU64 = AtomicU64::new(0);
 static ESCAPE: AtomicUsize = AtomicUsize::new(0);
 
 /// Runs `step`, and says whether it finished. Nothing in it is dropped if it did not.
-pub(crate) fn attempt(step: impl FnMut()) -> bool {
+pub(crate) fn attempt(mut step: impl FnMut()) -> bool {
     // SAFETY: the stack stays the same.
-    unsafe { attempt_on(0, step) }
+    unsafe { attempt_on(0, &mut step) }
 }
 
 /// [`attempt`], on another stack.
 ///
 /// # Safety
 /// `stack_top` is 0 or the aligned end of a stack that nothing else uses.
-pub(crate) unsafe fn attempt_on<F: FnMut()>(stack_top: usize, mut step: F) -> bool {
-    unsafe extern "C" fn call<F: FnMut()>(step: *mut c_void) {
+#[inline(never)]
+pub(crate) unsafe fn attempt_on(stack_top: usize, mut step: &mut dyn FnMut()) -> bool {
+    unsafe extern "C" fn call(step: *mut c_void) {
         // SAFETY: `attempt_on` passes its own `step`, which outlives the call.
-        unsafe { (*step.cast::<F>())() }
+        unsafe { (*step.cast::<&mut dyn FnMut()>())() }
     }
     let (outer_thread, outer_escape) = (THREAD.load(SeqCst), ESCAPE.load(SeqCst));
     if stack_top != 0 || outer_thread == 0 {
         THREAD.store(os::thread_id(), SeqCst);
     }
     // SAFETY: the caller vouches for the stack.
-    let finished = unsafe {
-        cpu::call_recoverably(call::<F>, (&raw mut step).cast(), stack_top, ESCAPE.as_ptr())
-    };
+    let finished =
+        unsafe { cpu::call_recoverably(call, (&raw mut step).cast(), stack_top, ESCAPE.as_ptr()) };
     ESCAPE.store(outer_escape, SeqCst);
     THREAD.store(outer_thread, SeqCst);
     finished

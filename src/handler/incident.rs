@@ -71,6 +71,7 @@ pub(crate) struct Root {
 }
 
 impl Root {
+    #[inline(never)]
     pub fn resolve(&self) -> PathText {
         let mut path = self.path;
         if self.per_user {
@@ -174,6 +175,7 @@ impl Incident {
         };
     }
 
+    #[inline(never)]
     pub fn id(&self) -> Text<48> {
         self.named_at.unwrap_or(self.time).report_id(self.pid)
     }

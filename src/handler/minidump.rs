@@ -99,6 +99,7 @@ impl<'a> Writer<'a> {
         self.sink.written().len().saturating_add(modules.saturating_mul(MODULE_BYTES)) as u64
     }
 
+    #[inline(never)]
     pub fn bytes(&mut self, bytes: &[u8]) -> Location {
         self.aligned(|dump| dump.sink.append(bytes))
     }
@@ -188,6 +189,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Enters a stream that is already in the file in the directory.
+    #[inline(never)]
     pub fn register(&mut self, kind: u32, location: Location) {
         if self.streams < MOST_STREAMS {
             let entry =
@@ -213,11 +215,17 @@ impl<'a> Writer<'a> {
     }
 
     fn aligned(&mut self, write: impl FnOnce(&mut Self)) -> Location {
-        let padding = self.sink.written().len().wrapping_neg() % 8;
-        self.sink.append([0; 8].get(..padding).unwrap_or_default());
-        let offset = self.sink.written().len() as u32;
+        let offset = self.align();
         write(self);
         Location { size: (self.sink.written().len() as u32).wrapping_sub(offset), offset }
+    }
+
+    /// Pads the file, and returns its new size.
+    #[inline(never)]
+    fn align(&mut self) -> u32 {
+        let padding = self.sink.written().len().wrapping_neg() % 8;
+        self.sink.append([0; 8].get(..padding).unwrap_or_default());
+        self.sink.written().len() as u32
     }
 
     fn region(&mut self, region: &Region) {
@@ -233,10 +241,12 @@ impl<'a> Writer<'a> {
         self.sink.append(&address.0.to_le_bytes());
     }
 
+    #[inline(never)]
     fn words(&mut self, words: &[u32]) {
         words.iter().for_each(|word| self.sink.append(&word.to_le_bytes()));
     }
 
+    #[inline(never)]
     fn set_word(&mut self, at: usize, word: u32) {
         copy(self.sink.written().get_mut(at..).unwrap_or_default(), &word.to_le_bytes());
     }

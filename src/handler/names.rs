@@ -41,6 +41,11 @@ pub(crate) fn unlink(dir: i32, name: &CStr, flags: i32) -> Outcome {
 
 /// Visits each name in a directory. `readdir` would allocate.
 pub(crate) fn each_entry(dir: &File, mut visit: impl FnMut(&[u8])) {
+    each_entry_by_reference(dir, &mut visit);
+}
+
+#[inline(never)]
+fn each_entry_by_reference(dir: &File, visit: &mut dyn FnMut(&[u8])) {
     const LENGTH_AT: usize = core::mem::offset_of!(libc::dirent, d_reclen);
     const NAME_AT: usize = core::mem::offset_of!(libc::dirent, d_name);
     let mut buffer = [0u8; 4096];

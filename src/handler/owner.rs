@@ -17,6 +17,7 @@ pub(crate) extern "C" fn claim() {
     provisional::forget();
 }
 
+#[inline(never)]
 pub(crate) fn is_this_process() -> bool {
     OWNER.load(SeqCst) == os::process_id()
 }

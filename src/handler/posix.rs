@@ -19,6 +19,7 @@ pub(crate) const FATAL_SIGNALS: [i32; 7] = [
 /// The error is an `errno` value.
 pub(crate) type Outcome<T = usize> = Result<T, i32>;
 
+#[inline(never)]
 pub(crate) fn uptime() -> Duration {
     let mut now = timespec(Duration::ZERO);
     // SAFETY: `now` outlives the call, which is safe in a signal handler and cannot fail.
@@ -42,6 +43,7 @@ pub(crate) fn fatal_signals() -> u64 {
 /// The mask and the pending signals from before [`hold_signals`].
 pub(crate) struct Held(pub u64, pub u64);
 
+#[inline(never)]
 pub(crate) fn hold_signals() -> Held {
     Held(mask_signals(libc::SIG_SETMASK, u64::MAX), pending_signals())
 }
@@ -62,6 +64,7 @@ pub(crate) const NO_SIGNAL_STACK: libc::stack_t = libc::stack_t {
     ss_size: libc::MINSIGSTKSZ,
 };
 
+#[inline(never)]
 pub(crate) fn process_id() -> u32 {
     // SAFETY: it takes no argument.
     unsafe { either!(SYS_getpid, getpid) }.unwrap_or(0) as u32
@@ -82,6 +85,7 @@ pub(crate) fn set_errno(value: i32) {
     unsafe { *errno_location() = value }
 }
 
+#[inline(never)]
 pub(crate) fn signal_stack() -> libc::stack_t {
     let mut current = NO_SIGNAL_STACK;
     // SAFETY: `current` outlives the call.
@@ -100,17 +104,20 @@ pub(crate) unsafe fn unmap_pages(start: usize, size: usize) {
 pub(crate) struct File(pub i32);
 
 impl File {
+    #[inline(never)]
     pub fn open(dir: i32, path: &CStr, flags: i32) -> Outcome<Self> {
         // SAFETY: the path is a C string.
         unsafe { either!(SYS_openat, openat, dir, path.as_ptr(), flags | libc::O_CLOEXEC, 0o600) }
             .map(|fd| Self(fd as i32))
     }
 
+    #[inline(never)]
     pub fn read(&self, room: &mut [u8]) -> Outcome {
         // SAFETY: `room` is as long as stated.
         unsafe { either!(SYS_read, read, self.0, room.as_mut_ptr().cast::<c_void>(), room.len()) }
     }
 
+    #[inline(never)]
     pub fn write_all(&self, mut bytes: &[u8]) -> Outcome<()> {
         // On macOS the signal for passing the limit would go to any thread, so it cannot be held back.
         #[cfg(backend = "macos")]
@@ -131,6 +138,7 @@ impl File {
 }
 
 impl Drop for File {
+    #[inline(never)]
     fn drop(&mut self) {
         // SAFETY: the descriptor is this value's own.
         unsafe { either!(SYS_close, close, self.0) }.ok();

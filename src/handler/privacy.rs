@@ -105,6 +105,11 @@ impl Piece {
         let rest = strings.get(self.offset as usize..).unwrap_or_default();
         (self.suspicion, rest.get(..self.len.into()).unwrap_or_default())
     }
+
+    #[inline(never)]
+    fn compare(self, other: Self, strings: &[u8]) -> core::cmp::Ordering {
+        self.key(strings).cmp(&other.key(strings))
+    }
 }
 
 /// The values that must not appear in a report. All zeros is a set that has not been collected.
@@ -148,7 +153,7 @@ impl Secrets {
         });
         let stored = count.min(self.pieces.len());
         let pieces = self.pieces.get_mut(..stored).unwrap_or_default();
-        pieces.sort_unstable_by_key(|piece| piece.key(strings));
+        pieces.sort_unstable_by(|one, other| one.compare(*other, strings));
         (self.count, self.is_complete) = (stored, has_all_strings && stored == count);
     }
 
@@ -192,6 +197,7 @@ impl Secrets {
     }
 
     /// A copy of `text` that is safe to store.
+    #[inline(never)]
     pub fn redacted<const N: usize>(&self, text: &[u8], content: Content) -> Text<N> {
         if let Some(replacement) = self.replacement(content) {
             return Text::of(replacement.as_bytes());

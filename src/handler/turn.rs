@@ -72,7 +72,7 @@ impl Turn {
         // SAFETY: the turn makes this thread the workspace's only user, and zeros are a valid one. The
         // thread gets its own alternate stack back.
         unsafe {
-            guard::attempt_on(Stack::top(&raw mut (*workspace).stack), || {
+            guard::attempt_on(Stack::top(&raw mut (*workspace).stack), &mut || {
                 let earlier = os::swap_signal_stack(&mut (*workspace).signal_stack.0);
                 os::admit_faults(&held, DYING.load(SeqCst) == self.ticket);
                 // An overrun of the stack may have reached the thread's locals.
@@ -139,6 +139,7 @@ pub(crate) fn longest_report(plan: &Plan) -> Duration {
     plan.settings.deadline.saturating_add(Duration::from_secs(3))
 }
 
+#[inline(never)]
 pub(super) fn wait_for(patience: Duration, mut is_over: impl FnMut() -> bool) {
     let give_up = os::uptime().saturating_add(patience);
     let mut pause = Duration::from_micros(100);

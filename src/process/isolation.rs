@@ -14,12 +14,16 @@ pub(crate) struct Isolation {
 impl Isolation {
     /// `None` if the step was abandoned. It gets half of the time left, so that later ones have some.
     pub fn run<T>(&self, step: impl FnOnce() -> T) -> Option<T> {
+        let (mut step, mut result) = (Some(step), None);
+        (self.guard)(self.budget(), &mut || result = step.take().map(|step| step()));
+        result
+    }
+
+    #[inline(never)]
+    fn budget(&self) -> Duration {
         /// Enough for an ordinary step, however late it starts.
         const LEAST: Duration = Duration::from_millis(20);
-        let budget = self.deadline.saturating_duration_since(Instant::now()) / 2;
-        let (mut step, mut result) = (Some(step), None);
-        (self.guard)(budget.max(LEAST), &mut || result = step.take().map(|step| step()));
-        result
+        (self.deadline.saturating_duration_since(Instant::now()) / 2).max(LEAST)
     }
 
     /// For the command line, where a step that panics costs only its own result.

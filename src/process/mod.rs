@@ -73,6 +73,7 @@ impl Module {
     }
 
     /// The file's name without its directory.
+    #[inline(never)]
     pub fn name(&self) -> String {
         let name = self.path.file_name().unwrap_or(self.path.as_os_str());
         name.to_string_lossy().into_owned()
@@ -113,6 +114,7 @@ impl Mapping {
 /// The reads of [`Memory`] that allocate.
 pub(crate) trait MemoryExt: Memory {
     /// Up to `limit` bytes: fewer where readable memory ends.
+    #[inline(never)]
     fn read_up_to(&self, address: Address, limit: usize) -> Vec<u8> {
         let mut bytes = vec![0; limit];
         let count = self.read_some(address, &mut bytes);
@@ -146,18 +148,21 @@ impl<'de> Deserialize<'de> for Address {
 }
 
 /// The module that holds `address`, among modules sorted by address.
+#[inline(never)]
 pub(crate) fn module_at(modules: &[Module], address: Address) -> Option<&Module> {
     let after = modules.partition_point(|module| module.base <= address);
     modules[..after].last().filter(|module| module.range().contains(&address))
 }
 
 /// The mapping that holds `address`, among mappings sorted by address.
+#[inline(never)]
 pub(crate) fn mapping_at(mappings: &[Mapping], address: Address) -> Option<&Mapping> {
     let after = mappings.partition_point(|mapping| mapping.range.start <= address);
     mappings[..after].last().filter(|mapping| mapping.range.contains(&address))
 }
 
 /// In lower case, as build ids are written.
+#[inline(never)]
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

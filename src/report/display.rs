@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Write};
 use super::{Fact, Frame, Language};
 
 /// The function as its language spells it, else module and offset, else the bare address.
+#[inline(never)]
 pub(crate) fn frame_name(frame: &Frame) -> String {
     match (&frame.function, &frame.module, frame.offset, frame.address) {
         (Some(function), ..) if frame.language == Language::Erlang => {
@@ -53,6 +54,7 @@ pub(crate) fn frame_place(frame: &Frame) -> Option<String> {
 }
 
 /// The first `limit` characters of `text`, and an ellipsis if there were more.
+#[inline(never)]
 pub(crate) fn shortened(text: &str, limit: usize) -> String {
     text.char_indices()
         .nth(limit)
@@ -60,6 +62,7 @@ pub(crate) fn shortened(text: &str, limit: usize) -> String {
 }
 
 /// Such as `1 frame` or `12,345 frames`.
+#[inline(never)]
 pub(crate) fn counted(count: u64, noun: &str) -> String {
     let mut text = count.to_string();
     for comma in (1..text.len()).rev().skip(2).step_by(3) {

@@ -38,6 +38,7 @@ pub(crate) fn finish(report: &mut Report) {
 }
 
 /// The frame to look at first: the user's innermost, else the innermost that is not plumbing.
+#[inline(never)]
 pub(crate) fn lead_index(frames: &[Frame]) -> Option<usize> {
     let first = |test: fn(&Frame) -> bool| frames.iter().position(test);
     first(|frame| frame.own_code && !frame.machinery)

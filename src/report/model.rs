@@ -59,10 +59,12 @@ pub(crate) struct Report {
 
 impl Report {
     /// Notes what the report is without, and why.
+    #[inline(never)]
     pub fn lacks(&mut self, text: impl Into<String>) {
         self.missing.push(Missing::from(text));
     }
 
+    #[inline(never)]
     pub fn crashed_thread(&self) -> Option<&Thread> {
         self.threads.iter().find(|thread| thread.crashed)
     }
@@ -299,6 +301,7 @@ pub(crate) struct Fact {
 }
 
 impl Fact {
+    #[inline(never)]
     pub fn new(name: &str, value: impl Into<String>) -> Self {
         Self { name: name.to_owned(), value: value.into() }
     }

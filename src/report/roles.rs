@@ -55,10 +55,12 @@ fn words(list: &'static str) -> impl Iterator<Item = &'static str> {
     list.split_ascii_whitespace()
 }
 
+#[inline(never)]
 fn is_among(name: &str, list: &'static str) -> bool {
     words(list).any(|word| word == name)
 }
 
+#[inline(never)]
 fn starts_with_any(name: &str, list: &'static str) -> bool {
     words(list).any(|word| name.starts_with(word))
 }
@@ -265,6 +267,7 @@ impl SystemModules {
         Self(modules.iter().filter(is_system).map(|module| module.name.clone()).collect())
     }
 
+    #[inline(never)]
     pub fn contains(&self, frame: &Frame) -> bool {
         frame.module.as_ref().is_some_and(|module| {
             starts_with_any(module, SYSTEM_MODULES) || self.0.contains(module)

@@ -1,6 +1,5 @@
 //! Everything in a report but its frames.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
@@ -21,7 +20,7 @@ const LONGEST_VARIABLE: usize = 32 << 10;
 
 /// The annotations and breadcrumbs of every copy of lastgasp.
 pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
-    let mut breadcrumbs = BTreeMap::new();
+    let mut breadcrumbs = Vec::new();
     for copy in NotesAt::all(memory, plan.landmarks.notes) {
         for note in copy.annotations().filter(|note| note.key() != LOGGER_KEYS.as_bytes()) {
             // Two libraries may well both set "version".
@@ -33,10 +32,12 @@ pub(super) fn add_notes(report: &mut Report, memory: &dyn Memory, plan: &Plan) {
                 keys.find(|key| report.annotations.get(key).is_none_or(|other| *other == value));
             report.annotations.insert(key.unwrap_or_default(), value);
         }
-        breadcrumbs.extend(
-            copy.breadcrumbs()
-                .map(|note| ((note.stamp, note.serial, copy.address), text(note.text()))),
-        );
+        for note in copy.breadcrumbs() {
+            let order = (note.stamp, note.serial, copy.address);
+            if let Err(place) = breadcrumbs.binary_search_by_key(&order, |&(order, _)| order) {
+                breadcrumbs.insert(place, (order, text(note.text())));
+            }
+        }
         if copy.dropped_annotations() {
             report.lacks("some annotations: only the first 64 keys are kept");
         }
@@ -122,12 +123,13 @@ pub(crate) fn of_process(
     // No list of secret options could be complete, so no argument is kept.
     let kept = if settings.keep_command_line { usize::MAX } else { 0 };
     let executable = process::module_at(modules, landmarks.executable);
-    ProcessFacts {
+    let mut facts = ProcessFacts {
         executable: executable.map(|module| module.path.display().to_string()),
-        environment: environment.collect(),
         command_line: command_line.iter().take(kept).cloned().collect(),
         ..ProcessFacts::default()
-    }
+    };
+    facts.environment.extend(environment);
+    facts
 }
 
 fn text(bytes: &[u8]) -> String {

@@ -1,6 +1,5 @@
 //! Reads the tables of [`Allocator`](crate::Allocator) out of a process that may have overwritten them.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::mem::offset_of;
 
@@ -116,7 +115,7 @@ fn condense(stacks: Stacks) -> Vec<HeapStack> {
     }
     let room = WHOLE_STACKS + SHORT_STACKS - kept.len();
     let rest = keep_largest(rest, room, SHORT_DEPTH, 0, &mut kept);
-    kept.sort_by_key(|stack| Reverse(stack.bytes));
+    kept.sort_by_cached_key(|stack| !stack.bytes);
     kept.extend(rest.into_values().map(|rest| heap_stack(&[], Some("smaller stacks"), rest)));
     kept
 }
@@ -128,14 +127,14 @@ fn pool_imprecise(stacks: Stacks) -> (Stacks, Vec<(Vec<Address>, Estimate)>) {
         return (stacks, Vec::new());
     }
     let innermost = |addresses: &[Address]| addresses[..addresses.len().min(SHORT_DEPTH)].to_vec();
-    let mut sharers = BTreeMap::<_, usize>::new();
-    for addresses in stacks.keys() {
-        *sharers.entry(innermost(addresses)).or_default() += 1;
-    }
     let (mut whole, mut pooled) = (Stacks::default(), Vec::new());
-    for (addresses, estimate) in stacks {
+    // They are in order, so those that share their innermost frames are neighbours.
+    let (mut stacks, mut previous) = (stacks.into_iter().peekable(), None);
+    while let Some((addresses, estimate)) = stacks.next() {
         let inner = innermost(&addresses);
-        if estimate.is_imprecise() && sharers.get(&inner) > Some(&1) {
+        let is_shared = previous.replace(inner.clone()).is_some_and(|it| it == inner)
+            || stacks.peek().is_some_and(|(next, _)| innermost(next) == inner);
+        if estimate.is_imprecise() && is_shared {
             pooled.push((inner, estimate));
         } else {
             whole.insert(addresses, estimate);
@@ -153,7 +152,7 @@ fn keep_largest(
     kept: &mut Vec<HeapStack>,
 ) -> Stacks {
     let mut stacks: Vec<_> = stacks.into_iter().collect();
-    stacks.sort_by_key(|(_, estimate)| Reverse(estimate.bytes));
+    stacks.sort_by_cached_key(|(_, estimate)| !estimate.bytes);
     let mut rest = Stacks::default();
     for (rank, (mut addresses, estimate)) in stacks.into_iter().enumerate() {
         if rank < count {

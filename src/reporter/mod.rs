@@ -166,7 +166,7 @@ impl Reporter<'_> {
             crashed_thread: incident.marked_thread,
             subject: stuck::subject(incident, memory),
             kind: incident.kind,
-            stacks: [(stopped.threads[0].id, own_stack)].into(),
+            stacks: vec![Some(own_stack)],
             deadline: started + time / 3,
             aborted: has_aborted.then_some(plan.landmarks.allocation_error),
             options: HostOptions {

@@ -87,6 +87,7 @@ pub(crate) fn paths(report: &mut Report, secrets: &Secrets) {
         .for_each(|path| text(path, Content::Path, secrets));
 }
 
+#[inline(never)]
 pub(super) fn text(text: &mut String, content: Content, secrets: &Secrets) {
     let mut bytes = mem::take(text).into_bytes();
     secrets.blank(&mut bytes, content);

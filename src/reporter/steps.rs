@@ -21,7 +21,7 @@ pub(super) fn run(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> i3
     // SAFETY: the stack was just mapped for this.
     unsafe {
         os::guard_pages(stack, 64 << 10);
-        guard::attempt_on(stack + STACK, || {
+        guard::attempt_on(stack + STACK, &mut || {
             private_heap::install();
             status = Target::open(incident, plan, written_by).map_or(EXIT_UNABLE, |target| {
                 let incident = &mut { *incident };

@@ -281,11 +281,20 @@ fn read<T>(
     setting: &mut T,
     parse: fn(&str) -> Result<T, &'static str>,
 ) -> Result<(), Error> {
+    read_with(lookup, name, &mut |value| parse(value).map(|value| *setting = value))
+}
+
+#[inline(never)]
+fn read_with(
+    lookup: Lookup<'_>,
+    name: &'static str,
+    set: &mut dyn FnMut(&str) -> Result<(), &'static str>,
+) -> Result<(), Error> {
     let value = lookup(name).unwrap_or_default();
     let value = value.to_string_lossy();
     let value = value.trim();
     if !value.is_empty() {
-        *setting = parse(&value.to_ascii_lowercase()).map_err(|expected| Error::Setting {
+        set(&value.to_ascii_lowercase()).map_err(|expected| Error::Setting {
             name,
             problem: format!("{value:?} is not {expected}"),
         })?;

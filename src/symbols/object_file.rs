@@ -128,6 +128,7 @@ impl ObjectFile {
     }
 
     /// `name` is spelled as in ELF.
+    #[inline(never)]
     fn stored(&self, name: &str) -> Option<&Section> {
         // Mach-O cuts names at 16 bytes, two of which are its prefix.
         let name = name.trim_start_matches('.').as_bytes();
@@ -140,6 +141,7 @@ impl ObjectFile {
     }
 
     /// The plain bytes of a section; empty if there is none.
+    #[inline(never)]
     pub fn section(&self, name: &str) -> Result<&'static [u8], &'static str> {
         self.stored(name).map_or(Ok(&[]), |section| compression::expand(section.data))
     }

@@ -16,6 +16,8 @@ pub(super) const INSIDE_DSYM: &str = "Contents/Resources/DWARF";
 /// Limits on the walk below the search directories, which also end a loop of links.
 const MAX_DEPTH: usize = 12;
 const MAX_ENTRIES: usize = 200_000;
+/// Only the command is given directories to search, so a library needs no code for them.
+const HAS_DIRS: bool = cfg!(any(feature = "cli", test));
 
 /// The two files that a module can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,9 @@ impl Search {
 
     /// The files below the search directories that have this build id, whatever their names.
     pub fn with_build_id(&self, build_id: &[u8]) -> Vec<PathBuf> {
+        if !HAS_DIRS {
+            return Vec::new();
+        }
         let known = self.build_ids.get_or_init(|| {
             let ids = |file: &PathBuf| {
                 let ids = object_file::identities(file).into_iter();
@@ -67,6 +72,9 @@ impl Search {
     }
 
     fn files(&self) -> &[PathBuf] {
+        if !HAS_DIRS {
+            return &[];
+        }
         self.files.get_or_init(|| {
             let mut queue: VecDeque<_> = self.dirs.iter().map(|dir| (dir.clone(), 0)).collect();
             let (mut files, mut allowance) = (Vec::new(), MAX_ENTRIES);

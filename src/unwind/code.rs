@@ -188,6 +188,7 @@ impl<'a> Unwinder<'a> {
     }
 
     /// Without a memory map, only modules are known to hold code.
+    #[inline(never)]
     pub fn is_executable(&self, address: Address) -> bool {
         match self.mappings {
             [] => process::module_at(self.modules, address).is_some(),

@@ -63,7 +63,7 @@ pub(super) fn report(path: &Path, symbols: &Symbolizer) -> Result<Report> {
         crashed_thread: threads[0].id,
         subject,
         kind,
-        stacks: [(threads[0].id, stack)].into(),
+        stacks: vec![Some(stack)],
         deadline,
         aborted: has_aborted.then_some(Address(0)),
         options: HostOptions { keep_nif_arguments: settings.keep_nif_arguments, logger_keys: None },

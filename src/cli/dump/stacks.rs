@@ -53,7 +53,7 @@ pub(super) fn unwind(
         crashed_thread,
         subject: Default::default(),
         kind,
-        stacks,
+        stacks: threads.iter().map(|thread| stacks.remove(&thread.id)).collect(),
         deadline,
         aborted: None,
         options,

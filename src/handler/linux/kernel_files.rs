@@ -28,6 +28,7 @@ impl FixedPath {
         self
     }
 
+    #[inline(never)]
     pub fn with_number(mut self, number: u32) -> Self {
         self.0.print(format_args!("{number}"));
         self
@@ -60,6 +61,7 @@ impl FixedPath {
         if self.is_whole() { self.0.as_c_str() } else { c"" }
     }
 
+    #[inline(never)]
     pub fn open(&self, flags: i32) -> Option<File> {
         File::open(libc::AT_FDCWD, self.as_c_str(), flags).ok()
     }
@@ -76,14 +78,24 @@ impl FixedPath {
 
     /// The first line that `pick` accepts, in a file of any size. Lines over 4 KiB are passed over.
     pub fn find_line<T>(&self, mut pick: impl FnMut(&[u8]) -> Option<T>) -> Option<T> {
+        let mut found = None;
+        self.read_lines_until(&mut |line| {
+            found = pick(line);
+            found.is_some()
+        });
+        found
+    }
+
+    #[inline(never)]
+    fn read_lines_until(&self, is_last: &mut dyn FnMut(&[u8]) -> bool) -> Option<()> {
         let (file, mut buffer) = (self.open(libc::O_RDONLY)?, [0; 4096]);
         let mut line = Text::<4098>::EMPTY;
         while let Ok(count @ 1..) = file.read(&mut buffer) {
             for piece in buffer.get(..count)?.split_inclusive(|&byte| byte == b'\n') {
                 line.push(piece);
                 if piece.ends_with(b"\n") {
-                    if let Some(found) = line.as_bytes().strip_suffix(b"\n").and_then(&mut pick) {
-                        return Some(found);
+                    if line.as_bytes().strip_suffix(b"\n").is_some_and(&mut *is_last) {
+                        return Some(());
                     }
                     line.truncate(0);
                 }
@@ -111,12 +123,14 @@ impl OpenFile {
 }
 
 /// A field of a `stat` file, numbered as in proc(5). The second, the name, may hold any byte.
+#[inline(never)]
 pub(crate) fn stat_field(stat: &[u8], number: usize) -> Option<&str> {
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
     str::from_utf8(after_name).ok()?.split_ascii_whitespace().nth(number.checked_sub(3)?)
 }
 
 /// The value of a `Name: value` line, as in a `status` file.
+#[inline(never)]
 pub(crate) fn status_field<'a>(status: &'a [u8], name: &str) -> Option<&'a str> {
     let mut lines = status.split(|&byte| byte == b'\n');
     let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
@@ -128,11 +142,13 @@ pub(crate) fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// The first word of `text`, if it is a number.
+#[inline(never)]
 pub(crate) fn number(text: &[u8]) -> Option<u64> {
     str::from_utf8(words(text).next()?).ok()?.parse().ok()
 }
 
 /// The value on the line `name 12` or `name: 12 kB`, in bytes.
+#[inline(never)]
 pub(crate) fn field(text: &[u8], name: &str) -> Option<u64> {
     text.split(|&byte| byte == b'\n').find_map(|line| {
         let [b':' | b' ', value @ ..] = line.strip_prefix(name.as_bytes())? else {
@@ -143,6 +159,7 @@ pub(crate) fn field(text: &[u8], name: &str) -> Option<u64> {
 }
 
 /// The sum of those [fields](field) that `text` has.
+#[inline(never)]
 pub(crate) fn sum(text: &[u8], names: &[&str]) -> u64 {
     names.iter().filter_map(|name| field(text, name)).fold(0, u64::saturating_add)
 }

@@ -35,6 +35,7 @@ pub(super) fn end() {
 }
 
 /// Gives this thread the mask that it would have without us.
+#[inline(never)]
 pub(crate) fn make_real() {
     if IN_USE.load(SeqCst) > 0 {
         let mask = os::mask_signals(SIG_BLOCK, 0);

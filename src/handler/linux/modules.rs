@@ -126,6 +126,7 @@ impl ElfImage {
     }
 
     /// glibc adds the bias to some of these entries in place; musl and the vDSO do not.
+    #[inline(never)]
     pub fn table(&self, tag: DynamicTag) -> Option<Address> {
         let address = Address(self.value(tag)?);
         Some(if address < self.base { address + self.bias } else { address })

@@ -50,6 +50,7 @@ pub(crate) unsafe fn call(number: libc::c_long, given: &[usize]) -> Outcome {
     }
 }
 
+#[inline(never)]
 pub(crate) fn thread_id() -> u64 {
     // SAFETY: it takes no argument.
     unsafe { syscall!(SYS_gettid) }.unwrap_or(0) as u64
@@ -95,6 +96,7 @@ pub(crate) fn exit(status: i32) -> ! {
     }
 }
 
+#[inline(never)]
 pub(crate) fn sleep(duration: Duration) {
     let duration = timespec(duration);
     // SAFETY: `duration` outlives the call.
@@ -102,6 +104,7 @@ pub(crate) fn sleep(duration: Duration) {
 }
 
 /// Sleeps once, unless `word` has stopped being `value`.
+#[inline(never)]
 pub(crate) fn wait_on(word: &AtomicU32, value: u32, timeout: Duration) {
     let timeout = timespec(timeout);
     // SAFETY: both outlive the call.
@@ -109,6 +112,7 @@ pub(crate) fn wait_on(word: &AtomicU32, value: u32, timeout: Duration) {
 }
 
 /// Whether `word` stopped being `value` before the [`uptime`] reached `deadline`.
+#[inline(never)]
 pub(crate) fn wait_while(word: &AtomicU32, value: u32, deadline: Duration) -> bool {
     while word.load(core::sync::atomic::Ordering::SeqCst) == value {
         let Some(left) = deadline.checked_sub(uptime()) else { return false };
@@ -118,6 +122,7 @@ pub(crate) fn wait_while(word: &AtomicU32, value: u32, deadline: Duration) -> bo
 }
 
 /// Stores `value`, and wakes all who wait on `word`.
+#[inline(never)]
 pub(crate) fn store_and_wake(word: &AtomicU32, value: u32) {
     word.store(value, core::sync::atomic::Ordering::SeqCst);
     // SAFETY: the word outlives the call.
@@ -155,6 +160,7 @@ pub(crate) fn proc_dir() -> Text<32> {
 }
 
 impl File {
+    #[inline(never)]
     pub fn read_at(&self, room: &mut [u8], offset: u64) -> Outcome {
         // SAFETY: `room` is as long as stated.
         unsafe { syscall!(SYS_pread64, self.0, room.as_mut_ptr(), room.len(), offset) }
@@ -174,6 +180,7 @@ pub(crate) fn read_entries(dir: &File, room: &mut [u8]) -> Outcome {
 }
 
 /// Of `path` in `dir`, or of `dir` itself when `path` is empty. A final symlink is not followed.
+#[inline(never)]
 pub(crate) fn status(dir: i32, path: &CStr) -> Outcome<libc::stat> {
     let flags = libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW;
     // SAFETY: the struct is integers only, and outlives the call.
@@ -209,6 +216,7 @@ pub(crate) fn announce(fd: i32, text: &[u8]) {
     }
 }
 
+#[inline(never)]
 pub(crate) fn limit(resource: u32) -> [u64; 2] {
     let mut limit = [u64::MAX; 2];
     // SAFETY: the array is a `rlimit64`.
@@ -216,12 +224,14 @@ pub(crate) fn limit(resource: u32) -> [u64; 2] {
     limit
 }
 
+#[inline(never)]
 pub(crate) fn set_limit(resource: u32, limit: [u64; 2]) {
     // SAFETY: the array is a `rlimit64`.
     unsafe { syscall!(SYS_prlimit64, 0, resource, limit.as_ptr(), 0) }.ok();
 }
 
 /// Lifts a soft limit to the hard one.
+#[inline(never)]
 pub(crate) fn lift_limit(resource: u32) {
     let [_, hard] = limit(resource);
     set_limit(resource, [hard, hard]);
@@ -257,6 +267,7 @@ pub(crate) fn bits_of(set: &libc::sigset_t) -> u64 {
     unsafe { core::ptr::from_ref(set).cast::<u64>().read() }
 }
 
+#[inline(never)]
 pub(crate) fn set_of(bits: u64) -> libc::sigset_t {
     // SAFETY: zeros are an empty set, which is longer than `bits`.
     unsafe {
@@ -267,6 +278,7 @@ pub(crate) fn set_of(bits: u64) -> libc::sigset_t {
 }
 
 /// Changes this thread's mask, and returns the old one.
+#[inline(never)]
 pub(crate) fn mask_signals(how: i32, set: u64) -> u64 {
     let mut old = 0u64;
     // SAFETY: both sets outlive the call.
@@ -274,6 +286,7 @@ pub(crate) fn mask_signals(how: i32, set: u64) -> u64 {
     old
 }
 
+#[inline(never)]
 pub(crate) fn pending_signals() -> u64 {
     let mut set = 0u64;
     // SAFETY: the set outlives the call.
@@ -339,6 +352,7 @@ pub(crate) unsafe fn swap_signal_stack(memory: &mut [u8]) -> libc::stack_t {
 
 /// # Safety
 /// That of `sigaltstack`.
+#[inline(never)]
 pub(crate) unsafe fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> Outcome {
     // SAFETY: the caller vouches for both.
     unsafe { syscall!(SYS_sigaltstack, new, old) }

@@ -222,11 +222,13 @@ impl EditedCopy {
         text.is_some_and(|text| starts.iter().any(|start| text.as_bytes().starts_with(start)))
     }
 
+    #[inline(never)]
     fn store<T: ?Sized>(&self, address: Address, value: &T) -> Option<()> {
         let (start, size) = (core::ptr::from_ref(value).addr(), size_of_val(value));
         own_file::write_at(&self.file, start, size, self.offset_of(address)?).ok()
     }
 
+    #[inline(never)]
     fn offset_of(&self, address: Address) -> Option<u64> {
         self.image.segments(&Mapped, PT_LOAD).find_map(|load| {
             let within = address - self.image.start_of(&load);

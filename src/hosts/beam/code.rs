@@ -1,6 +1,6 @@
 //! From an address in loaded Erlang code to its function, file and line, by the VM's own tables.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use super::globals::{self, Globals};
 use super::terms::{self, Terms};
@@ -22,7 +22,7 @@ pub(super) struct Code<'a> {
     terms: &'a Terms<'a>,
     /// Starts and ends in turn, sorted. The VM keeps three generations of this list.
     generations: Vec<Vec<u64>>,
-    modules: BTreeMap<u64, Option<LoadedModule>>,
+    modules: HashMap<u64, Option<LoadedModule>>,
 }
 
 struct LoadedModule {
@@ -38,7 +38,7 @@ impl<'a> Code<'a> {
             globals::is_code_ranges(&list)
                 .then(|| words::read_up_to(terms.memory, Address(list[0]), list[1] as usize * 2))
         });
-        Self { terms, generations: generations.collect(), modules: BTreeMap::new() }
+        Self { terms, generations: generations.collect(), modules: HashMap::new() }
     }
 
     /// The call that returns to `address`.

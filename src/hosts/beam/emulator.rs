@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use memchr::memmem;
-use object::{Object, ObjectSection, ObjectSegment};
+use object::read::elf::ElfFile64;
+use object::read::macho::MachOFile64;
+use object::{LittleEndian, Object, ObjectSection, ObjectSegment};
 
 use crate::process::{Address, Arch, Module, READS_MACH_O};
 use crate::symbols::Symbolizer;
@@ -41,13 +43,20 @@ impl Emulator {
 
     /// `None` if `file` is not an emulator.
     pub fn read(module: &Module, file: &[u8]) -> Option<Self> {
-        let file = object::File::parse(file).ok()?;
+        if READS_MACH_O && let Ok(file) = MachOFile64::<LittleEndian>::parse(file) {
+            return Self::describe(module, &file, Sections::of_mach_o(&file)?);
+        }
+        let file = ElfFile64::<LittleEndian>::parse(file).ok()?;
+        Self::describe(module, &file, Sections::of_elf(&file)?)
+    }
+
+    fn describe<'a>(module: &Module, file: &impl Object<'a>, sections: Sections) -> Option<Self> {
         let arch = match file.architecture() {
             object::Architecture::X86_64 => Arch::X86_64,
             object::Architecture::Aarch64 => Arch::Aarch64,
             _ => return None,
         };
-        let Sections { header, constants, variables } = Sections::of(&file)?;
+        let Sections { header, constants, variables } = sections;
         let place = |linked: u64| module.base + linked.wrapping_sub(header);
         let text = file.section_by_name(".text")?;
         let constants = constants.iter().filter_map(|name| {
@@ -82,14 +91,15 @@ struct Sections {
 }
 
 impl Sections {
-    fn of(file: &object::File<'_>) -> Option<Self> {
-        if READS_MACH_O && file.format() == object::BinaryFormat::MachO {
-            // The lowest segment is `__PAGEZERO`, and zeroed variables are in two sections.
-            let segment = |name| file.segments().find(|it| it.name() == Ok(Some(name)));
-            let (header, data) = (segment("__TEXT")?.address(), segment("__DATA")?);
-            let variables = data.address()..data.address().wrapping_add(data.size());
-            return Some(Self { header, constants: &["__cstring", "__const"], variables });
-        }
+    fn of_mach_o(file: &MachOFile64<'_, LittleEndian>) -> Option<Self> {
+        // The lowest segment is `__PAGEZERO`, and zeroed variables are in two sections.
+        let segment = |name| file.segments().find(|it| it.name() == Ok(Some(name)));
+        let (header, data) = (segment("__TEXT")?.address(), segment("__DATA")?);
+        let variables = data.address()..data.address().wrapping_add(data.size());
+        Some(Self { header, constants: &["__cstring", "__const"], variables })
+    }
+
+    fn of_elf(file: &ElfFile64<'_, LittleEndian>) -> Option<Self> {
         let (data, zeroed) = (file.section_by_name(".data")?, file.section_by_name(".bss")?);
         Some(Self {
             header: file.segments().map(|segment| segment.address()).min()?,

@@ -52,7 +52,7 @@ impl Globals {
             }
             found.id_tables.extend(id_table(window));
         }
-        found.code_ranges.sort_unstable();
+        found.code_ranges.sort_by_cached_key(|address| address.0);
         found.code_ranges.dedup();
         found
     }

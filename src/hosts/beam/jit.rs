@@ -87,13 +87,16 @@ fn saved_on_x86_64(code: &[u8]) -> bool {
         b"\xc4\xe1\xf9\x6e\xcc",
         b"\xc4\xe3\xf1\x22\xc4\x01",
     ];
-    let last = |code, patterns: &[&[u8]]| {
-        patterns.iter().filter_map(|pattern| memmem::rfind(code, pattern)).max()
-    };
     last(code, &ENTER).is_some_and(|enter| {
         last(&code[enter.saturating_sub(28)..enter], &SAVE).is_some()
             && last(&code[enter..], &LEAVE).is_none()
     })
+}
+
+/// Where the last match of any of `patterns` starts.
+#[inline(never)]
+fn last(code: &[u8], patterns: &[&[u8]]) -> Option<usize> {
+    patterns.iter().filter_map(|pattern| memmem::rfind(code, pattern)).max()
 }
 
 fn saved_on_aarch64(code: &[u8]) -> bool {

@@ -17,6 +17,7 @@ impl Part {
     }
 
     /// Whether this is `stem` and then an index, as in `_lam_3`.
+    #[inline(never)]
     fn is_indexed(&self, stem: &str) -> bool {
         let Self::Text(text) = self else { return false };
         text.strip_prefix(stem).is_some_and(|index| index.parse::<u64>().is_ok())

@@ -29,6 +29,7 @@ impl<'a> Object<'a> {
     }
 
     /// The tag and the number of object fields.
+    #[inline(never)]
     pub fn shape(self) -> Option<(u8, u8)> {
         let [.., fields, tag] = self.raw(0)?.to_le_bytes();
         Some((tag, fields))
@@ -81,6 +82,7 @@ impl<'a> Object<'a> {
         (self.raw(3)? == name_hash(&parts)).then_some(Name(parts))
     }
 
+    #[inline(never)]
     fn raw(self, index: u64) -> Option<u64> {
         let is_pointer = self.word.is_multiple_of(8) && (1 << 12..1 << 56).contains(&self.word);
         self.memory.read_u64(is_pointer.then(|| Address(self.word) + index * 8)?)

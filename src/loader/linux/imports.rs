@@ -133,7 +133,7 @@ pub(crate) fn redefine(image: &ElfImage, swaps: &[(&CStr, Address, usize)]) {
             definitions(image, name).into_iter().filter(is_real).map(|it| (it, replacement)),
         );
     }
-    changes.sort_unstable();
+    changes.sort_by_cached_key(|&(symbol, _)| symbol as u64);
     let mut patcher = Patcher::of(image);
     for (symbol, replacement) in changes {
         let field = Address::of(symbol) + std::mem::offset_of!(Elf64_Sym, st_value) as u64;

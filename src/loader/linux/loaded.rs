@@ -32,11 +32,14 @@ fn each_by_reference(visit: &mut dyn FnMut(&OsStr, &ElfImage)) {
             return 0;
         }
         // SAFETY: it points to that many program headers.
-        let segments = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+        let segments =
+            unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
         // SAFETY: the name is null or a C string.
-        let path = unsafe { info.dlpi_name.as_ref().map_or(c"", |_| CStr::from_ptr(info.dlpi_name)) };
+        let path =
+            unsafe { info.dlpi_name.as_ref().map_or(c"", |_| CStr::from_ptr(info.dlpi_name)) };
         let first = segments.iter().find(|segment| segment.p_type == libc::PT_LOAD);
-        let image = first.and_then(|it| ElfImage::at(&Mapped, Address(info.dlpi_addr) + it.p_vaddr));
+        let image =
+            first.and_then(|it| ElfImage::at(&Mapped, Address(info.dlpi_addr) + it.p_vaddr));
         if let Some(image) = image {
             let path = OsStr::from_bytes(path.to_bytes());
             *outcome = catch_unwind(AssertUnwindSafe(|| visit(path, &image)));

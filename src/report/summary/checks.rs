@@ -29,7 +29,8 @@ pub(super) fn diagnose(crash: &Crash<'_>) -> Diagnosis {
 /// How to find the cause of damage that only showed later.
 pub(super) fn find_damage(crash: &Crash<'_>) -> &'static str {
     let is_mac = crash.report.modules.iter().any(|module| module.name.ends_with(".dylib"));
-    let check = crash.report.process.environment.get("LASTGASP_CHECK").map(|it| it.to_lowercase());
+    let check =
+        crash.report.process.environment.get("LASTGASP_CHECK").map(|it| it.to_ascii_lowercase());
     let was_on = check.is_some_and(|it| ["on", "1", "true", "yes"].contains(&it.trim()))
         && !crash.report.missing.iter().any(|gap| gap.to_string().contains("LASTGASP_CHECK"));
     match (is_mac || was_on, crash.is_under("beam")) {

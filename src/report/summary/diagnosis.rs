@@ -35,15 +35,18 @@ pub(super) struct Diagnosis {
     pub leads_with_innermost: bool,
 }
 
+#[inline(never)]
 pub(super) fn advise(advice: impl Into<String>) -> Diagnosis {
     Diagnosis { cause: None, advice: vec![advice.into()], leads_with_innermost: false }
 }
 
 impl Diagnosis {
+    #[inline(never)]
     pub fn because(self, cause: impl Into<String>) -> Self {
         Self { cause: Some(cause.into()), ..self }
     }
 
+    #[inline(never)]
     pub fn then(mut self, advice: impl Into<String>) -> Self {
         self.advice.push(advice.into());
         self

@@ -1,5 +1,7 @@
 //! The first ten lines: what happened, in whose code, called from where, and what to try.
 
+use std::collections::BTreeMap;
+
 use super::diagnosis::Diagnosis;
 use super::{Page, Style, beam, checks, lean, memory, stack, threads};
 use crate::report::{
@@ -55,6 +57,7 @@ pub(super) fn write(page: &mut Page, report: &Report) {
     }
 }
 
+#[inline(never)]
 pub(super) fn row<'a>(page: &'a mut Page, label: &str) -> &'a mut Page {
     page.line(Style::Faint, &format!("{label:8}"))
 }
@@ -167,9 +170,11 @@ fn irregular_recursion(frames: &[Frame]) -> Option<String> {
     if calls.len() < 3 * MANY || frames.iter().any(|frame| frame.repeat >= MANY as u64) {
         return None;
     }
-    let mut names: Vec<_> = calls.iter().map(|frame| shortened(&frame_name(frame), 60)).collect();
-    names.sort_unstable();
-    let frequent = names.chunk_by(PartialEq::eq).filter(|same| same.len() * 50 > calls.len());
-    let frequent: Vec<_> = frequent.map(|same| same[0].as_str()).collect();
+    let mut counts = BTreeMap::<String, u64>::new();
+    for frame in &calls {
+        *counts.entry(shortened(&frame_name(frame), 60)).or_default() += 1;
+    }
+    let frequent = counts.iter().filter(|&(_, count)| count * 50 > calls.len() as u64);
+    let frequent: Vec<_> = frequent.map(|(name, _)| name.as_str()).collect();
     (!frequent.is_empty()).then(|| shortened(&frequent.join(", "), 240))
 }

@@ -35,6 +35,7 @@ pub(crate) const NO_MARKS: Marks = |_| ("", "");
 
 impl Page {
     /// Starts a section. One that gets no lines is dropped when the next starts.
+    #[inline(never)]
     pub fn section(&mut self, topic: &'static str, rest_of_title: &str) {
         self.sections.pop_if(|section| section.lines.is_empty());
         let rest_of_title = Plain(rest_of_title).to_string();
@@ -51,6 +52,7 @@ impl Page {
     }
 
     /// Adds to the last line.
+    #[inline(never)]
     pub fn add(&mut self, style: Style, text: &str) -> &mut Self {
         if let Some(line) = self.sections.last_mut().and_then(|section| section.lines.last_mut()) {
             line.push((style, Plain(text).to_string()));

@@ -57,7 +57,7 @@ pub(super) fn others(page: &mut Page, report: &Report, options: Options) {
 
 /// Groups that run the user's code come first.
 fn grouped<'a>(threads: &[&'a Thread]) -> Vec<Vec<&'a Thread>> {
-    let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), BTreeMap::new());
+    let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), BTreeMap::<String, u64>::new());
     for &thread in threads {
         let mut key = String::new();
         for frame in &thread.frames {
@@ -65,7 +65,7 @@ fn grouped<'a>(threads: &[&'a Thread]) -> Vec<Vec<&'a Thread>> {
             let name = crate::report::frame_name(frame);
             writeln!(key, "{name} {line} {address} {} {}", frame.repeat, frame.guess).ok();
         }
-        let index = *indexes.entry(key).or_insert_with(|| groups.len());
+        let index = *indexes.entry(key).or_insert(groups.len() as u64) as usize;
         groups.resize_with(groups.len().max(index + 1), Vec::new);
         groups[index].push(thread);
     }

@@ -64,7 +64,7 @@ impl Dump {
         let mut regions: Vec<_> = (self.stacks.iter().chain(code))
             .map(|(start, bytes)| Region { start: *start, bytes: dump.bytes(bytes) })
             .collect();
-        regions.sort_by_key(|region| region.start);
+        regions.sort_by_cached_key(|region| region.start.0);
         let (mut threads, mut names) = (Vec::new(), Vec::new());
         for (thread, stack) in &self.threads {
             let Some(registers) = &thread.registers else { continue };

@@ -38,7 +38,7 @@ pub(in crate::reporter) fn add(facts: &mut Report, reporter: &Reporter<'_>, inci
         ),
         _ => {}
     }
-    holders.sort_unstable_by_key(|holder| !holder.bytes);
+    holders.sort_by_cached_key(|holder| !holder.bytes);
     (facts.memory.holders, facts.memory.totals) = (holders, totals);
 
     let Some(time) = incident.pressure.and_then(|pressure| pressure.earlier_report) else { return };
@@ -52,7 +52,7 @@ pub(in crate::reporter) fn add(facts: &mut Report, reporter: &Reporter<'_>, inci
 fn resident_outside(target: &Target, mut carriers: Vec<Range<Address>>) -> Option<u64> {
     let pagemap = File::open(target.proc_dir.as_ref()?.join("pagemap")).ok()?;
     let give_up = Instant::now() + LONGEST_PAGE_COUNT;
-    carriers.sort_unstable_by_key(|range| range.start);
+    carriers.sort_by_cached_key(|range| range.start.0);
     let (mut carriers, mut bytes) = (carriers.into_iter().peekable(), 0);
     let (mut buffer, mut start) = (vec![0; 32 << 10], Address(0));
     for mapping in target.mappings.iter().filter(|it| is_private_memory(it)) {

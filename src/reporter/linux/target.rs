@@ -72,7 +72,7 @@ impl Target {
             }
         };
         target.add_own_module(plan);
-        target.modules.sort_by_key(|module| module.base);
+        target.modules.sort_by_cached_key(|module| module.base.0);
         Some(target)
     }
 

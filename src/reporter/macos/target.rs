@@ -55,7 +55,7 @@ impl Target {
             mapped_file: None,
         });
         let mut modules: Vec<_> = loaded.collect();
-        modules.sort_by_key(|module| module.base);
+        modules.sort_by_cached_key(|module| module.base.0);
         let mappings = mappings();
         let refusal = "the memory map: Mach refused to list it";
         let missing = Vec::from_iter(mappings.is_empty().then(|| refusal.into()));
@@ -82,7 +82,7 @@ impl Target {
             registers: other.registers,
             thread_pointer: Some(other.thread_pointer),
         }));
-        threads[1..].sort_by_key(|thread| thread.id);
+        threads[1..].sort_by_cached_key(|thread| thread.id);
         let mut missing = Vec::new();
         if let lost @ 1.. = threads.iter().filter(|thread| thread.registers.is_none()).count() {
             missing.push(format!("the stacks of other threads ({lost}): Mach gave no registers"));

@@ -63,6 +63,7 @@ impl SplitFiles {
 }
 
 /// A section that cannot be read counts as empty, so the file fails to match and is named.
+#[inline(never)]
 fn part(object: &ObjectFile, id: SectionId) -> gimli::Result<Reader> {
     let bytes = id.dwo_name().and_then(|name| object.section(name).ok());
     Ok(Reader::new(bytes.unwrap_or_default(), gimli::LittleEndian))

@@ -153,6 +153,7 @@ impl Gauge {
     }
 
     /// How much the process can take before any limit kills it.
+    #[inline(never)]
     pub fn headroom(&self) -> u64 {
         self.all().map(|(_, reading)| reading.headroom).min().unwrap_or(u64::MAX)
     }

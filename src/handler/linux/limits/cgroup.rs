@@ -103,6 +103,7 @@ impl Cgroup {
         Some(Self { membership, directory, top, levels: Default::default(), may_swap: false })
     }
 
+    #[inline(never)]
     fn file(directory: &FixedPath, length: usize, name: &str) -> FixedPath {
         FixedPath::new(directory.as_bytes().get(..length).unwrap_or_default()).with("/").with(name)
     }

@@ -192,10 +192,11 @@ impl List<'_> {
 
     /// One of the group's processes that was started as most of them were, if most were started alike.
     fn typical(&self, group: &Group) -> Option<Address> {
-        let started = group.samples.map(|address| {
+        let start_of = |&address| {
             let process = ErlangProcess::read(self.terms, address)?;
-            Some((process.started_as(), process.initial_call(), process.registered_name()))
-        });
+            Some([process.started_as(), process.initial_call(), process.registered_name()])
+        };
+        let started: Vec<_> = group.samples.iter().map(start_of).collect();
         let is_usual = |it: &Option<_>| {
             it.is_some() && started.iter().filter(|other| *other == it).count() > SAMPLES / 2
         };
@@ -225,7 +226,7 @@ impl List<'_> {
     fn tables(&mut self, mut tables: Vec<Table>, mut by_name: Groups) {
         let terms = self.terms;
         let name = |atom| terms.atom(atom).unwrap_or_else(|| "?".to_owned());
-        tables.sort_unstable_by_key(|table| !(table.bytes + table.binaries));
+        tables.sort_by_cached_key(|table| !(table.bytes + table.binaries));
         for table in tables.iter().take(HOLDERS_OF_A_KIND) {
             by_name.remove([table.name, 0, 0], [table.bytes; 2]);
             let holder = Holder {
@@ -249,6 +250,6 @@ impl List<'_> {
 
 fn largest(Groups(mut groups): Groups) -> impl Iterator<Item = Group> {
     groups.retain(|group| group.members >= SMALLEST_GROUP);
-    groups.sort_unstable_by_key(|group| !group.bytes);
+    groups.sort_by_cached_key(|group| !group.bytes);
     groups.into_iter().take(HOLDERS_OF_A_KIND)
 }

@@ -68,6 +68,7 @@ impl Census {
 }
 
 /// `whole * part / of`, which does not overflow.
+#[inline(never)]
 fn scaled(whole: u64, part: u64, of: u64) -> u64 {
     (whole as f64 * part as f64 / of.max(1) as f64).min(MOST_BYTES as f64) as u64
 }

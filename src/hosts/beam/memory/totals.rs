@@ -29,7 +29,7 @@ pub(super) fn of(
     allocators: &Allocators,
     table: Option<ProcessTable>,
 ) -> BTreeMap<String, u64> {
-    let (mut atom, mut code_tables, mut entries) = (0, 0, BTreeMap::new());
+    let (mut atom, mut code_tables, mut entries) = (0, 0, BTreeMap::<String, u64>::new());
     for hash in variables.windows(15).filter(|hash| hash[0] != 0) {
         let Some(name) = globals::hash_name(hash, emulator, terms.memory) else { continue };
         // `shift` and `nobjs` of a `Hash`, and `size` of the `IndexTable` that it starts.
@@ -40,7 +40,7 @@ pub(super) fn of(
             atom = size + atom_text(terms, count);
         } else if [&b"export"[..], b"module", b"fun"].iter().any(|start| name.starts_with(start)) {
             code_tables += size;
-            entries.insert(name, count);
+            entries.insert(String::from_utf8_lossy(&name).into_owned(), count);
         }
     }
     let modules = loaded_code(terms, globals);
@@ -60,7 +60,9 @@ pub(super) fn of(
             allocators.size(Allocator::Ets) + TABLE_NAMES * if terms.release < 29 { 1 } else { 2 },
         ),
     ];
-    totals.into_iter().map(|(name, bytes)| (name.to_owned(), bytes)).collect()
+    let mut by_name = BTreeMap::new();
+    by_name.extend(totals.iter().map(|&(name, bytes)| (name.to_owned(), bytes)));
+    by_name
 }
 
 fn atom_text(terms: &Terms<'_>, count: u64) -> u64 {

@@ -1,6 +1,5 @@
 //! The memory section of a report, as `/proc` gives it.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::handler::kernel_files::{Buffer, FixedPath, field, number, sum};
@@ -44,13 +43,14 @@ impl Subject {
     pub fn describe(&self, mappings: &[Mapping], weigh: bool, facts: &mut MemoryFacts) {
         facts.resident.extend(resident(&self.status).map(|(kind, bytes)| (kind.to_owned(), bytes)));
         let weigh = weigh && sum(&self.status, &["VmRSS"]) <= HEAVIEST_TO_WEIGH;
-        let weights = if weigh { self.weights() } else { BTreeMap::new() };
+        let weights = if weigh { self.weights() } else { Vec::new() };
         let rank = |large: &LargeMapping| (large.resident, large.size);
         let largest = &mut facts.largest_mappings;
         for mapping in mappings.iter().filter(|mapping| mapping.readable) {
             let (start, size) = (mapping.range.start, mapping.range.end - mapping.range.start);
-            let mut large =
-                LargeMapping { start, size, resident: weights.get(&start).copied(), name: None };
+            let weight = weights.binary_search_by_key(&start, |&(start, _)| start).ok();
+            let resident = weight.map(|index| weights[index].1);
+            let mut large = LargeMapping { start, size, resident, name: None };
             let place = largest.partition_point(|other| rank(other) >= rank(&large));
             if place < LARGEST_MAPPINGS {
                 large.name =
@@ -61,9 +61,9 @@ impl Subject {
         }
     }
 
-    /// The resident size of each mapping, by its start.
-    fn weights(&self) -> BTreeMap<Address, u64> {
-        let (mut weights, mut start) = (BTreeMap::new(), None);
+    /// The start and the resident size of each mapping, in the order of addresses.
+    fn weights(&self) -> Vec<(Address, u64)> {
+        let (mut weights, mut start) = (Vec::new(), None);
         self.process.with("/smaps").find_line(|line| {
             match field(line, "Rss") {
                 Some(bytes) => weights.extend(start.take().zip(Some(bytes))),
