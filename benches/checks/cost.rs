@@ -1,13 +1,25 @@
-//! Time and memory, on Debian's builds of two real NIFs.
+//! CPU time and memory, on Debian's builds of two real NIFs.
+
+use std::path::Path;
 
 use harness::Run;
 use harness::beam::Beam;
 
-use crate::bugs::{checked, vm};
+use crate::bugs::{checked, compile, profiled, with_nif};
 
-const RUNS: usize = 11;
+const RUNS: usize = 13;
 /// Each VM times this many batches, and gives its median one.
-const BATCHES: usize = 21;
+const BATCHES: usize = 9;
+
+type Setting = (&'static str, fn(Run) -> Run);
+
+const SETTINGS: [Setting; 5] = [
+    ("off", |run| checked(run, "off")),
+    ("`sample`", |run| checked(run, "sample")),
+    ("heap profile", profiled),
+    ("off again, to show the noise", |run| checked(run, "off")),
+    ("`on`", |run| checked(run, "on")),
+];
 
 /// Microseconds for a round, and the peak resident size in MiB.
 fn measure(run: Run) -> [f64; 2] {
@@ -16,37 +28,37 @@ fn measure(run: Run) -> [f64; 2] {
     [numbers.next().unwrap(), numbers.next().unwrap() / 1024.0]
 }
 
-fn workload(beam: &Beam, name: &str, rounds: usize) -> Run {
+fn workload(beam: &Beam, clock: &Path, name: &str, rounds: usize) -> Run {
     let program = format!(
-        "Work = heap_scenes:work({name}), \
-         Batch = fun() -> element(1, timer:tc(fun() -> [begin Work(), ok end || _ <- lists:seq(1, {rounds})] end)) end, \
-         Times = lists:sort([Batch() || _ <- lists:seq(1, {BATCHES})]), \
+        "Times = lists:sort(heap_scenes:time({name}, {BATCHES}, {rounds})), \
          {{ok, Status}} = file:read_file(\"/proc/self/status\"), \
          {{match, [Peak]}} = re:run(Status, \"VmHWM:[^0-9]*([0-9]+)\", [{{capture, [1], list}}]), \
-         io:format(\"~f ~s\", [lists:nth({BATCHES} div 2 + 1, Times) / {rounds}, Peak])"
+         io:format(\"~f ~s\", [lists:nth({BATCHES} div 2 + 1, Times), Peak])"
     );
-    vm(beam, &program)
+    with_nif(beam, clock, &program)
 }
 
 pub fn print(beam: &Beam) {
-    println!(
-        "| NIF | Checks | A round, µs | Against off | Peak memory, MiB |\n|---|---|--:|--:|--:|"
-    );
+    let clock = compile("clock.cpp", "clock.so", &[]);
+    println!("| NIF | Setting | A round, µs | Against off | Peak memory, MiB |");
+    println!("|---|---|--:|--:|--:|");
     for name in ["fast_xml", "jiffy"] {
-        // The modes take turns, so that all meet the same noise.
-        let modes = ["off", "sample", "on"];
-        let run = |mode| measure(checked(workload(beam, name, 200), mode));
-        let runs: Vec<_> = (0..RUNS).map(|_| modes.map(run)).collect();
-        let pick = |mode: usize, figure: usize, rank: usize| {
-            let mut all: Vec<_> = runs.iter().map(|run| run[mode][figure]).collect();
+        // The settings take turns, so that all meet the same noise.
+        let run = |(_, set): Setting| measure(set(workload(beam, &clock, name, 100)));
+        let runs: Vec<_> = (0..RUNS).map(|_| SETTINGS.map(run)).collect();
+        let pick = |setting: usize, figure: usize, rank: usize| {
+            let mut all: Vec<_> = runs.iter().map(|run| run[setting][figure]).collect();
             all.sort_by(f64::total_cmp);
             all[rank]
         };
         // Noise only adds time, so the fastest VM counts.
-        let ours = [0, 1, 2].map(|mode| (modes[mode], [pick(mode, 0, 0), pick(mode, 1, RUNS / 2)]));
-        let valgrind = measure(workload(&crate::under_valgrind(beam), name, 10));
-        for (mode, [time, memory]) in ours.into_iter().chain([("valgrind", valgrind)]) {
-            println!("| {name} | {mode} | {time:.1} | {:.3} | {memory:.1} |", time / pick(0, 0, 0));
+        let row = |index: usize| (SETTINGS[index].0, [pick(index, 0, 0), pick(index, 1, RUNS / 2)]);
+        let valgrind = measure(workload(&crate::under_valgrind(beam), &clock, name, 10));
+        for (setting, [time, memory]) in
+            (0..SETTINGS.len()).map(row).chain([("valgrind", valgrind)])
+        {
+            let ratio = time / pick(0, 0, 0);
+            println!("| {name} | {setting} | {time:.1} | {ratio:.3} | {memory:.1} |");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What `LASTGASP_CHECK` costs and finds, beside valgrind and ASan.
+//! What `LASTGASP_CHECK` costs and finds, beside valgrind and ASan, and what `LASTGASP_HEAP_PROFILE` costs.
 //!
 //! `cargo bench --bench checks`, or `-- cost` or `-- finds` for one half.
 

@@ -17,6 +17,7 @@ pub(crate) struct Settings {
     pub memory_limit: Option<u64>,
     pub snapshot_signal: Option<i32>,
     pub check: Check,
+    pub heap_profile: bool,
     pub hang: Option<Duration>,
 }
 
@@ -35,8 +36,17 @@ impl Default for Settings {
             memory_limit: None,
             snapshot_signal: None,
             check: Check::Off,
+            heap_profile: false,
             hang: None,
         }
+    }
+}
+
+impl Settings {
+    /// The first variable that asks for code of the feature `check`.
+    pub fn needs_wrappers(&self) -> Option<&'static str> {
+        let check = (self.check != Check::Off).then_some("LASTGASP_CHECK");
+        check.or(self.heap_profile.then_some("LASTGASP_HEAP_PROFILE"))
     }
 }
 
@@ -57,6 +67,6 @@ impl Check {
     /// Why a build has no checks.
     pub(crate) const UNAVAILABLE: &str = match cfg!(target_os = "linux") {
         true => "lastgasp was built without its Cargo feature `check`",
-        false => "checks are for Linux only",
+        false => "it is for Linux only",
     };
 }

@@ -25,19 +25,19 @@ pub(super) fn is_named(path: &OsStr, names: &str) -> bool {
 static LEFT_ALONE: OnceCell<Vec<Address>> = OnceCell::new();
 
 pub(super) fn prepare() {
-    let allocates = [c"malloc", c"calloc", c"realloc", c"strdup", c"enif_alloc"];
     let frees = [c"free", c"realloc", c"enif_free", c"enif_realloc"];
     let mut found = Vec::new();
     if !loaded::is_before_constructors() {
         loaded::each(|path, image| {
-            if is_guest(path, image) && imports::calls_and_takes(image, &allocates, &frees) {
+            // Our own has only just been loaded, and its variables and frames are put right.
+            if is_guest(path, image) && !is_own(image) && imports::takes_address(image, &frees) {
                 found.push(image.base);
             }
         });
     }
     if !found.is_empty() {
         note(
-            "heap checks of libraries that were loaded before init and keep a pointer to free: preload the plugin to check them",
+            "checks or a profile of libraries that were loaded before init and may keep a pointer to free: preload the plugin",
         );
     }
     LEFT_ALONE.set(found).ok();
@@ -47,10 +47,14 @@ pub(super) fn is_left_alone(image: &ElfImage) -> bool {
     LEFT_ALONE.get().is_some_and(|all| all.contains(&image.base))
 }
 
+fn is_own(image: &ElfImage) -> bool {
+    modules::own().is_some_and(|own| own.base == image.base)
+}
+
 /// The executable is the host's, and so is the C library. So are the libraries that `lean` starts with,
 /// since they hold all of Lean.
 pub(super) fn is_guest(path: &OsStr, image: &ElfImage) -> bool {
-    if modules::own().is_some_and(|own| own.base == image.base) {
+    if is_own(image) {
         return imports::defined_in(image, c"initialize_lastgasp_plugin").is_none();
     }
     let is_host = image.base == loaded::executable()

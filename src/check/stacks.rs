@@ -16,6 +16,7 @@ use crate::handler::incident::{RELATED_FRAMES as DEPTH, UNLOADED_FRAME};
 use crate::handler::mapped::Mapped;
 use crate::handler::modules::{self, ElfImage};
 use crate::handler::{cpu, os, tables};
+use crate::loader::loaded;
 
 /// When the store is nearly full, new stacks are cut to this, so that fewer of them differ.
 const SHORT_DEPTH: usize = 8;
@@ -64,6 +65,8 @@ struct Store {
 }
 
 static STORE: OnceCell<Store> = OnceCell::new();
+/// Calls [`mark_unloaded`] for stacks that are kept elsewhere.
+pub(crate) static ON_UNLOAD: OnceCell<fn(&[ElfImage])> = OnceCell::new();
 
 /// How many stacks are kept.
 pub(super) fn capacity(mode: Check) -> usize {
@@ -74,7 +77,7 @@ pub(super) fn capacity(mode: Check) -> usize {
 ///
 /// # Safety
 /// All zeros is a `T`.
-pub(super) unsafe fn zeros<T>(count: usize) -> Option<&'static [T]> {
+pub(crate) unsafe fn zeros<T>(count: usize) -> Option<&'static [T]> {
     let start = os::map_pages(count * size_of::<T>()).ok()?;
     // SAFETY: the pages are never unmapped, and the caller vouches for their contents.
     Some(unsafe { std::slice::from_raw_parts(start as *const T, count) })
@@ -97,6 +100,28 @@ pub(super) fn current(shortcuts: &[Cell<Shortcut>]) -> StackId {
         Some(store) => std::hint::black_box(store.walk(frame, shortcuts)),
         None => StackId(0),
     }
+}
+
+/// The pc and sp of each caller of the calling function, which must use them before it returns.
+#[inline(always)]
+pub(crate) fn callers() -> impl Iterator<Item = (u64, u64)> {
+    let step = |&[pc, sp, fp]: &[u64; 3]| {
+        let store = STORE.get()?;
+        let (_, caller) = store.rule(pc).leave(sp, fp)?;
+        (store.rule(caller[0]).0 != Rule::NO_MODULE.0).then_some(caller)
+    };
+    std::iter::successors(step(&cpu::current_frame()), step).map(|[pc, sp, _]| (pc, sp))
+}
+
+/// Marks the return addresses whose library is gone. Says whether there were any.
+pub(crate) fn mark_unloaded(frames: &[AtomicU64], loaded: &[ElfImage]) -> bool {
+    let marked = frames.iter().filter(|frame| {
+        let pc = frame.load(Relaxed);
+        pc > UNLOADED_FRAME.0
+            && !loaded.iter().any(|image| image.contains(Address(pc - 1)))
+            && frame.compare_exchange(pc, UNLOADED_FRAME.0, Relaxed, Relaxed).is_ok()
+    });
+    marked.count() > 0
 }
 
 /// # Safety
@@ -169,6 +194,22 @@ impl Rule {
     fn bytes(self, field: u32) -> u64 {
         (self.0 >> (field * Self::BITS) & ((1 << Self::BITS) - 1)) * 8
     }
+
+    /// Where a running function keeps its return address, and its caller's pc, sp and fp.
+    #[inline(always)]
+    fn leave(self, sp: u64, fp: u64) -> Option<(u64, [u64; 3])> {
+        let base = if self.0 & Self::FROM_FP == 0 { sp } else { fp };
+        let above = base.wrapping_add(self.bytes(0));
+        if self.0 & Self::LAST.0 != 0 || above.wrapping_sub(sp).wrapping_sub(1) > LARGEST_FRAME {
+            return None;
+        }
+        let (pc_at, fp_at) = (above - self.bytes(1), above - self.bytes(2));
+        // SAFETY: the function's unwind table says that these words are in its frame.
+        unsafe {
+            let fp = if fp_at == above { fp } else { *(fp_at as *const u64) };
+            Some((pc_at, [return_address(pc_at), above, fp]))
+        }
+    }
 }
 
 impl Store {
@@ -182,18 +223,9 @@ impl Store {
         // The shortcut that is being made, its place, and the stack pointer that it starts from.
         let mut making = None::<(Shortcut, &Cell<Shortcut>, u64)>;
         let mut rule = self.rule(pc);
-        while len < most && rule.0 & Rule::LAST.0 == 0 {
-            let base = if rule.0 & Rule::FROM_FP == 0 { sp } else { fp };
-            let above = base.wrapping_add(rule.bytes(0));
-            if above.wrapping_sub(sp).wrapping_sub(1) > LARGEST_FRAME {
-                break;
-            }
-            let pc_at = above - rule.bytes(1);
-            // SAFETY: the function's unwind table says that these words are in its frame.
-            unsafe {
-                (pc, sp) = (return_address(pc_at), above);
-                fp = if rule.bytes(2) == 0 { fp } else { *((above - rule.bytes(2)) as *const u64) };
-            }
+        while len < most {
+            let Some((pc_at, caller)) = rule.leave(sp, fp) else { break };
+            [pc, sp, fp] = caller;
             hash = (hash.rotate_left(23) ^ pc).wrapping_mul(ODD);
             if let Some((shortcut, _, start)) = &mut making {
                 // One that does not fit leads to another word, and never matches.
@@ -260,8 +292,7 @@ impl Store {
     /// Without `_dl_find_object`, this takes the lock on the loader's list.
     fn module_at(&self, address: Address) -> Option<ElfImage> {
         if self.find_object == 0 {
-            let holds = |image: &ElfImage| image.contains(address);
-            return crate::loader::loaded::find_map(|_, image| Some(*image).filter(holds));
+            return search_modules(address);
         }
         // `struct dl_find_object` (glibc 2.35, dlfcn.h): flags, then where the mapping starts.
         let mut found = [0u64; 16];
@@ -302,18 +333,42 @@ impl Store {
         StackId(id as u32)
     }
 
+    /// Modules are read only under the loader's lock, since another thread may be unloading one.
     fn forget_unloaded(&self) {
         self.rules.iter().for_each(|entry| entry[0].store(0, Relaxed));
-        for stored in &self.stacks[..self.used.load(Relaxed)] {
-            for frame in &stored.frames {
-                let pc = frame.load(Relaxed);
-                if pc > UNLOADED_FRAME.0 && self.rule(pc).0 == Rule::NO_MODULE.0 {
-                    frame.store(UNLOADED_FRAME.0, Relaxed);
+        // The list holds still through the outer visit.
+        loaded::find_map(|_, _| {
+            let mut images = Vec::new();
+            loaded::each(|_, image| images.push(*image));
+            for stored in &self.stacks[..self.used.load(Relaxed)] {
+                if mark_unloaded(&stored.frames, &images) {
                     stored.hash.store(0, Relaxed);
                 }
             }
-        }
-        // The addresses that were in no module just now may soon be in one.
-        self.rules.iter().for_each(|entry| entry[0].store(0, Relaxed));
+            ON_UNLOAD.get().inspect(|also| also(&images));
+            Some(())
+        });
     }
+}
+
+/// For a C library with no `_dl_find_object`. [`loaded::each`] allocates, which would come back here.
+fn search_modules(address: Address) -> Option<ElfImage> {
+    type Search = (Address, Option<ElfImage>);
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and `to` is the search below.
+        let (bias, segments, (address, found)) = unsafe {
+            let segments = std::slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
+            ((*info).dlpi_addr, segments, &mut *to.cast::<Search>())
+        };
+        let start = |segment: &libc::Elf64_Phdr| Address(bias) + segment.p_vaddr;
+        let loads = || segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
+        if loads().any(|load| *address - start(load) < load.p_memsz) {
+            *found = loads().next().and_then(|it| ElfImage::at(&Mapped, start(it) - it.p_offset));
+        }
+        found.is_some().into()
+    }
+    let mut search: Search = (address, None);
+    // SAFETY: the callback is given the search that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+    search.1
 }

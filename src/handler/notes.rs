@@ -56,7 +56,9 @@ pub(crate) struct Header {
     pub exiting: AtomicU64,
     /// In the copy that owns the handlers, the directory of reports as a C string. Older ones leave 0.
     pub report_dir: AtomicUsize,
-    spare: [AtomicU64; 6],
+    /// In the copy that owns the handlers, the tables of `LASTGASP_HEAP_PROFILE`: `malloc`'s, then `enif_alloc`'s.
+    pub guest_profiles: [AtomicUsize; 2],
+    spare: [AtomicU64; 4],
 }
 
 /// One note, with two sides so that a crash in the middle of a write leaves the last one whole.
@@ -211,6 +213,11 @@ impl<'a> NotesAt<'a> {
 
     pub fn heap_profile(self) -> Option<Address> {
         self.word(offset_of!(Header, heap_profile))
+    }
+
+    pub fn guest_profiles(self) -> [Option<Address>; 2] {
+        const FIRST: usize = offset_of!(Header, guest_profiles);
+        [FIRST, FIRST + size_of::<usize>()].map(|offset| self.word(offset))
     }
 
     fn slots<const K: usize, const T: usize>(

@@ -8,6 +8,10 @@ use super::{Fact, Frame, MemoryFacts};
 pub(crate) const SMALLEST_HOLDER: u64 = 256 << 10;
 pub(crate) const HOLDERS_OF_A_KIND: usize = 8;
 
+/// The holders of kind `native` that a library's blocks are taken out of.
+pub(crate) const MALLOC: &str = "malloc and mmap";
+pub(crate) const ENIF_ALLOC: &str = "enif_alloc and driver_alloc";
+
 /// Sizes are in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -71,6 +75,17 @@ impl Holder {
     pub fn whole(kind: &str, name: &str, bytes: u64) -> Self {
         let (kind, name) = (kind.to_owned(), name.to_owned());
         Self { kind, id: name.clone(), name, bytes, in_use: bytes, ..Self::default() }
+    }
+
+    /// What the heap profile says that a library has of [`MALLOC`] or [`ENIF_ALLOC`].
+    pub fn library(name: &str, part_of: &str, bytes: u64) -> Self {
+        let facts = vec![Fact::new("library", name), Fact::new("part_of", part_of)];
+        Self { facts, id: format!("{name}, {part_of}"), ..Self::whole("native", name, bytes) }
+    }
+
+    /// The library that a block belongs to, given the modules of its stack from the innermost on.
+    pub fn library_among<T: AsRef<str>>(mut modules: impl Iterator<Item = T>) -> Option<T> {
+        modules.find(|name| !["libstdc++", "libc++"].iter().any(|it| name.as_ref().starts_with(it)))
     }
 
     pub fn fact(&self, name: &str) -> Option<&str> {

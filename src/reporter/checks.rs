@@ -31,7 +31,7 @@ pub(super) fn add(report: &mut Report, incident: &Incident, plan: &Plan) {
     for note in incident.check_notes.iter().filter(|note| !note.is_empty()) {
         report.lacks(note.to_string());
     }
-    if !cfg!(checks) && plan.settings.check != Check::Off {
-        report.lacks(format!("what LASTGASP_CHECK would have found: {}", Check::UNAVAILABLE));
+    if let Some(variable) = plan.settings.needs_wrappers().filter(|_| !cfg!(checks)) {
+        report.lacks(format!("what {variable} would have found: {}", Check::UNAVAILABLE));
     }
 }

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::mem::offset_of;
 
-use crate::process::{Address, Memory};
-use crate::report::{Frame, HeapStack, Missing, Report};
+use crate::handler::incident::UNLOADED_FRAME;
+use crate::process::{Address, Memory, Module, module_at};
+use crate::report::{
+    ENIF_ALLOC, Frame, HeapStack, Holder, MALLOC, Missing, Report, SMALLEST_HOLDER,
+};
 use crate::watch::allocator::table::{DEPTH, FAILURES, Failure, Profile, SAMPLES, Sample, VERSION};
 
 /// A report keeps this many of the largest stacks whole...
@@ -15,38 +18,77 @@ const SHORT_DEPTH: usize = 8;
 /// More bytes than an address space holds.
 const HEAVIEST_SAMPLE: u64 = 1 << 48;
 
-/// Adds to `facts` what the profiles at these addresses hold: one for each library that has the allocator.
+/// Adds to `facts` what the profiles hold. `rust` has one for each library that has the allocator.
+/// `guests` are those of `LASTGASP_HEAP_PROFILE`, whose libraries become holders.
 pub(super) fn read(
     memory: &dyn Memory,
-    profiles: impl Iterator<Item = Address>,
+    modules: &[Module],
+    rust: &[Address],
+    guests: [Option<Address>; 2],
     facts: &mut Report,
 ) {
     let crashed = facts.crashed_thread().map(|thread| thread.id);
     let mut stacks = Stacks::default();
-    let mut missing = |text| facts.missing.push(Missing::HeapProfile { text });
-    for profile in profiles {
-        let field = |offset: usize| memory.read_u64(profile + offset as u64);
-        if field(offset_of!(Profile, version)) != Some(VERSION) {
-            let cause = "it was overwritten, or is from another version of lastgasp";
-            missing(format!("the heap profile at {profile}: {cause}"));
-            continue;
-        }
-        let used = field(offset_of!(Profile, used)).unwrap_or(0).min(SAMPLES as u64);
-        let samples = profile + offset_of!(Profile, samples) as u64;
-        let addresses = (0..used).map(|number| samples + number * size_of::<Sample>() as u64);
-        let damaged =
-            addresses.filter(|&at| read_sample(memory, at, &mut stacks).is_none()).count();
-        if damaged > 0 {
-            missing(format!("{damaged} samples of the heap profile: they were overwritten"));
-        }
-        if let Some(dropped @ 1..) = field(offset_of!(Profile, dropped)) {
-            missing(format!("{dropped} samples of the heap profile: its table was full"));
-        }
+    for &profile in rust {
+        read_profile(memory, profile, &mut stacks, facts);
         if let Some(size) = crashed.and_then(|thread| failed_size(memory, profile, thread)) {
             facts.memory.failed_allocation = Some(size);
         }
     }
+    let base = |address| module_at(modules, address).map(|module| module.base);
+    let has_allocator: Vec<_> = rust.iter().filter_map(|&profile| base(profile)).collect();
+    for (profile, allocator) in guests.into_iter().zip([MALLOC, ENIF_ALLOC]) {
+        let Some(profile) = profile.filter(|_| cfg!(checks)) else { continue };
+        let mut theirs = Stacks::default();
+        read_profile(memory, profile, &mut theirs, facts);
+        facts.memory.holders.extend(libraries(&theirs, modules, allocator));
+        for (addresses, estimate) in theirs {
+            // Such a library's blocks have been counted once already.
+            if addresses
+                .first()
+                .and_then(|&at| base(at))
+                .is_none_or(|it| !has_allocator.contains(&it))
+            {
+                stacks.entry(addresses).or_default().add(estimate);
+            }
+        }
+    }
     facts.memory.heap = condense(stacks);
+}
+
+fn read_profile(memory: &dyn Memory, profile: Address, stacks: &mut Stacks, facts: &mut Report) {
+    let mut missing = |text| facts.missing.push(Missing::HeapProfile { text });
+    let field = |offset: usize| memory.read_u64(profile + offset as u64);
+    if field(offset_of!(Profile, version)) != Some(VERSION) {
+        let cause = "it was overwritten, or is from another version of lastgasp";
+        return missing(format!("the heap profile at {profile}: {cause}"));
+    }
+    let used = field(offset_of!(Profile, used)).unwrap_or(0).min(SAMPLES as u64);
+    let samples = profile + offset_of!(Profile, samples) as u64;
+    let addresses = (0..used).map(|number| samples + number * size_of::<Sample>() as u64);
+    let damaged = addresses.filter(|&at| read_sample(memory, at, stacks).is_none()).count();
+    if damaged > 0 {
+        missing(format!("{damaged} samples of the heap profile: they were overwritten"));
+    }
+    if let Some(dropped @ 1..) = field(offset_of!(Profile, dropped)) {
+        missing(format!("{dropped} samples of the heap profile: its table was full"));
+    }
+}
+
+/// What each library holds, less one standard error: then a passing block that happened to be sampled
+/// adds next to nothing, and does not look like growth.
+fn libraries(stacks: &Stacks, modules: &[Module], allocator: &str) -> Vec<Holder> {
+    let mut by_name = BTreeMap::<String, Estimate>::new();
+    for (addresses, &estimate) in stacks {
+        let names = addresses.iter().map_while(|&at| Some(module_at(modules, at)?.name()));
+        if let Some(name) = Holder::library_among(names) {
+            by_name.entry(name).or_default().add(estimate);
+        }
+    }
+    let holders = by_name.into_iter().map(|(name, Estimate { bytes, variance, .. })| {
+        Holder::library(&name, allocator, bytes.saturating_sub(variance.sqrt() as u64))
+    });
+    holders.filter(|holder| holder.bytes >= SMALLEST_HOLDER).collect()
 }
 
 /// The last allocation that failed on `thread`, whether or not the program got over it.
@@ -96,7 +138,9 @@ fn read_sample(memory: &dyn Memory, address: Address, stacks: &mut Stacks) -> Op
     }
     let frames =
         (0..depth as usize).map(|index| Address(word(offset_of!(Sample, frames) + 8 * index)));
-    stacks.entry(frames.collect()).or_default().add(Estimate {
+    let mut frames: Vec<_> = frames.collect();
+    frames.dedup();
+    stacks.entry(frames).or_default().add(Estimate {
         bytes: weight,
         allocations: weight as f64 / size as f64,
         // As if samples were independent, which overstates it.
@@ -170,9 +214,12 @@ fn keep_largest(
 }
 
 fn heap_stack(addresses: &[Address], note: Option<&str>, estimate: Estimate) -> HeapStack {
-    let frames =
-        addresses.iter().map(|&address| Frame { address: Some(address), ..Frame::default() });
-    let note = note.map(|note| Frame { note: Some(note.to_owned()), ..Frame::default() });
+    let noted = |note: &str| Frame { note: Some(note.to_owned()), ..Frame::default() };
+    let frames = addresses.iter().map(|&address| match address {
+        UNLOADED_FRAME => noted("in a library that has been unloaded"),
+        _ => Frame { address: Some(address), ..Frame::default() },
+    });
+    let note = note.map(noted);
     HeapStack {
         bytes: estimate.bytes,
         standard_error: estimate.variance.sqrt() as u64,
@@ -190,7 +237,7 @@ mod tests {
 
     fn read_table(bytes: Vec<u8>) -> Report {
         let (memory, mut facts) = (Regions::of(Address(0x1000), bytes), Report::default());
-        read(&memory, [Address(0x1000)].into_iter(), &mut facts);
+        read(&memory, &[], &[Address(0x1000)], [None; 2], &mut facts);
         facts
     }
 

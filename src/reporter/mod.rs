@@ -194,7 +194,10 @@ impl Reporter<'_> {
         facts::add_notes(facts, memory, plan);
         let copies = NotesAt::all(memory, plan.landmarks.notes);
         let size_on_stack = facts.memory.failed_allocation.take();
-        heap::read(memory, copies.filter_map(NotesAt::heap_profile), facts);
+        let rust: Vec<_> = copies.filter_map(NotesAt::heap_profile).collect();
+        let owner = NotesAt::all(memory, plan.landmarks.notes).next();
+        let guests = owner.map(NotesAt::guest_profiles).unwrap_or_default();
+        heap::read(memory, &target.modules, &rust, guests, facts);
         // A program may get over a failed allocation, and die of something else.
         facts.memory.failed_allocation.take_if(|_| facts.message != RUST_FAILURE);
         facts.memory.failed_allocation = facts.memory.failed_allocation.or(size_on_stack);

@@ -143,6 +143,14 @@ impl Config {
         self
     }
 
+    /// Adds to reports the stacks that hold what guest libraries got from `malloc`, `new` and
+    /// `enif_alloc` (`LASTGASP_HEAP_PROFILE`): off by default. It needs what [`Self::check`] needs,
+    /// and fails in the same way.
+    pub fn heap_profile(mut self, profile: bool) -> Self {
+        self.settings.heap_profile = profile;
+        self
+    }
+
     /// Reports a NIF call or a Lean declaration that has run this long (`LASTGASP_HANG`), on Linux.
     /// The process lives on. It is off by default, and for a limit of zero.
     pub fn hang(mut self, limit: Duration) -> Self {
@@ -164,16 +172,14 @@ impl Config {
         // The caller of a setuid program must not choose where it writes, or what it keeps.
         #[cfg(backend)]
         let lookup = |name: &str| lookup(name).filter(|_| !super::system::is_setuid());
-        let code_wants_checks = self.settings.check != Check::Off;
+        let wanted_by_code = self.settings.needs_wrappers();
         let config = self.resolve(&lookup)?;
-        let lacks_checks = !cfg!(checks) && config.settings.check != Check::Off;
+        let lacks_checks = !cfg!(checks) && config.settings.needs_wrappers().is_some();
         super::install(config, &lookup)?;
         // The variable may be set for a whole fleet, and must not fail the load of each NIF.
-        match code_wants_checks && lacks_checks {
-            true => {
-                Err(Error::Setting { name: "LASTGASP_CHECK", problem: Check::UNAVAILABLE.into() })
-            }
-            false => Ok(()),
+        match wanted_by_code.filter(|_| lacks_checks) {
+            Some(name) => Err(Error::Setting { name, problem: Check::UNAVAILABLE.into() }),
+            None => Ok(()),
         }
     }
 
@@ -240,6 +246,7 @@ impl Config {
             signal::parse(text).map(Some)
         })?;
         read(lookup, "LASTGASP_CHECK", &mut s.check, parse::check)?;
+        read(lookup, "LASTGASP_HEAP_PROFILE", &mut s.heap_profile, parse::switch)?;
         read(lookup, "LASTGASP_HANG", &mut s.hang, parse::time_limit)?;
         s.check()?;
         Ok(self)

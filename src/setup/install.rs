@@ -94,8 +94,9 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     crate::handler::stand_ins::guest_exit::watch();
     system::serve_running_threads();
     #[cfg(checks)]
-    if plan.settings.check != crate::base::Check::Off {
-        crate::check::install(plan.settings.check);
+    if plan.settings.needs_wrappers().is_some() {
+        let profile = plan.settings.heap_profile.then(crate::watch::allocator::guests::prepare);
+        crate::check::install(plan.settings.check, profile.flatten());
         system::after_fork(crate::check::thread::after_fork);
     }
     // `atexit` would tie the hook to our library, and run it when that is unloaded.

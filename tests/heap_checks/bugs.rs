@@ -107,6 +107,10 @@ pub fn checked(run: Run, mode: &str) -> Run {
     run.env("LD_PRELOAD", plugin()).env("LASTGASP_CHECK", mode)
 }
 
+pub fn profiled(run: Run) -> Run {
+    run.env("LD_PRELOAD", plugin()).env("LASTGASP_HEAP_PROFILE", "on")
+}
+
 impl Bug {
     pub fn run(&self, beam: &Beam, library: &Path) -> Run {
         with_nif(beam, library, &format!("heap_scenes:steps([{}])", self.steps))

@@ -1,5 +1,7 @@
 //! What is found, and what the report says of it.
 
+use std::path::PathBuf;
+
 use harness::beam::{Beam, fact};
 use harness::{Ending, Run, build, hosts};
 
@@ -85,9 +87,10 @@ fn a_rust_nif_checks_itself() {
     let library = workshop().join("rust_nif.so");
     let flags = ["--crate-type=cdylib", "-O", "-Cdebuginfo=line-tables-only"];
     build::link_rust(&format!("{FIXTURES}/rust_nif.rs"), "lastgasp", &library, &flags);
-    for beam in Beam::oldest_and_newest() {
+    let preloads = [PathBuf::new(), compile("old_loader.c", "old_loader.so", &[])];
+    for (beam, preload) in Beam::oldest_and_newest().into_iter().zip(preloads.iter().rev()) {
         let scene = "heap_scenes:step(read, 0), erlang:display(fine), heap_scenes:step(read, 1)";
-        let outcome = with_nif(&beam, &library, scene).finish();
+        let outcome = with_nif(&beam, &library, scene).env("LD_PRELOAD", preload).finish();
         let report = outcome.report();
         assert!(outcome.stdout.contains("fine"), "{}", report.summary);
         assert_error(&report, "stale pointer: read 0 bytes into a block of 256 bytes");

@@ -3,11 +3,11 @@
 use harness::beam::{Beam, nif_path};
 use harness::{Ending, Outcome, Run, hosts};
 
-use crate::bugs::{checked, plugin, vm, with_nif, workshop};
+use crate::bugs::{checked, compile, plugin, vm, with_nif, workshop};
 use crate::{buggy_nif, honest_nif};
 
 #[track_caller]
-fn assert_clean(run: Run) -> Outcome {
+pub fn assert_clean(run: Run) -> Outcome {
     let outcome = run.finish();
     assert_eq!(outcome.ending, Ending::Exit(0), "{}\n{}", outcome.stdout, outcome.stderr);
     assert!(outcome.reports().is_empty());
@@ -42,10 +42,14 @@ fn another_allocator_may_replace_malloc() {
 
 #[test]
 fn blocks_and_pointers_to_free_may_be_older_than_init() {
+    let flags = ["-fno-plt", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"];
+    let without_plt = compile("honest.cpp", "honest_without_plt.so", &flags);
     for beam in Beam::oldest_and_newest() {
-        let run =
-            with_nif(&beam, honest_nif(), "heap_scenes:step(start_late, 0), heap_scenes:honest()");
-        assert_clean(run.env("PLUGIN", plugin()).env("LASTGASP_CHECK", "on"));
+        for library in [honest_nif(), &without_plt] {
+            let run =
+                with_nif(&beam, library, "heap_scenes:step(start_late, 0), heap_scenes:honest()");
+            assert_clean(run.env("PLUGIN", plugin()).env("LASTGASP_CHECK", "on"));
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 mod bugs;
 mod found;
 mod honest;
+mod profile;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -16,11 +17,16 @@ fn buggy_nif() -> &'static Path {
     BUILT.get_or_init(|| bugs::compile("bugs.cpp", "bugs.so", &[]))
 }
 
+fn guest_library() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| bugs::compile("guest.c", "libguest.so", &[]))
+}
+
 /// It finds `libguest.so` by its RUNPATH.
 fn honest_nif() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
-        bugs::compile("guest.c", "libguest.so", &[]);
+        guest_library();
         bugs::compile("honest.cpp", "honest.so", &["-Wl,--enable-new-dtags,-rpath,$ORIGIN"])
     })
 }

@@ -4,7 +4,7 @@
 //! made. One from `enif_make_new_binary` is a term from the start, so it only gets red zones.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{CStr, c_int, c_uint};
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -20,12 +20,15 @@ use crate::check::thread::{self, Thread};
 const SMALL: usize = 64;
 const FRONT: usize = 32;
 const BACK: usize = 256;
+/// How many blocks [`park`] keeps for a call, and for all that is outside calls.
+const MOST_PARKED: usize = 256;
 
 static MAKE_SUB_BINARY: Real = Real::new();
 static MAKE_TUPLE: Real = Real::new();
 /// The binaries in each environment from `enif_alloc_env`, spread by its address.
 static INDEPENDENT: [Mutex<BTreeMap<usize, Vec<Made>>>; 16] =
     [const { Mutex::new(BTreeMap::new()) }; 16];
+static PARKED: Mutex<VecDeque<usize>> = Mutex::new(VecDeque::new());
 
 /// The start of an `ErlNifBinary`.
 #[repr(C)]
@@ -49,6 +52,7 @@ enum Made {
 pub(super) struct Call {
     env: Cell<usize>,
     made: RefCell<Vec<Made>>,
+    parked: RefCell<VecDeque<usize>>,
 }
 
 impl Call {
@@ -63,8 +67,12 @@ impl Call {
         let mut made = self.made.borrow_mut();
         if !made.is_empty() {
             made.iter().for_each(|made| made.settle("when the NIF returned"));
-            release(made.drain(..), thread);
+            release(made.drain(..).filter_map(Made::block), thread);
             made.shrink_to(1024);
+        }
+        let mut parked = self.parked.borrow_mut();
+        if !parked.is_empty() {
+            release(parked.drain(..), thread);
         }
     }
 }
@@ -91,6 +99,10 @@ fn checksum(bytes: Range<usize>) -> u64 {
 }
 
 impl Made {
+    fn block(self) -> Option<usize> {
+        if let Self::Copied { start, .. } = self { Some(start) } else { None }
+    }
+
     /// Looks for damage, while the VM's memory is still there.
     fn settle(&self, when: &str) {
         match *self {
@@ -142,15 +154,26 @@ unsafe fn damage_beside(
     }
 }
 
-fn release(made: impl Iterator<Item = Made>, thread: &'static Thread) {
+fn release(blocks: impl Iterator<Item = usize>, thread: &'static Thread) {
     let mut caller = None;
-    for made in made {
-        if let Made::Copied { start, .. } = made {
-            let caller =
-                caller.get_or_insert_with(|| Caller { thread, origin: Origin::here(thread) });
-            caller.free(start, "the end of an environment", State::Freed, |_| {});
-        }
+    for start in blocks {
+        let caller = caller.get_or_insert_with(|| Caller { thread, origin: Origin::here(thread) });
+        caller.free(start, "the end of an environment", State::Freed, |_| {});
     }
+}
+
+/// Frees a block a little later. The manual lets a NIF read a binary that it gave away for the rest of its
+/// call, and outside a call we do not know when that ends.
+fn park(start: usize, thread: &'static Thread) {
+    let add = |parked: &mut VecDeque<usize>| {
+        parked.push_back(start);
+        (parked.len() > MOST_PARKED).then(|| parked.pop_front()).flatten()
+    };
+    let oldest = match thread.heap.call.env.get() {
+        0 => add(&mut PARKED.lock().unwrap_or_else(PoisonError::into_inner)),
+        _ => add(&mut thread.heap.call.parked.borrow_mut()),
+    };
+    release(oldest.into_iter(), thread);
 }
 
 fn copy_out(placed: &Placed) {
@@ -158,9 +181,10 @@ fn copy_out(placed: &Placed) {
     unsafe { (placed.block.link as *mut u8).copy_from(placed.start as _, placed.size()) };
 }
 
-/// Our block behind a binary that the NIF owns. It may have advanced `data`.
+/// Our block behind a binary that the NIF owns. It may have advanced `data`, even to the end of the
+/// block's slot. The byte before a block is always in that slot.
 fn staged(binary: &Binary, function: &str) -> Option<Placed> {
-    let placed = block_around(binary.data).filter(|_| binary.owned != 0)?;
+    let placed = block_around(binary.data.wrapping_sub(1)).filter(|_| binary.owned != 0)?;
     let placed = Some(placed).filter(|placed| placed.block.family == Family::Binary)?;
     Some(live_block(placed.start, function))
 }
@@ -177,9 +201,8 @@ fn hand_over(binary: &mut Binary, env: Option<usize>, function: &str) {
     copy_out(&placed);
     binary.data = placed.block.link.wrapping_add(binary.data.wrapping_sub(placed.start));
     let made = Made::Copied { start: placed.start, sum: checksum(placed.start..placed.end()) };
-    match env {
-        Some(env) => drop(with_made(thread, env, |all| all.push(made))),
-        None => release([made].into_iter(), thread),
+    if env.and_then(|env| with_made(thread, env, |all| all.push(made))).is_none() {
+        park(placed.start, thread);
     }
 }
 
@@ -231,7 +254,10 @@ pub(super) fn end_terms(env: usize, when: &str, end: impl FnOnce() -> bool) {
     let has_ended = end();
     if let Some(thread) = thread::current().filter(|_| !made.is_empty()) {
         match has_ended {
-            true => release(made.into_iter(), thread),
+            true if thread.heap.call.env.get() == 0 => {
+                release(made.into_iter().filter_map(Made::block), thread);
+            }
+            true => made.into_iter().filter_map(Made::block).for_each(|it| park(it, thread)),
             false => drop(with_made(thread, env, |all| all.extend(made))),
         }
     }

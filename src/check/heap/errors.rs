@@ -12,7 +12,7 @@ use crate::check::origin::Origin;
 use crate::check::stop::{self, stop};
 use crate::check::{stacks, thread};
 use crate::handler::cause::{Access, SIGSEGV};
-use crate::handler::incident::Incident;
+use crate::handler::incident::{Incident, PLAN};
 use crate::loader::imports;
 
 /// How many packed slots back an overflow is followed to its start.
@@ -191,13 +191,20 @@ fn mismatch(block: &Block, family: Family, function: &str, caller: Origin) {
     // that has none, and makes both calls itself, is sure to be wrong. It does no damage, so production
     // goes on.
     let is_malloc = |family| matches!(family, Family::Malloc | Family::New | Family::NewArray);
+    // The real `new[]`, which serves where we do not, jumps to `new`.
+    if (block.family, family) == (Family::New, Family::NewArray) {
+        return;
+    }
     if is_malloc(family) && is_malloc(block.family) {
         let module = |origin: Origin| stacks::module_at(stacks::frames(origin.stack)[0]);
         let Some((one, other)) = module(block.allocated).zip(module(caller)) else { return };
         let operators = [c"_Znwm", c"_Znam", c"_ZdlPv", c"_ZdaPv"];
         let has_operators = || operators.iter().any(|it| imports::defined_in(&one, it).is_some());
         let has_operators = thread::current().and_then(|thread| thread.busy(has_operators));
-        if !policy::is_on() || one.base != other.base || has_operators != Some(false) {
+        // Under the profile, the innermost frame is its wrapper's.
+        let is_profiled = PLAN.get().is_some_and(|plan| plan.settings.heap_profile);
+        if !policy::is_on() || is_profiled || one.base != other.base || has_operators != Some(false)
+        {
             return;
         }
     }

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, PoisonError, RwLock};
 
 use super::allocator::{ALIGNMENT, Caller, block_around, live_block};
@@ -26,6 +26,7 @@ const WORD: usize = size_of::<usize>();
 static SIZEOF: Real = Real::new();
 /// The types whose callbacks all come through us.
 static TYPES: RwLock<BTreeSet<usize>> = RwLock::new(BTreeSet::new());
+static IS_CROWDED: AtomicBool = AtomicBool::new(false);
 static NAMES: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
 /// What each stub goes on to. The VM tells a callback nothing of its type, and an upgrade that fails
 /// leaves the old callbacks in place, so each function has a stub of its own.
@@ -124,6 +125,7 @@ fn wrap(name: &CStr, callbacks: &mut Callbacks) -> bool {
     };
     let needed = if names.contains(name) { 4 } else { SPARE_STUBS };
     if CALLBACKS.iter().filter(|stub| is_free(stub)).count() < needed {
+        IS_CROWDED.store(true, SeqCst);
         note("checks of some resources: there are too many resource types");
         return false;
     }
@@ -164,6 +166,11 @@ pub(super) fn rows() -> Option<Vec<Row>> {
     Some(vec![
         row!(Guests, c"enif_alloc_resource", |real, kind: usize, size: usize| -> usize {
             let is_checked = TYPES.read().is_ok_and(|types| types.contains(&kind));
+            if !is_checked && !IS_CROWDED.load(SeqCst) {
+                note(
+                    "heap checks of resources whose type was opened before init: preload the plugin",
+                );
+            }
             let caller = Caller::here().filter(|_| is_checked);
             let Some(ours) = caller.and_then(|it| it.allocate(size, ALIGNMENT, Family::Resource))
             else {
@@ -289,7 +296,7 @@ pub(super) fn rows() -> Option<Vec<Row>> {
                                                   tried: usize|
          -> usize {
             let members = (*given).members;
-            if !(1..=4).contains(&members) {
+            if !(0..=4).contains(&members) {
                 let kind = real(env, name, given, flags, tried);
                 TYPES.write().unwrap_or_else(PoisonError::into_inner).remove(&kind);
                 return kind;
@@ -299,7 +306,7 @@ pub(super) fn rows() -> Option<Vec<Row>> {
                     |nth| if nth < members as usize { (*given).first[nth] } else { 0 },
                 );
             let dynamic_call = if members == 4 { (*given).dynamic_call } else { 0 };
-            open_type(name, Callbacks { first, members, dynamic_call }, |it| {
+            open_type(name, Callbacks { first, members: members.max(1), dynamic_call }, |it| {
                 real(env, name, it, flags, tried)
             })
         }),

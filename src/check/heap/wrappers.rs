@@ -9,6 +9,7 @@ use super::allocator::{ALIGNMENT, Caller, live_block};
 use super::arena::{self, owns};
 use super::block::{Family, State, fill};
 use super::errors;
+use crate::check::allocators::{Wrappers, plain_wrappers};
 use crate::check::redirect::{Real, Row, row};
 
 /// For a block that we cannot serve, when it must move.
@@ -100,21 +101,17 @@ macro_rules! measures {
     };
 }
 
-/// What takes a block from `malloc`, in the C library or in an allocator that replaces it.
-pub(super) fn malloc_takers() -> Vec<Row> {
+pub(super) fn all() -> Wrappers {
+    let mut all = plain_wrappers!();
+    all.malloc.takers.extend(malloc_takers());
+    all.malloc.givers.extend(malloc_givers());
+    all.enif.takers.extend(enif_takers());
+    all.enif.givers.extend(enif_givers());
+    all
+}
+
+fn malloc_takers() -> Vec<Row> {
     vec![
-        frees!(c"free", Malloc, "free"),
-        frees!(c"__libc_free", Malloc, "free"),
-        frees!(c"free_sized", Malloc, "free"),
-        frees!(c"free_aligned_sized", Malloc, "free"),
-        frees!(c"dallocx", Malloc, "free"),
-        frees!(c"sdallocx", Malloc, "free"),
-        frees!(c"mi_free", Malloc, "free"),
-        frees!(c"tc_free", Malloc, "free"),
-        reallocates!(c"realloc"),
-        reallocates!(c"__libc_realloc"),
-        reallocates!(c"mi_realloc"),
-        reallocates!(c"tc_realloc"),
         measures!(c"malloc_usable_size"),
         measures!(c"sallocx"),
         measures!(c"xallocx"),
@@ -146,17 +143,8 @@ pub(super) fn malloc_takers() -> Vec<Row> {
     ]
 }
 
-pub(super) fn malloc_givers() -> Vec<Row> {
+fn malloc_givers() -> Vec<Row> {
     vec![
-        allocates!(c"malloc", Malloc, |size, unused| size, ALIGNMENT),
-        allocates!(
-            c"aligned_alloc",
-            Malloc,
-            |alignment, size| size,
-            if alignment.is_power_of_two() { alignment } else { usize::MAX }
-        ),
-        allocates!(c"memalign", Malloc, |alignment, size| size, alignment),
-        allocates!(c"valloc", Malloc, |size, unused| size, arena::page()),
         row!(Guests, c"calloc", |real, count: usize, size: usize| -> usize {
             let total = count.saturating_mul(size);
             let Some(address) = allocate(total, ALIGNMENT, Family::Malloc) else {
@@ -208,44 +196,7 @@ unsafe fn duplicate(text: *const c_char, most: usize) -> Option<usize> {
     }
 }
 
-/// `operator delete` and `operator delete[]`: plain, sized, aligned and `nothrow`.
-pub(super) fn deletes() -> Vec<Row> {
-    vec![
-        frees!(c"_ZdlPv", New, "delete"),
-        frees!(c"_ZdlPvm", New, "delete"),
-        frees!(c"_ZdlPvRKSt9nothrow_t", New, "delete"),
-        frees!(c"_ZdlPvSt11align_val_t", New, "delete"),
-        frees!(c"_ZdlPvmSt11align_val_t", New, "delete"),
-        frees!(c"_ZdlPvSt11align_val_tRKSt9nothrow_t", New, "delete"),
-        frees!(c"_ZdaPv", NewArray, "delete[]"),
-        frees!(c"_ZdaPvm", NewArray, "delete[]"),
-        frees!(c"_ZdaPvRKSt9nothrow_t", NewArray, "delete[]"),
-        frees!(c"_ZdaPvSt11align_val_t", NewArray, "delete[]"),
-        frees!(c"_ZdaPvmSt11align_val_t", NewArray, "delete[]"),
-        frees!(c"_ZdaPvSt11align_val_tRKSt9nothrow_t", NewArray, "delete[]"),
-    ]
-}
-
-pub(super) fn news() -> Vec<Row> {
-    vec![
-        allocates!(c"_Znwm", New, |size, unused| size, ALIGNMENT),
-        allocates!(c"_ZnwmRKSt9nothrow_t", New, |size, unused| size, ALIGNMENT),
-        allocates!(c"_ZnwmSt11align_val_t", New, |size, alignment| size, alignment),
-        allocates!(c"_ZnwmSt11align_val_tRKSt9nothrow_t", New, |size, alignment| size, alignment),
-        allocates!(c"_Znam", NewArray, |size, unused| size, ALIGNMENT),
-        allocates!(c"_ZnamRKSt9nothrow_t", NewArray, |size, unused| size, ALIGNMENT),
-        allocates!(c"_ZnamSt11align_val_t", NewArray, |size, alignment| size, alignment),
-        allocates!(
-            c"_ZnamSt11align_val_tRKSt9nothrow_t",
-            NewArray,
-            |size, alignment| size,
-            alignment
-        ),
-    ]
-}
-
-/// The drivers' functions use the same allocator in the VM, so they take these blocks too.
-pub(super) fn enif_takers() -> Vec<Row> {
+fn enif_takers() -> Vec<Row> {
     macro_rules! reallocates {
         ($name:literal, $function:literal) => {
             row!(Everyone, $name, |real, address: usize, size: usize| -> usize {
@@ -258,19 +209,14 @@ pub(super) fn enif_takers() -> Vec<Row> {
         };
     }
     vec![
-        frees!(c"enif_free", Enif, "enif_free"),
-        frees!(c"driver_free", Enif, "driver_free"),
         reallocates!(c"enif_realloc", "enif_realloc"),
         reallocates!(c"driver_realloc", "driver_realloc"),
     ]
 }
 
-pub(super) fn enif_givers() -> Vec<Row> {
-    vec![
-        allocates!(c"enif_alloc", Enif, |size, unused| size, ALIGNMENT),
-        row!(Guests, c"enif_realloc", |real, address: usize, size: usize| -> usize {
-            let new = if address == 0 { allocate(size, ALIGNMENT, Family::Enif) } else { None };
-            new.unwrap_or_else(|| real(address, size))
-        }),
-    ]
+fn enif_givers() -> Vec<Row> {
+    vec![row!(Guests, c"enif_realloc", |real, address: usize, size: usize| -> usize {
+        let new = if address == 0 { allocate(size, ALIGNMENT, Family::Enif) } else { None };
+        new.unwrap_or_else(|| real(address, size))
+    })]
 }

@@ -113,6 +113,14 @@ impl Judge {
 
     #[inline(never)]
     fn keep_unusual(&mut self, term: Term) -> Verdict {
+        // The call's terms are dropped with the exception. Rustler encodes `(ok, NaN)` this way.
+        let may_have_raised = match self.home {
+            Home::Call => self.thread().call.env().has_exception != 0,
+            home => home == Home::Unknown,
+        };
+        if term == NO_VALUE && may_have_raised {
+            return Ok(());
+        }
         match address_of(term)? {
             Some(at) if !(self.home == Home::Call && self.thread().call.holds(at)) => {
                 self.keep_other(at)
@@ -189,8 +197,9 @@ impl Judge {
         let (vm, home, thread) = (self.vm, self.home, self.thread());
         // SAFETY: any thread may ask.
         let is_scheduler = || unsafe { (vm.api.thread_type)() } != 0;
-        // A function that takes no environment may be given a term of a call on another thread.
-        if home == Home::Absent && lent::is_any_other_open(thread.ring) {
+        // A call's term may be read by a helper thread, or by a function that takes no environment.
+        if (home == Home::Absent || !thread.call.is_open()) && lent::is_any_other_open(thread.ring)
+        {
             true
         } else if super::libraries::are_all_seen() {
             thread.has_met_stranger || (!thread.call.is_open() && is_scheduler())

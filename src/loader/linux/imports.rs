@@ -80,18 +80,15 @@ pub(crate) fn defined_in(image: &ElfImage, name: &CStr) -> Option<(Address, u64)
     Some((Address(image.bias) + symbol.st_value, symbol.st_size))
 }
 
-/// Whether the module calls `called` through its PLT, and takes the address of `taken`.
+/// Whether the module refers to one of `names` other than through its PLT.
 #[cfg(checks)]
-pub(crate) fn calls_and_takes(image: &ElfImage, called: &[&CStr], taken: &[&CStr]) -> bool {
+pub(crate) fn takes_address(image: &ElfImage, names: &[&CStr]) -> bool {
     let Some(symbols) = Symbols::of(image) else { return false };
-    let has = |names: &[&CStr], is_call: bool| {
-        image.symbolic_relocations().any(|&[_, info, _]| {
-            // SAFETY: the symbol is the relocation's own.
-            let name = || unsafe { symbols.get((info >> 32) as usize).1 };
-            (info as u32 == IMPORT_KINDS[1]) == is_call && names.contains(&name())
-        })
-    };
-    has(called, true) && has(taken, false)
+    image.symbolic_relocations().any(|&[_, info, _]| {
+        // SAFETY: the symbol is the relocation's own.
+        let name = || unsafe { symbols.get((info >> 32) as usize).1 };
+        info as u32 != IMPORT_KINDS[1] && names.contains(&name())
+    })
 }
 
 /// Whether the symbol is that of a resolver, which picks the function.

@@ -66,13 +66,20 @@ pub(super) fn advice(crash: &Crash<'_>) -> Diagnosis {
         }
         "kernel" => "Look for pipes and sockets that fill up and are never read or closed.",
         "files" => "Look for files that pile up on a tmpfs, such as /dev/shm or /tmp.",
+        "native" if holder.fact("library").is_some() => {
+            "Look for memory that this library never frees. Its stacks are under Heap below."
+        }
         "native" => {
+            let hint = match crash.report.memory.heap.is_empty() {
+                true => " LASTGASP_HEAP_PROFILE=on shows where they allocate.",
+                false => "",
+            };
             return advise(match shortened(&beam::foreign_nifs(crash).join(", "), 200).as_str() {
                 "" => {
                     "No NIF from outside OTP was found. Suspect a port's queue or a driver.".into()
                 }
                 nifs => format!(
-                    "Look for memory that is never freed, in the NIFs that are not OTP's: {nifs}."
+                    "Look for memory that is never freed, in the NIFs that are not OTP's: {nifs}.{hint}"
                 ),
             });
         }
@@ -115,6 +122,7 @@ fn title(holder: &Holder) -> String {
         "ets" => format!("ETS table {name}"),
         "ets_tables" => format!("many ETS tables named {name}"),
         "neighbour" if name.ends_with(')') => format!("the neighbour {name}"),
+        "native" if holder.fact("library").is_some() => format!("native memory of {name}"),
         "native" => format!("native memory ({name})"),
         _ => name,
     }

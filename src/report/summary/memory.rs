@@ -2,7 +2,8 @@
 
 use super::{Page, Style, head, holders, stack};
 use crate::report::{
-    Bytes, HeapStack, Kind, MemoryFacts, MemoryLimit, MemorySample, Report, counted, lead_index,
+    Bytes, HeapStack, Holder, Kind, MemoryFacts, MemoryLimit, MemorySample, Report, counted,
+    lead_index,
 };
 
 const GROWTH_ROWS: usize = 8;
@@ -48,10 +49,27 @@ pub(super) fn headline(page: &mut Page, report: &Report) -> bool {
 
 /// The top of the heap profile, unless the memory is seen to be elsewhere.
 pub(super) fn heaviest_site(memory: &MemoryFacts) -> Option<&HeapStack> {
-    memory.heap.first().filter(|top| match memory.blamed() {
-        Some(holder) => holder.kind == "native" && top.bytes >= holder.bytes / 4,
-        None => memory.holders.is_empty() || top.bytes >= memory.held() / 2,
-    })
+    let Some(holder) = memory.blamed() else {
+        let all = memory.heap.iter().fold(0, |sum: u64, stack| sum.saturating_add(stack.bytes));
+        return memory.heap.first().filter(|top| match memory.holders.is_empty() {
+            true => all >= memory.held() / 8,
+            false => top.bytes >= memory.held() / 2,
+        });
+    };
+    // A library that is listed by itself is cleared, unless it grew along with the holder.
+    let is_suspect = |stack: &&HeapStack| {
+        let modules = stack.frames.iter().filter_map(|frame| frame.module.as_deref());
+        let name = Holder::library_among(modules);
+        let is_own = |it: &Holder| name.is_some() && it.fact("library") == name;
+        let grew_too = |it: &Holder| it.grew > holder.grew.map(|grew| grew / 8);
+        let mut listed = memory.holders.iter().filter(|it| is_own(it)).peekable();
+        match holder.fact("library") {
+            Some(_) => is_own(holder),
+            None => listed.peek().is_none() || listed.any(grew_too),
+        }
+    };
+    let top = memory.heap.iter().find(is_suspect);
+    top.filter(|top| holder.kind == "native" && top.bytes >= holder.bytes / 4)
 }
 
 pub(super) fn limit(page: &mut Page, memory: &MemoryFacts) {

@@ -11,7 +11,7 @@ use crate::handler::incident::Incident;
 use crate::handler::{directory, os};
 use crate::hosts::beam::Census;
 use crate::process::{Address, Mapping, path_from};
-use crate::report::{Holder, Kind, Report, SMALLEST_HOLDER};
+use crate::report::{HOLDERS_OF_A_KIND, Holder, Kind, MALLOC, Report, SMALLEST_HOLDER};
 use crate::reporter::{Reporter, Target};
 
 /// Enough for hundreds of gigabytes, but not for the terabytes that some libraries reserve.
@@ -20,23 +20,35 @@ const LONGEST_PAGE_COUNT: Duration = Duration::from_millis(300);
 /// A process that lives on need not be stopped for this.
 pub(in crate::reporter) fn add(facts: &mut Report, reporter: &Reporter<'_>, incident: &Incident) {
     let Reporter { target, plan, symbols, isolation, .. } = *reporter;
+    // The heap profile has put them there.
+    let mut libraries = std::mem::take(&mut facts.memory.holders);
     if !matches!(incident.kind, Kind::OutOfMemory | Kind::MemoryPressure | Kind::Snapshot) {
         return;
     }
     target.forget_memory();
     let census = match isolation.run(|| Census::take(&target.modules, target.memory(), symbols)) {
         Some(Some(census)) => census,
-        Some(None) => return,
+        // Nothing measures the host's own share, so a list is only of use if it has much of the memory.
+        Some(None) => {
+            libraries.retain(|library| library.bytes >= facts.memory.held() / 3);
+            if libraries.is_empty() {
+                return;
+            }
+            Census::default()
+        }
         None => return facts.lacks("who holds the memory: reading the VM failed or took too long"),
     };
     let Census { mut holders, totals, carriers, missing } = census;
     missing.into_iter().for_each(|text| facts.lacks(text));
     match carriers.and_then(|carriers| resident_outside(target, carriers)) {
-        Some(bytes @ SMALLEST_HOLDER..) => holders.push(Holder::whole("native", "malloc and mmap", bytes)),
+        Some(bytes @ SMALLEST_HOLDER..) => holders.push(Holder::whole("native", MALLOC, bytes)),
         None if !totals.is_empty() => facts.lacks(
             "what NIFs hold by malloc and mmap: the pages outside the VM's allocators could not be counted",
         ),
         _ => {}
+    }
+    if cfg!(checks) {
+        set_apart(libraries, &mut holders, facts.memory.held());
     }
     holders.sort_by_cached_key(|holder| !holder.bytes);
     (facts.memory.holders, facts.memory.totals) = (holders, totals);
@@ -46,6 +58,26 @@ pub(in crate::reporter) fn add(facts: &mut Report, reporter: &Reporter<'_>, inci
     if let Some(json) = dir.and_then(|dir| fs::read(path_from(dir.as_bytes()).join(JSON)).ok()) {
         growth::compare(&mut facts.memory, &json, incident.time.0.saturating_sub(time.0) / 1000);
     }
+}
+
+/// Lists the largest libraries, and takes their bytes out of the holders that they are a part of.
+fn set_apart(mut libraries: Vec<Holder>, holders: &mut Vec<Holder>, held: u64) {
+    let is_measured = !holders.is_empty();
+    libraries.sort_by_cached_key(|library| !library.bytes);
+    for mut library in libraries.into_iter().take(HOLDERS_OF_A_KIND) {
+        // A block that was never written to is not in memory.
+        match holders.iter_mut().find(|whole| library.fact("part_of") == Some(&whole.name)) {
+            Some(whole) => {
+                library.bytes = library.bytes.min(whole.bytes);
+                whole.bytes -= library.bytes;
+                whole.in_use = whole.bytes;
+            }
+            None if is_measured => continue,
+            None => library.bytes = library.bytes.min(held),
+        }
+        holders.push(Holder { in_use: library.bytes, ..library });
+    }
+    holders.retain(|holder| holder.kind != "native" || holder.bytes >= SMALLEST_HOLDER);
 }
 
 /// The bytes in memory or in swap that are neither a file's nor in `carriers`.

@@ -5,6 +5,8 @@
 
 #[cfg(backend)]
 mod count;
+#[cfg(checks)]
+pub(crate) mod guests;
 #[cfg(backend)]
 mod pace;
 #[cfg(backend)]

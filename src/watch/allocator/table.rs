@@ -133,7 +133,8 @@ impl Index {
 
     /// False for nearly every block that has no sample. Whatever handed the block to this thread also
     /// made its count visible.
-    fn may_hold(&self, block: usize) -> bool {
+    #[inline]
+    pub fn may_hold(&self, block: usize) -> bool {
         self.count(block).load(Relaxed) != 0
     }
 

@@ -47,7 +47,7 @@ pub(super) fn list(
         let records = scan.count.saturating_mul(record::OWN_SIZE);
         let apart = apart.iter().fold(records, |sum, &it| sum.saturating_add(allocators.size(it)));
         let rest = [
-            ("native", "enif_alloc and driver_alloc", allocators.size(Allocator::Driver)),
+            ("native", crate::report::ENIF_ALLOC, allocators.size(Allocator::Driver)),
             (
                 "native",
                 "NIF resources, and binaries whose holder was not found",
