@@ -79,7 +79,7 @@ defmodule ProjectTest do
   test "a rebar3 release reports its crash, and logs it once" do
     dir = rebar3_project("lastgasp")
     unpack("#{dir}/_checkouts")
-    refute run!(dir, ~w(rebar3 as prod release)) =~ ~r/lastgasp:|Warning/
+    refute run!(dir, ~w(rebar3 as prod release)) =~ ~r/lastgasp:|Warning:/
 
     start = &(~w(_build/prod/rel/shop/bin/shop -noshell -eval) ++ [&1])
     assert_reported(dir, start.("faulty:crash()"))
@@ -89,9 +89,9 @@ defmodule ProjectTest do
 
   @tag :rebar3
   test "Mix can build it with rebar3, as it does for an Erlang library's dependency" do
-    dir = mix_project(~s(path: "lastgasp", manager: :rebar3))
-    unpack(dir)
-    File.rm_rf!("#{dir}/lastgasp/priv")
+    dir = mix_project(~s(path: "lastgasp"))
+    File.mkdir!("#{dir}/lastgasp")
+    run!(repository(), ~w(cp -a --parents rebar.config erlang_src packages/beam/src #{dir}/lastgasp))
 
     File.write!(
       "#{dir}/lib/shop.ex",

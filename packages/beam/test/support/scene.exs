@@ -68,6 +68,8 @@ defmodule Scene do
     settings = :io_lib.format("~w", [[lastgasp: options[:settings] || []]])
 
     script = """
+    {ok, [App]} = file:consult("#{repository()}/packages/beam/src/lastgasp.app.src"),
+    ok = application:load(App),
     #{options[:before] || "ok"}, application:set_env(#{settings}, [{persistent, true}]),
     ok = application:start(lastgasp), #{code}, logger_std_h:filesync(default), halt().
     """
