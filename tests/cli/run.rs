@@ -132,7 +132,7 @@ fn a_crash_whose_output_is_swallowed_is_printed_and_anothers_is_not() {
         erl.display()
     );
     let script =
-        format!("cd /; HOME=/; ({crash}; LASTGASP_RUN=other {crash}) >/dev/null 2>&1; exit 3");
+        format!("cd /; HOME=/; exec >/dev/null 2>&1; {crash}; LASTGASP_RUN=other {crash}; exit 3");
     let run = shell(&[], &script).env("ERL_AFLAGS", flags.unwrap()).env("LASTGASP_DIR", "reports");
     let outcome = run.finish();
     assert_eq!((outcome.ending, outcome.reports().len()), (Ending::Exit(3), 2));
