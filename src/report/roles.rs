@@ -51,6 +51,8 @@ const ERLANG_LIBRARY: &str = "erlang erts_internal init code_server erl_eval esc
     Elixir.IEx Elixir.Module.ParallelChecker Elixir.Kernel.ParallelCompiler elixir_module \
     elixir_lexical elixir_dispatch elixir_expand elixir_erl_compiler";
 
+const MIX: &str = "Elixir.Mix.CLI Elixir.Mix.Tasks.Run Elixir.Mix.Tasks.Test";
+
 fn words(list: &'static str) -> impl Iterator<Item = &'static str> {
     list.split_ascii_whitespace()
 }
@@ -250,7 +252,7 @@ fn has_library_name(name: &str) -> bool {
 fn is_erlang_library(frame: &Frame) -> bool {
     let Some(name) = frame.function.as_deref() else { return true };
     let module = name.split(':').next().unwrap_or_default().trim_matches('\'');
-    is_among(module, ERLANG_LIBRARY) || module.starts_with("Elixir.IEx.")
+    is_among(module, ERLANG_LIBRARY) || module.starts_with("Elixir.IEx.") || is_among(module, MIX)
 }
 
 /// The names of the operating system's own libraries in one process.

@@ -47,6 +47,7 @@ pub(crate) struct Origin {
     pub id: u32,
     pub executable: Option<PathBuf>,
     pub instance: Option<String>,
+    pub environment: BTreeMap<String, String>,
     #[serde(skip)]
     pub project: Option<String>,
     #[serde(skip)]
@@ -79,7 +80,8 @@ impl StoredReport {
     pub(crate) fn read(path: PathBuf) -> Option<(Self, Origin)> {
         let Fields { kind, message, signature, time, mut process, mut annotations, memory } =
             serde_json::from_slice(&start_of(&path.join(JSON), LARGEST_JSON)?).ok()?;
-        process.project = annotations.remove(PROJECT);
+        process.project =
+            annotations.remove(PROJECT).or(process.environment.remove("RELEASE_NAME"));
         process.kill_counters = memory.kill_counters;
         let summary = start_of(&path.join(SUMMARY), LONGEST_HEAD).filter(|text| !text.is_empty());
         let lines = summary.as_deref().unwrap_or(message.as_bytes()).split(|&byte| byte == b'\n');

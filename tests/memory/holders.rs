@@ -143,3 +143,12 @@ fn a_secret_in_a_name_is_blanked_and_without_allocators_the_rest_is_still_read()
     let dump = String::from_utf8_lossy(&fs::read(report.dump()).unwrap()).into_owned();
     assert!([dump, report.json.to_string(), report.summary].iter().all(|it| !it.contains(token)));
 }
+
+#[test]
+fn a_native_thread_that_keeps_nothing_is_not_blamed() {
+    let Some(cgroup) = lone_cgroup(256) else { return };
+    let report = pressure_report(&finish_in(&cgroup, glutton("take=120 churn leak=30")));
+    let head = report.summary.split("\n\n").next().unwrap();
+    assert!(!head.contains("work_and_keep_nothing"), "{head}");
+    assert!(head.contains("gave most of them back") && head.contains("a heap profile"), "{head}");
+}

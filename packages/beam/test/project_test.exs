@@ -91,7 +91,11 @@ defmodule ProjectTest do
   test "Mix can build it with rebar3, as it does for an Erlang library's dependency" do
     dir = mix_project(~s(path: "lastgasp"))
     File.mkdir!("#{dir}/lastgasp")
-    run!(repository(), ~w(cp -a --parents rebar.config erlang_src packages/beam/src #{dir}/lastgasp))
+
+    run!(
+      repository(),
+      ~w(cp -a --parents rebar.config erlang_src packages/beam/src #{dir}/lastgasp)
+    )
 
     File.write!(
       "#{dir}/lib/shop.ex",

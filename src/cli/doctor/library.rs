@@ -39,9 +39,13 @@ const LINES_IN_DSYM: [Fix; 2] = [
     &["Compile with -g, run dsymutil, and keep the dSYM beside the library."],
 ];
 const LASTGASP: [Fix; 2] = [
-    &["Run `cargo add lastgasp`, and call `lastgasp::init()` when the library loads."],
-    &["Start the program with LD_PRELOAD=liblastgasp_plugin.so, or Lean with --plugin."],
+    &[
+        "Run `cargo add lastgasp --git URL`, and call `lastgasp::init()` when the library loads.",
+        COVERED,
+    ],
+    &["Start the program with `lastgasp run`, or with LD_PRELOAD=liblastgasp_plugin.so.", COVERED],
 ];
+const COVERED: &str = "Nothing is needed if the project has the Mix, rebar3 or Lake package.";
 const KEEP_A_COPY: &str = "Or keep an unstripped copy, and pass its directory to --symbols.";
 
 pub(super) fn examine(path: &Path, file: &Standalone) -> Result<Vec<Finding>, &'static str> {

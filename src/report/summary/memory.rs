@@ -22,8 +22,12 @@ pub(super) fn absurd_request(memory: &MemoryFacts) -> Option<u64> {
 pub(super) fn is_far_from_limit(memory: &MemoryFacts) -> bool {
     let resident = memory.resident.values().copied().reduce(u64::saturating_add);
     memory.limit.as_ref().is_some_and(|limit| {
-        memory.failed_allocation.is_none_or(|size| size > limit.bytes / 2)
-            && limit.used.or(resident).is_some_and(|used| used < limit.bytes / 8)
+        let is_under = |part| limit.used.or(resident).is_some_and(|used| used < limit.bytes / part);
+        match memory.failed_allocation {
+            // After a failure glibc reserves 64 MiB for another arena, which counts as used.
+            Some(size) => size > limit.bytes / 2 && is_under(4),
+            None => is_under(8),
+        }
     })
 }
 

@@ -71,6 +71,7 @@ pub(super) const RULES: &[Rule] = &[
         then: holders::advice,
     },
     Rule {
+        // Tested in tests/memory/holders.rs.
         when: |c| c.report.memory.thread_in_doubt,
         then: |_| {
             advise("Find what grows with a heap profile.").because(

@@ -26,6 +26,7 @@ fn main() {
             "grow-huge" => on_threads(number(), || grow_without_end(true)),
             "grow-nodes" => on_threads(number(), grow_by_small_nodes),
             "leak" => on_threads(1, || serve_requests(number())),
+            "churn" => drop(thread::spawn(work_and_keep_nothing)),
             "creep" => (0..number()).for_each(|_| {
                 leak_a_little(MIB);
                 thread::sleep(Duration::from_millis(150));
@@ -141,6 +142,16 @@ fn grow_without_end(huge_pages: bool) {
 fn grow_by_small_nodes() {
     loop {
         black_box(Box::leak(Box::new([1u8; 200])));
+    }
+}
+
+#[inline(never)]
+fn work_and_keep_nothing() {
+    loop {
+        // Too large for `malloc` to keep.
+        let mut block = Vec::with_capacity(40 * MIB);
+        block.resize(2 * MIB, 1u8);
+        black_box(block);
     }
 }
 
