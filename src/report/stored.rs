@@ -12,7 +12,7 @@ use super::store::{JSON, SUMMARY};
 use crate::base::text::Plain;
 
 /// The annotation that tells apart programs of one file name, as all Erlang nodes are.
-pub(crate) const PROJECT: &str = "project";
+pub(crate) const PROJECT: &str = "otp_project";
 
 const LARGEST_JSON: u64 = 64 << 20;
 const LONGEST_HEAD: u64 = 16 << 10;

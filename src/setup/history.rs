@@ -98,7 +98,8 @@ impl<'a> Entry<'a> {
         report.crashed &= report.kind != PRESSURE || kills.is_none_or(|(_, has_risen)| has_risen);
         // A report that does not say whose it is must not go untold for that.
         let name = origin.executable.as_deref().map_or_else(|| own.name.clone(), file_name);
-        let program = Program { name, project: origin.project.or_else(|| own.project.clone()) };
+        let project = own.project.clone().map(|own| origin.project.unwrap_or(own));
+        let program = Program { name, project };
         Some(Self { dir, id, program, report, is_provisional })
     }
 }

@@ -30,7 +30,7 @@ init(Children) ->
 install(Settings) ->
     case lastgasp_nif:start(Settings) of
         {ok, {WasRunning, Problems}} ->
-            lastgasp:annotate(project, project()),
+            lastgasp:annotate(otp_project, project()),
             lists:foreach(fun warn_of/1, Problems),
             WasRunning andalso warn_of_unused(Settings),
             ok;
