@@ -19,7 +19,7 @@ mod stuck;
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 #[cfg(feature = "cli")]
 pub(crate) use self::examine::list_threads;
@@ -35,7 +35,8 @@ use crate::symbols::{Detail, Symbolizer};
 use crate::unwind::{FoundBy, RawFrame, Stack};
 
 /// Everything that is known before any address has a name.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(crate) struct Evidence {
     /// A report whose threads have no frames yet, and whose heap stacks have addresses only.
     pub facts: Report,

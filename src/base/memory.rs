@@ -17,6 +17,7 @@ pub(crate) trait Memory {
         self.read(address, &mut bytes).map(|()| u64::from_le_bytes(bytes))
     }
 
+    #[inline(never)]
     fn read_u32(&self, address: Address) -> Option<u32> {
         let mut bytes = [0; 4];
         self.read(address, &mut bytes).map(|()| u32::from_le_bytes(bytes))

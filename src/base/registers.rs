@@ -42,6 +42,7 @@ pub(crate) struct Registers {
 
 impl Registers {
     /// For a thread of which only pc and sp are known. The other registers are zero.
+    #[inline(never)]
     pub fn at(arch: Arch, pc: Address, sp: Address) -> Self {
         let mut values = [0; 34];
         match arch {
@@ -70,6 +71,11 @@ impl Registers {
 
     pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
         self.arch.register_names().iter().copied().zip(self.values)
+    }
+
+    /// The name and value of the register with this DWARF number.
+    pub fn nth(&self, number: usize) -> Option<(&'static str, u64)> {
+        Some((self.arch.register_names().get(number)?, *self.values.get(number)?))
     }
 
     fn either(&self, x86_64: u64, aarch64: u64) -> Address {

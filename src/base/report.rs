@@ -2,7 +2,7 @@
 
 use core::iter::repeat;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// The `format` of `report.json` that this version writes, and the highest it reads.
 pub(crate) const FORMAT: u32 = 1;
@@ -11,7 +11,8 @@ pub(crate) const DUMP: &str = "crash.dmp";
 pub(crate) const SUMMARY: &str = "summary.txt";
 pub(crate) const JSON: &str = "report.json";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Kind {
     Segfault,

@@ -38,6 +38,7 @@ impl<const N: usize> Text<N> {
         text
     }
 
+    #[inline(never)]
     pub fn print(&mut self, arguments: fmt::Arguments<'_>) {
         self.write_fmt(arguments).ok();
     }

@@ -38,6 +38,7 @@ pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathT
 }
 
 /// The directory of the report, wherever it went.
+#[inline(never)]
 pub(crate) fn find(plan: &Plan, id: &Id) -> Option<PathText> {
     let mut dirs = roots(plan).map(|root| join(root, id.as_bytes()));
     dirs.find(|dir| os::status(AT_FDCWD, dir.as_c_str()).is_ok())
@@ -145,6 +146,7 @@ fn hidden(id: &Id) -> Name {
     Name::formatted(format_args!(".{id}"))
 }
 
+#[inline(never)]
 fn join(mut dir: PathText, name: &[u8]) -> PathText {
     dir.push(b"/");
     dir.push(name);

@@ -60,6 +60,7 @@ pub(super) fn recover(context: &mut machine::Context) -> bool {
 pub(crate) struct OwnMemory;
 
 impl Memory for OwnMemory {
+    #[inline(never)]
     fn read_some(&self, address: Address, buffer: &mut [u8]) -> usize {
         /// No page is smaller, so a piece is readable whole or not at all.
         const PIECE: usize = 4096;

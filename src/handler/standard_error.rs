@@ -31,6 +31,7 @@ pub(crate) fn is_for_messages() -> bool {
     }
 }
 
+#[inline(never)]
 pub(crate) fn announce(text: &[u8]) {
     if is_for_messages() {
         os::announce(STDERR_FILENO, text);

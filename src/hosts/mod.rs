@@ -5,7 +5,7 @@
 pub(crate) mod beam;
 pub(crate) mod lean;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::base::text::Text;
 use crate::process::{Address, Isolation, Process, Thread, mapping_at};
@@ -105,7 +105,8 @@ fn isolated<T>(
 }
 
 /// What the hosts read. The minidump stores it, so a field is never renamed or removed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Findings {
     beam: Option<beam::Findings>,

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 pub(crate) use isolation::Isolation;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Serialize, Serializer};
 
 #[cfg(test)]
 pub(crate) use crate::base::Regions;
@@ -139,11 +139,12 @@ impl Serialize for Address {
     }
 }
 
-impl<'de> Deserialize<'de> for Address {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+#[cfg(any(test, feature = "cli"))]
+impl<'de> serde::Deserialize<'de> for Address {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
         let value = u64::from_str_radix(text.trim_start_matches("0x"), 16);
-        value.map(Self).map_err(de::Error::custom)
+        value.map(Self).map_err(serde::de::Error::custom)
     }
 }
 
@@ -168,6 +169,7 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 }
 
 /// A path that was stored as bytes, as in an object file or a memory map.
+#[inline(never)]
 pub(crate) fn path_from(bytes: &[u8]) -> PathBuf {
     #[cfg(unix)]
     return <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).into();

@@ -1,6 +1,6 @@
 //! Who holds the memory. As in [`super::model`], a field is never renamed or removed.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{Fact, Frame, MemoryFacts};
 
@@ -13,7 +13,8 @@ pub(crate) const MALLOC: &str = "malloc and mmap";
 pub(crate) const ENIF_ALLOC: &str = "enif_alloc and driver_alloc";
 
 /// Sizes are in bytes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Holder {
     /// Such as `process`, `mailbox`, `binaries`, `ets` or `native`.
@@ -49,7 +50,8 @@ pub(crate) struct Holder {
 }
 
 /// Why the head leads with a holder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Blame {
     Grew,
@@ -62,7 +64,8 @@ pub(crate) enum Blame {
 }
 
 /// The bytes that page faults brought in of late, against the growth in the same time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct PageFaults {
     pub marked_thread: u64,
@@ -88,6 +91,7 @@ impl Holder {
         modules.find(|name| !["libstdc++", "libc++"].iter().any(|it| name.as_ref().starts_with(it)))
     }
 
+    #[inline(never)]
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.iter().find(|fact| fact.name == name).map(|fact| fact.value.as_str())
     }
@@ -95,6 +99,7 @@ impl Holder {
 
 impl MemoryFacts {
     /// The holder that the head leads with.
+    #[inline(never)]
     pub fn blamed(&self) -> Option<&Holder> {
         self.holders.iter().find(|holder| holder.blamed.is_some())
     }

@@ -3,17 +3,19 @@
 //! `report.json` has each entry as a sentence in `missing`. Those that a program acts on are also in
 //! `missing_details`, so that nothing has to take a sentence apart.
 
-use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+#[cfg(any(test, feature = "cli"))]
+use serde::{Deserialize, Deserializer};
+use serde::{Serialize, Serializer};
 
 use super::Report;
 
 const LINES: &str = "files, lines and inlined calls: the reporter did not finish reading debug info; \
     `lastgasp show` adds them";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub(crate) enum Missing {
     Symbols(SymbolGap),
@@ -42,7 +44,8 @@ pub(crate) enum Missing {
 }
 
 /// What some modules' symbols did not give, for one reason.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(crate) struct SymbolGap {
     /// Such as "names and lines".
     pub what: String,
@@ -70,6 +73,7 @@ impl Missing {
     }
 
     /// Reads an entry of a report that has no `missing_details`, by the wording of version 0.1.0.
+    #[cfg(any(test, feature = "cli"))]
     fn from_old_sentence(text: &str) -> Option<Self> {
         let (subject, why) = text.split_once(": ")?;
         let why = why.to_owned();
@@ -145,6 +149,7 @@ impl Serialize for Report {
 }
 
 /// The sentences always stay as they were stored. A detail counts only if it gives one of them.
+#[cfg(any(test, feature = "cli"))]
 impl<'de> Deserialize<'de> for Report {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let mut report = Report::deserialize(input)?;
@@ -155,7 +160,8 @@ impl<'de> Deserialize<'de> for Report {
                 .filter_map(|entry| Missing::from_old_sentence(&entry.to_string()))
                 .collect(),
         };
-        let details: BTreeMap<_, _> = details.iter().map(|it| (it.to_string(), it)).collect();
+        let details: std::collections::BTreeMap<_, _> =
+            details.iter().map(|it| (it.to_string(), it)).collect();
         for entry in &mut report.missing {
             if let Some(&detail) = details.get(&entry.to_string()) {
                 *entry = detail.clone();
@@ -173,6 +179,7 @@ pub(super) mod sentences {
         out.collect_seq(entries.iter().map(Missing::to_string))
     }
 
+    #[cfg(any(test, feature = "cli"))]
     pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Missing>, D::Error> {
         Ok(Vec::<String>::deserialize(input)?.into_iter().map(Missing::from).collect())
     }

@@ -1,13 +1,16 @@
 //! The facts of a report. Their JSON form is `report.json`, so a field is never renamed or removed.
+//!
+//! Only the command reads a whole report back, so a library is built without most deserializers.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{Holder, Kind, Missing, PageFaults};
 use crate::process::Address;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 // The derived code becomes plain functions, which missing.rs wraps to handle `missing_details`.
 #[serde(remote = "Self")]
 pub(crate) struct Report {
@@ -53,6 +56,7 @@ pub(crate) struct Report {
     #[serde(with = "super::missing::sentences")]
     pub missing: Vec<Missing>,
     /// Set only while the JSON is being read. It is then merged into `missing`.
+    #[cfg(any(test, feature = "cli"))]
     #[serde(default, skip_serializing)]
     pub missing_details: Option<Vec<serde_json::Value>>,
 }
@@ -91,7 +95,8 @@ impl Report {
 }
 
 /// Who wrote a report. In the process, `Fork` is the fallback for `Exec`, and `Handler` for both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum WrittenBy {
     /// The reporter, in a fresh address space.
@@ -105,7 +110,8 @@ pub(crate) enum WrittenBy {
     Dump,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Signal {
     /// Such as `SIGSEGV`.
@@ -117,7 +123,8 @@ pub(crate) struct Signal {
 }
 
 /// The instruction that faulted.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Instruction {
     /// In hexadecimal. On x86 they run on into the next instructions.
@@ -141,7 +148,8 @@ pub(crate) struct Instruction {
 }
 
 /// What a bad pointer looks like.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Pattern {
     Text,
@@ -149,7 +157,8 @@ pub(crate) enum Pattern {
     Uninitialized,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct ProcessFacts {
     pub id: u32,
@@ -162,7 +171,8 @@ pub(crate) struct ProcessFacts {
     pub instance: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(crate) struct Thread {
     pub id: u64,
     pub name: Option<String>,
@@ -181,7 +191,8 @@ pub(crate) struct Thread {
 }
 
 /// Another stack that explains the cause.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Related {
     /// In snake case, such as `allocated`, `freed` or `holds_lock`.
@@ -195,7 +206,8 @@ pub(crate) struct Related {
 }
 
 /// The mapping that a stack is in.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(crate) struct StackMemory {
     pub start: Address,
     /// For the main thread, how far it had grown.
@@ -206,7 +218,8 @@ pub(crate) struct StackMemory {
     pub owner: StackOwner,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum StackOwner {
     MainThread,
@@ -218,7 +231,8 @@ pub(crate) enum StackOwner {
 }
 
 /// One call. A native frame with inlined calls becomes several, which share their addresses.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Frame {
     pub language: Language,
@@ -276,7 +290,8 @@ impl Default for Frame {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Language {
     Native,
@@ -285,7 +300,8 @@ pub(crate) enum Language {
 }
 
 /// The runtime that the process belongs to.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct HostFacts {
     /// `beam` or `lean`.
@@ -294,7 +310,8 @@ pub(crate) struct HostFacts {
 }
 
 /// A named piece of text. The name is in snake case; the summary prints it with spaces.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(crate) struct Fact {
     pub name: String,
     pub value: String,
@@ -307,7 +324,8 @@ impl Fact {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Breadcrumb {
     /// In the form of [`Report::time`].
@@ -315,7 +333,8 @@ pub(crate) struct Breadcrumb {
     pub message: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Module {
     pub name: String,
@@ -327,7 +346,8 @@ pub(crate) struct Module {
 }
 
 /// Sizes are in bytes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct MemoryFacts {
     /// By kind: `anonymous`, `file`, `shared`, `swap`.
@@ -361,7 +381,7 @@ pub(crate) struct MemoryFacts {
 }
 
 /// A count that the kernel keeps of its kills for memory. It tells later whether the kill came.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, serde::Deserialize)]
 #[serde(default)]
 pub(crate) struct KillCounter {
     pub file: String,
@@ -370,7 +390,8 @@ pub(crate) struct KillCounter {
     pub kills: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct MemoryLimit {
     /// Such as "cgroup /app" or "RLIMIT_AS (ulimit -v)".
@@ -379,7 +400,8 @@ pub(crate) struct MemoryLimit {
     pub used: Option<u64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct LargeMapping {
     pub start: Address,
@@ -388,14 +410,15 @@ pub(crate) struct LargeMapping {
     pub name: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, serde::Deserialize)]
 #[serde(default)]
 pub(crate) struct MemorySample {
     pub milliseconds_before: u64,
     pub bytes: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct HeapStack {
     /// Estimated from samples.

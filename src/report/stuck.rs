@@ -1,10 +1,11 @@
 //! What a report of a live or killed process says of the thread that is stuck.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::process::Address;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Stuck {
     /// The stuck thread, then the owner of what each waits for. Empty if nothing looks stuck.
@@ -24,7 +25,8 @@ impl Stuck {
 }
 
 /// What one thread is waiting for.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(crate) struct Wait {
     pub thread: u64,
@@ -42,7 +44,8 @@ pub(crate) struct Wait {
     pub file_type: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Awaited {
     /// The thread is running.

@@ -132,6 +132,7 @@ pub(crate) fn of_process(
     facts
 }
 
+#[inline(never)]
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }

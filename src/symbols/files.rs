@@ -30,6 +30,7 @@ impl Files {
     }
 
     /// The file that was loaded, or a copy of it.
+    #[inline(never)]
     pub fn binary(&self) -> Option<&ObjectFile> {
         let Module { path, build_id, mapped_file, .. } = &self.module;
         let find = || {
@@ -44,6 +45,7 @@ impl Files {
     }
 
     /// A file with the debug info, or at least the names, that the binary lacks.
+    #[inline(never)]
     pub fn separate(&self) -> Option<&ObjectFile> {
         let find = || {
             let binary = self.binary();

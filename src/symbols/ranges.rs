@@ -26,6 +26,7 @@ impl RangeMap {
         self.0.is_empty()
     }
 
+    #[inline(never)]
     pub fn sort(&mut self) {
         self.0.sort_unstable_by_key(|entry| (entry.range.start, !entry.value));
         let mut reach = 0;

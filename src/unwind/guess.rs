@@ -161,6 +161,7 @@ impl Stepper<'_, '_> {
 
     /// The first plausible return address that `is_wanted`, in `size` bytes of stack. An answer of
     /// `None` ends the search.
+    #[inline(never)]
     fn by_scan(
         &mut self,
         from: Address,
@@ -231,6 +232,7 @@ impl Stepper<'_, '_> {
     }
 
     /// The end of the stack that `sp` is in, or has just run off.
+    #[inline(never)]
     fn stack_end(&self, sp: Address) -> Option<Address> {
         let mut mappings = [sp, sp + PROBE_BYTES, sp + SCAN_BYTES]
             .into_iter()

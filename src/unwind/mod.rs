@@ -26,14 +26,15 @@ mod threads;
 mod walk;
 mod window;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub(crate) use self::code::Unwinder;
 pub(crate) use self::machine_code::MachineCode;
 use crate::process::{Address, Memory};
 
 /// A thread's native frames, innermost first, with each recursion folded to one cycle.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(crate) struct Stack {
     pub frames: Vec<RawFrame>,
     /// Why the walk ended before the thread's first frame.
@@ -58,7 +59,8 @@ impl Stack {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(crate) struct RawFrame {
     pub pc: Address,
     /// For a folded frame, that of its innermost occurrence.
@@ -87,7 +89,8 @@ impl RawFrame {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum FoundBy {
     Registers,

@@ -3,7 +3,9 @@
 mod aarch64;
 mod x86_64;
 
-use crate::process::{self, Address, Arch, Mapping, Memory, MemoryExt, Registers};
+use crate::process::{
+    self, Address, Arch, Mapping, Memory, MemoryExt, READS_AARCH64, READS_X86_64, Registers,
+};
 use crate::report::{Instruction, Kind, Pattern, Report};
 
 const NEAR_NULL: u64 = 64 << 10;
@@ -52,8 +54,9 @@ pub(crate) fn explain(
         return;
     }
     let decoded = match registers.arch {
-        Arch::X86_64 => x86_64::decode(&bytes),
-        Arch::Aarch64 => aarch64::decode(&bytes),
+        Arch::X86_64 if READS_X86_64 => x86_64::decode(&bytes),
+        Arch::Aarch64 if READS_AARCH64 => aarch64::decode(&bytes),
+        _ => None,
     };
     let decoded = decoded.unwrap_or_default();
     let mut found = Instruction { bytes: process::hex(&bytes), ..Instruction::default() };
@@ -86,7 +89,7 @@ fn wild_pointer(
         }
         None => !matches!(value as i64 >> 47, 0 | -1),
     };
-    let named = decoded.address_from.iter().filter_map(|&index| registers.named().nth(index));
+    let named = decoded.address_from.iter().filter_map(|&index| registers.nth(index));
     let returned = memory.read_u64(registers.sp()).filter(|_| decoded.returns);
     let mut candidates = named.chain(returned.map(|value| ("the return address", value)));
     let (holder, value) = candidates.find(|&(_, value)| is_culprit(value))?;
@@ -105,7 +108,7 @@ fn wild_pointer(
 /// x86 gives no address for this either. With one that can exist, it is the only reason left.
 fn misaligned(found: &mut Instruction, decoded: &Decoded, registers: &Registers) -> Option<String> {
     const LARGEST_INDEX: u64 = 1 << 40;
-    let mut named = decoded.address_from.iter().filter_map(|&index| registers.named().nth(index));
+    let mut named = decoded.address_from.iter().filter_map(|&index| registers.nth(index));
     let (holder, value) = named.next().filter(|_| decoded.is_vector)?;
     named.all(|(_, index)| (index as i64).unsigned_abs() < LARGEST_INDEX).then_some(())?;
     found.misaligned = true;

@@ -160,10 +160,12 @@ impl<'a> Search<'a> {
         self.waits.threads.iter().zip(&self.work).filter(move |(thread, _)| !is_ours(thread))
     }
 
+    #[inline(never)]
     fn index_of(&self, id: u64) -> Option<usize> {
         self.waits.threads.iter().position(|thread| thread.id == id)
     }
 
+    #[inline(never)]
     fn wait(&self, id: u64) -> Option<Wait> {
         let index = self.index_of(id)?;
         self.waits.of(&self.waits.threads[index], &self.stacks[index])

@@ -52,6 +52,7 @@ impl Call {
     }
 
     /// Enough of the caller's registers to unwind from, as if it were stopped in its call instruction.
+    #[inline(never)]
     pub fn caller(&self) -> Registers {
         let (pc, sp) = (self.return_address - 1, self.sp);
         let mut registers = Registers::at(ARCH, if ARCH == Arch::X86_64 { pc } else { pc - 3 }, sp);

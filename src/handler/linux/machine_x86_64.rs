@@ -47,6 +47,7 @@ impl Context {
         Address(self.get(REG_RSP))
     }
 
+    #[inline(never)]
     pub fn registers(&self) -> Registers {
         let order = [
             REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP, REG_R8, REG_R9,

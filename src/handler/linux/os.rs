@@ -129,6 +129,7 @@ pub(crate) fn store_and_wake(word: &AtomicU32, value: u32) {
     unsafe { syscall!(SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) }.ok();
 }
 
+#[inline(never)]
 pub(crate) fn read_link<const N: usize>(path: &CStr) -> Text<N> {
     let mut target = Text::EMPTY;
     // SAFETY: the path is a C string, and `room` is as long as stated.
@@ -196,6 +197,7 @@ pub(crate) fn open_flags(fd: i32) -> Outcome {
 }
 
 /// Whether `fd` has one of `events`, before `timeout` has passed. `timeout` becomes what is left.
+#[inline(never)]
 pub(crate) fn poll(fd: i32, events: i16, timeout: &mut libc::timespec) -> Outcome<i16> {
     let mut poll = libc::pollfd { fd, events, revents: 0 };
     // SAFETY: both outlive the call.
@@ -203,6 +205,7 @@ pub(crate) fn poll(fd: i32, events: i16, timeout: &mut libc::timespec) -> Outcom
 }
 
 /// Writes to a standard error that may be closed, broken or full, waiting a second at most.
+#[inline(never)]
 pub(crate) fn announce(fd: i32, text: &[u8]) {
     let (mut patience, file) =
         (timespec(Duration::from_secs(1)), core::mem::ManuallyDrop::new(File(fd)));
@@ -295,6 +298,7 @@ pub(crate) fn pending_signals() -> u64 {
 }
 
 /// Takes one of these signals, which are blocked, if it comes within `timeout`.
+#[inline(never)]
 pub(crate) fn take_signal(set: u64, timeout: Duration) -> Outcome {
     let timeout = timespec(timeout);
     // SAFETY: both outlive the call.
@@ -302,6 +306,7 @@ pub(crate) fn take_signal(set: u64, timeout: Duration) -> Outcome {
 }
 
 /// Restores the mask, after discarding the signals that our own writes raised.
+#[inline(never)]
 pub(crate) fn release_signals(Held(mask, pending): Held) {
     let ours = (bit(libc::SIGPIPE) | bit(libc::SIGXFSZ)) & !pending;
     while pending_signals() & ours != 0 && take_signal(ours, Duration::ZERO).is_ok() {}
@@ -309,6 +314,7 @@ pub(crate) fn release_signals(Held(mask, pending): Held) {
 }
 
 /// Signal 0 only asks whether the thread is there.
+#[inline(never)]
 pub(crate) fn signal_thread(process: u32, thread: u64, signal: i32) -> Outcome {
     // SAFETY: it takes no pointer.
     unsafe { syscall!(SYS_tgkill, process, thread, signal) }
@@ -328,6 +334,7 @@ pub(crate) fn queue_signal(thread: u64, info: &libc::siginfo_t) -> Outcome {
 }
 
 /// A child or traced thread that has changed state, and its status. The id is 0 if none has.
+#[inline(never)]
 pub(crate) fn wait_for_child(id: i32, flags: i32) -> Outcome<(i32, i32)> {
     let mut status = 0;
     loop {
@@ -359,6 +366,7 @@ pub(crate) unsafe fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stac
 }
 
 /// Private zero pages that count against no commit limit until they are touched.
+#[inline(never)]
 pub(crate) fn map_pages(size: usize) -> Outcome {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK;
     // SAFETY: the kernel picks an address that is free.
@@ -390,6 +398,7 @@ pub(crate) unsafe fn guard_pages(start: usize, size: usize) {
 }
 
 /// Restores a signal's default action, behind the C library's back, and says whether it could.
+#[inline(never)]
 pub(crate) fn set_default_action(signal: i32) -> bool {
     let default = [0u64; 4];
     // SAFETY: the array is the kernel's `sigaction`.
@@ -397,6 +406,7 @@ pub(crate) fn set_default_action(signal: i32) -> bool {
 }
 
 /// Raises the timer's signal after `time`, or never if that is zero.
+#[inline(never)]
 pub(crate) fn set_timer(which: i32, time: Duration) {
     let timer = [0, 0, time.as_secs(), time.subsec_micros().into()];
     // SAFETY: the array is an `itimerval`.

@@ -206,6 +206,7 @@ pub(crate) fn fault(info: &siginfo_t, context: &Context, pid: u32) -> Fault {
 }
 
 /// The signal's frame that has its `ucontext_t` at `context`.
+#[inline(never)]
 pub(crate) fn frame_at(memory: &dyn Memory, context: Address) -> Option<(siginfo_t, Context)> {
     let info = context + machine::INFO_FROM_CONTEXT as u64;
     // SAFETY: both are integers only, and the pointer in the context is never followed.

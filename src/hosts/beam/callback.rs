@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::terms::is_pid;
 use super::words;
@@ -13,7 +13,8 @@ use crate::process::{Address, Memory, MemoryExt};
 const ENV_WORDS: usize = 9;
 const LARGEST_FRAME: u64 = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Callback {
     Load,

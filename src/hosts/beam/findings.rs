@@ -1,6 +1,6 @@
 //! What was read of the VM, and where it goes in a report.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::callback::Callback;
 use crate::base::hosts::{announced_death, failed_allocation};
@@ -19,7 +19,8 @@ const MACHINERY: [&str; 8] = [
     "erts_realloc_n_enomem",
 ];
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(in crate::hosts) struct Findings {
     pub(super) facts: Vec<Fact>,
@@ -29,7 +30,8 @@ pub(in crate::hosts) struct Findings {
     pub(super) related: Vec<Vec<Fact>>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(super) struct ThreadFindings {
     pub id: u64,
@@ -45,7 +47,8 @@ pub(super) struct ThreadFindings {
 }
 
 /// Where the Erlang frames belong among the native ones, which are known by their stack pointers.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(super) enum InsertAt {
     /// After the JIT's frame. Unless it was `bridged`, what follows it is not the native stack.
@@ -136,6 +139,7 @@ impl ThreadFindings {
 }
 
 /// `#[rustler::nif]` moves the user's function into a closure of its own (Rustler 0.39).
+#[inline(never)]
 fn nif_as_written(name: &str) -> Option<String> {
     let (module, inside) = name.split_once("::_::__INVENTORY::nif_func::wrapper::")?;
     let (_closure, function) = inside.split_once("::")?;

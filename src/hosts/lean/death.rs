@@ -1,6 +1,6 @@
 //! Why Lean ended itself, where the signal or the exit status does not say.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::objects::words;
 use super::runtime::Runtime;
@@ -18,7 +18,8 @@ const LIMIT_EXCEPTIONS: [(&str, Kind); 2] = [
     ("excessive memory consumption detected at '", Kind::OutOfMemory),
 ];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(super) struct Death {
     pub kind: Kind,
     pub message: String,

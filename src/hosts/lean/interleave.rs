@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::slice;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::calls::{Calls, Entry, frame_groups};
 use super::interpreter::Function;
@@ -21,7 +21,8 @@ const FEWEST_FOLDED: usize = 3;
 const KEPT_FRAMES: usize = 256;
 
 /// One frame of the interleaved stack.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Step {
     /// The native frame with these addresses. `copy` marks a later round of a folded one.
@@ -42,7 +43,8 @@ pub(super) enum Step {
     },
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(super) struct Interleaved {
     pub steps: Vec<Step>,

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::name::Name;
 use super::objects::{Object, words};
@@ -27,7 +27,8 @@ const FAILED_CHECKS_WHILE_GROWING: usize = 2;
 pub(super) const THREAD_LOCAL_REACH: u64 = 4096;
 
 /// What an interpreter has called.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(super) struct Function {
     pub name: Name,
     /// It is part of Lean's own library, and so not the user's.

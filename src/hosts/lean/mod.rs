@@ -25,7 +25,7 @@ mod source;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use self::calls::Calls;
 use self::death::Death;
@@ -91,7 +91,8 @@ fn file_argument(command_line: &[String]) -> Option<String> {
     arguments.iter().find(is_file).filter(|_| program.rsplit('/').next() == Some("lean")).cloned()
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 pub(super) struct Findings {
     version: Option<String>,
@@ -105,7 +106,8 @@ pub(super) struct Findings {
     threads: BTreeMap<u64, ThreadFindings>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(default)]
 struct ThreadFindings {
     #[serde(rename = "woven")]

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Write};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 #[serde(untagged)]
 pub(super) enum Part {
     Text(String),
@@ -43,7 +44,8 @@ impl Part {
 }
 
 /// Outermost part first.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
 pub(super) struct Name(pub Vec<Part>);
 
 /// The declaration that a piece of generated code came from.

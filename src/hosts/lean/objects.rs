@@ -90,6 +90,7 @@ impl<'a> Object<'a> {
 }
 
 /// As many words as are readable from `start`, up to `bytes`.
+#[inline(never)]
 pub(super) fn words(memory: &dyn Memory, start: Address, bytes: u64) -> Vec<u64> {
     let bytes = memory.read_up_to(start, bytes as usize);
     bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect()

@@ -74,6 +74,7 @@ fn definitions(image: &ElfImage, name: &CStr) -> Vec<*const Elf64_Sym> {
 }
 
 /// The address and size of `name`, if this module defines it.
+#[inline(never)]
 pub(crate) fn defined_in(image: &ElfImage, name: &CStr) -> Option<(Address, u64)> {
     // SAFETY: it points into the module's symbol table.
     let symbol = unsafe { definitions(image, name).first()?.read() };

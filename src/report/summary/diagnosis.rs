@@ -168,6 +168,7 @@ impl<'a> Crash<'a> {
     }
 
     /// Under a host, with no native code of the user's or a dependency's on the stack.
+    #[inline(never)]
     pub fn is_in_runtime(&self) -> bool {
         !self.report.hosts.is_empty() && !self.frames.iter().any(is_guest_code)
     }

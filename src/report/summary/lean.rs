@@ -28,6 +28,7 @@ const DEEP: u64 = 100;
 const UNSAFE: &str = "an `unsafeCast`, other unsafe code behind `@[implemented_by]`, a proof by \
     `sorry`, or an `@[extern]` with a wrong type or reference count";
 
+#[inline(never)]
 fn value<'a>(facts: &'a [Fact], name: &str) -> Option<&'a str> {
     facts.iter().find(|fact| fact.name == name).map(|fact| fact.value.as_str())
 }

@@ -15,6 +15,7 @@ const BYSTANDER_SHARE: u64 = 16;
 
 /// The headroom at which the first report is written: a fifth of a small limit, since the report
 /// must outrun the growth, and less of a large one, since it should come shortly before the end.
+#[inline(never)]
 pub(super) fn margin(limit: u64) -> u64 {
     (limit / 5).min((limit / 32).max(256 * MIB))
 }

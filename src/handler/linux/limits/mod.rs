@@ -138,6 +138,7 @@ impl Limits {
     }
 
     /// The scope with the least headroom.
+    #[inline(never)]
     pub fn nearest(&mut self) -> Option<(usize, Reading)> {
         let readings = self.survey().into_iter().enumerate();
         let readings = readings.filter_map(|(scope, reading)| Some((scope, reading?)));
