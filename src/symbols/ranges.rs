@@ -38,9 +38,15 @@ impl RangeMap {
 
     /// The values of the ranges that hold `address`: the latest start first, then the lowest value.
     pub fn at(&self, address: u64) -> impl Iterator<Item = usize> {
+        self.holding(address).map(|(_, value)| value)
+    }
+
+    /// The same, each with the start of its range.
+    pub fn holding(&self, address: u64) -> impl Iterator<Item = (u64, usize)> {
         let after = self.0.partition_point(|entry| entry.range.start <= address);
         let near = self.0[..after].iter().rev().take_while(move |entry| entry.reach > address);
-        near.filter(move |entry| entry.range.end > address).map(|entry| entry.value)
+        near.filter(move |entry| entry.range.end > address)
+            .map(|entry| (entry.range.start, entry.value))
     }
 }
 

@@ -28,6 +28,11 @@ impl Functions {
         Self(map)
     }
 
+    /// Where the function that holds `address` starts, or that piece of it.
+    pub fn start_of(&self, address: u64) -> Option<u64> {
+        self.0.holding(address).next().map(|(start, _)| start)
+    }
+
     /// The function that holds `address`, then each call inlined there, outermost first.
     pub fn calls_at(&self, unit: UnitRef, address: u64) -> gimli::Result<Vec<Attributes>> {
         let Some(offset) = self.0.at(address).next() else { return Ok(Vec::new()) };
@@ -80,7 +85,7 @@ fn each_function(
         }
         let mut entries = unit.entries_raw(Some(offset))?;
         let Some(shape) = entries.read_abbreviation()? else { continue };
-        if has_code(shape) {
+        if shape.tag() == gimli::DW_TAG_subprogram && has_addresses(shape) {
             visit(offset, Attributes::read(&mut entries, shape)?)?;
         } else {
             entries.skip_attributes(shape.attributes())?;
@@ -94,8 +99,7 @@ fn each_function(
     Ok(())
 }
 
-fn has_code(shape: &Abbreviation) -> bool {
+pub(super) fn has_addresses(shape: &Abbreviation) -> bool {
     let mut names = shape.attributes().iter().map(|attribute| attribute.name());
-    shape.tag() == gimli::DW_TAG_subprogram
-        && names.any(|name| name == gimli::DW_AT_low_pc || name == gimli::DW_AT_ranges)
+    names.any(|name| name == gimli::DW_AT_low_pc || name == gimli::DW_AT_ranges)
 }

@@ -22,6 +22,9 @@ pub(super) struct UnitIndex {
     next: Option<usize>,
     visited: usize,
     code_start: u64,
+    /// The table and abbreviation of the last root that cannot have code. LLVM leaves thousands of such
+    /// units, for what it inlined from elsewhere.
+    codeless: Option<(usize, u64)>,
 }
 
 impl UnitIndex {
@@ -40,7 +43,7 @@ impl UnitIndex {
             in_aranges.extend(covered.then_some(unit));
         }
         ranges.sort();
-        Self { ranges, in_aranges, next: Some(0), visited: 0, code_start }
+        Self { ranges, in_aranges, next: Some(0), visited: 0, code_start, codeless: None }
     }
 
     /// The offsets of the units, among those known so far, that claim `address`.
@@ -52,7 +55,7 @@ impl UnitIndex {
     pub fn grow(&mut self, dwarf: &Dwarf, out_of_time: &dyn Fn() -> bool) -> bool {
         let (before, mut changed) = (self.visited, false);
         while self.visited < before * 2 + 16
-            && !out_of_time()
+            && (!self.visited.is_multiple_of(16) || !out_of_time())
             && let Some(offset) = self.next.take()
             && let Ok(header) = dwarf.unit_header(DebugInfoOffset(offset))
         {
@@ -72,9 +75,17 @@ impl UnitIndex {
     }
 
     fn add(&mut self, dwarf: &Dwarf, header: UnitHeader<Reader>, at: usize) -> gimli::Result<()> {
-        let unit = root_only(dwarf, header)?;
+        let code = header.range_from(header.root_offset()..)?.read_uleb128()?;
+        let shape = Some((header.debug_abbrev_offset().0, code));
+        if shape == self.codeless && header.version() > 2 {
+            return Ok(());
+        }
+        let unit = root_only(dwarf, header, code)?;
         let mut entries = unit.entries_raw(None)?;
         let root = entries.read_abbreviation()?.ok_or(gimli::Error::MissingUnitDie)?;
+        if !super::functions::has_addresses(root) {
+            self.codeless = shape;
+        }
         let attributes = Attributes::read(&mut entries, root)?;
         let mut has_ranges = false;
         attributes.each_range(unit.unit_ref(dwarf), &mut |range| {
@@ -94,8 +105,7 @@ impl UnitIndex {
 
 /// A unit of which only the root entry can be read. `Dwarf::unit` would also parse every
 /// abbreviation and the table of files, which is most of the cost of visiting a unit.
-fn root_only(dwarf: &Dwarf, header: UnitHeader<Reader>) -> gimli::Result<Unit> {
-    let code = header.range_from(header.root_offset()..)?.read_uleb128()?;
+fn root_only(dwarf: &Dwarf, header: UnitHeader<Reader>, code: u64) -> gimli::Result<Unit> {
     let mut table = *dwarf.debug_abbrev.reader();
     table.skip(header.debug_abbrev_offset().0)?;
     let abbreviations = DebugAbbrev::from(declaration(table, code)?);

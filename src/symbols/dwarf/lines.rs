@@ -2,23 +2,18 @@
 
 use std::ops::Range;
 
-use super::{Reader, Unit, UnitRef};
+use super::program::{Program, Row};
+use super::{Unit, UnitRef};
 use crate::symbols::ranges::RangeMap;
 
-#[derive(Clone, Copy)]
-pub(super) struct Row {
-    address: u64,
-    pub file: u32,
-    /// Zero for code that belongs to no one line.
-    pub line: u32,
-}
-
-type Program = gimli::LineRows<Reader, gimli::IncompleteLineProgram<Reader>, usize>;
+/// Each search reads much of the table, so after this many it is quicker to decode all of it.
+const MOST_SEARCHES: u32 = 32;
 
 /// Decoded only as far as the addresses asked about, since this is the slowest step of a lookup.
 pub(super) struct Lines {
     /// What is left to decode.
     program: Option<Program>,
+    searches: u32,
     code_start: u64,
     rows: Vec<Row>,
     /// The rows of each run of contiguous code.
@@ -28,17 +23,20 @@ pub(super) struct Lines {
 
 impl Lines {
     pub fn new(unit: &Unit, code_start: u64) -> Self {
-        let program = unit.line_program.clone().map(|program| program.rows());
-        let (rows, sequences, by_address) = Default::default();
-        Self { program, code_start, rows, sequences, by_address }
+        let program = unit.line_program.as_ref().map(|program| Program::new(program.header()));
+        let (searches, rows, sequences, by_address) = Default::default();
+        Self { program, searches, code_start, rows, sequences, by_address }
     }
 
-    pub fn at(&mut self, address: u64) -> Option<Row> {
+    /// `function` is where the function that holds `address` starts.
+    pub fn at(&mut self, address: u64, function: Option<u64>) -> Option<Row> {
         if self.program.is_some() && self.by_address.at(address).next().is_none() {
+            let mut found =
+                function.and_then(|it| self.search(it)).is_some_and(|it| it.contains(&address));
             // Growing by a quarter at least keeps the sorts few, whatever the order of lookups.
-            let (enough, mut found) = (self.rows.len() * 5 / 4, false);
+            let enough = if found { 0 } else { self.rows.len() * 5 / 4 };
             while (!found || self.rows.len() < enough)
-                && let Some(extent) = self.decode_sequence()
+                && let Some(extent) = self.decode_next()
             {
                 found |= extent.contains(&address);
             }
@@ -50,34 +48,41 @@ impl Lines {
 
     /// Decodes the whole table, for the addresses that it covers.
     pub fn extents(mut self) -> impl Iterator<Item = Range<u64>> {
-        std::iter::from_fn(move || self.decode_sequence())
+        std::iter::from_fn(move || self.decode_next())
+    }
+
+    /// Decodes the sequence that begins at `start`. Every Rust function has its own.
+    fn search(&mut self, start: u64) -> Option<Range<u64>> {
+        self.searches = self.searches.saturating_add(1);
+        let mut program =
+            self.program.filter(|_| self.searches <= MOST_SEARCHES)?.skip_to(start)?;
+        self.decode(&mut program, start..start.saturating_add(1))
     }
 
     /// `None` at the end of the table, or where it is damaged.
-    fn decode_sequence(&mut self) -> Option<Range<u64>> {
-        let (program, first) = (self.program.as_mut()?, self.rows.len());
-        while let Ok(Some((_, row))) = program.next_row() {
-            let address = row.address();
-            if !row.end_sequence() {
-                // Of several rows for one address, the last describes the instruction.
-                if self.rows[first..].last().is_some_and(|last| last.address == address) {
-                    self.rows.pop();
-                }
-                let line = row.line().map_or(0, |line| line.get() as u32);
-                self.rows.push(Row { address, file: row.file_index() as u32, line });
-            } else if let Some(start) =
-                self.rows.get(first).filter(|it| it.address >= self.code_start)
-            {
-                let extent = start.address..address;
-                self.by_address.insert(extent.clone(), self.sequences.len());
-                self.sequences.push(first..self.rows.len());
-                return Some(extent);
-            } else {
-                self.rows.truncate(first);
-            }
-        }
-        self.program = None;
-        None
+    fn decode_next(&mut self) -> Option<Range<u64>> {
+        let mut program = self.program.take()?;
+        let extent = self.decode(&mut program, self.code_start..u64::MAX)?;
+        self.program = Some(program);
+        Some(extent)
+    }
+
+    /// Keeps the program's next sequence if it begins within `wanted`. If not, its extent is empty.
+    fn decode(&mut self, program: &mut Program, wanted: Range<u64>) -> Option<Range<u64>> {
+        let (first, rows) = (self.rows.len(), &mut self.rows);
+        let end = program.run_sequence(|row| match rows[first..].last_mut() {
+            // Of several rows for one address, the last describes the instruction.
+            Some(last) if last.address == row.address => *last = row,
+            _ => rows.push(row),
+        });
+        let start = rows.get(first).map(|row| row.address).filter(|it| wanted.contains(it));
+        let Some((start, end)) = start.zip(end) else {
+            rows.truncate(first);
+            return end.map(|_| 0..0);
+        };
+        self.by_address.insert(start..end, self.sequences.len());
+        self.sequences.push(first..self.rows.len());
+        Some(start..end)
     }
 }
 

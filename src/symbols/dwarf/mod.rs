@@ -7,6 +7,7 @@ mod entry;
 mod functions;
 mod index;
 mod lines;
+mod program;
 mod split;
 mod units;
 
@@ -152,7 +153,7 @@ impl CodeUnit {
         let rust_crate =
             RustCrate::of_unit(&unit_name, &text(self.unit.comp_dir).unwrap_or_default());
 
-        let row = self.lines.borrow_mut().at(address);
+        let row = self.lines.borrow_mut().at(address, self.functions.start_of(address));
         let mut place = (row.map(|row| row.file.into()), row.map(|row| row.line.into()));
         let mut entries = self.functions.calls_at(unit.unit_ref(&units.dwarf), address)?;
         // Assembly has lines, but often no functions.
