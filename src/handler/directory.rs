@@ -12,7 +12,7 @@ use crate::base::text::Text;
 
 type Id = Text<48>;
 type Name = Text<64>;
-/// Each file's name and bytes, in the order in which they are replaced.
+/// Each file's name and bytes. The dump is first.
 pub(crate) type Files<'a> = [(&'a str, &'a [u8])];
 
 /// Stands for "the directory belongs to another user" among `errno` values.
@@ -68,6 +68,7 @@ pub(crate) fn version(plan: &Plan, id: &Id) -> Option<(u64, i64)> {
 pub(crate) fn tidy(plan: &Plan, id: &Id) {
     for root in roots(plan).filter_map(|root| open(AT_FDCWD, root.as_c_str()).ok()) {
         remove(&root, hidden(id).as_c_str());
+        remove_staged(&root, id);
         if os::status(root.0, id.as_c_str()).is_ok() {
             prune(&root, plan, id);
         }
@@ -170,29 +171,57 @@ fn make_dir(parent: i32, path: &CStr) -> Outcome<()> {
     }
 }
 
-/// The files are written in a hidden directory, which then becomes the report or replaces its files.
+/// A new report is written in a hidden directory, which then gets its name.
 fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
+    if let Ok(earlier) = open(root.0, id.as_c_str()) {
+        return replace_files(root, &earlier, id, files);
+    }
     let hidden = hidden(id);
     remove(root, hidden.as_c_str());
     make_dir(root.0, hidden.as_c_str())?;
     let outcome = open(root.0, hidden.as_c_str()).and_then(|staging| {
-        for (name, bytes) in files {
-            let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL | O_NOFOLLOW;
-            let file = File::open(staging.0, Name::of(name.as_bytes()).as_c_str(), flags)?;
-            names::set_file_mode(&file, 0o600).ok();
-            file.write_all(bytes)?;
-        }
-        let Ok(earlier) = open(root.0, id.as_c_str()) else {
-            return names::rename(root.0, hidden.as_c_str(), root.0, id.as_c_str()).map(drop);
-        };
-        names::exchange(root, hidden.as_c_str(), id.as_c_str()).map(drop).or_else(|_| {
-            files.iter().map(|(name, _)| Name::of(name.as_bytes())).try_for_each(|name| {
-                names::rename(staging.0, name.as_c_str(), earlier.0, name.as_c_str()).map(drop)
-            })
+        files
+            .iter()
+            .try_for_each(|(name, bytes)| create(&staging, &Name::of(name.as_bytes()), bytes))?;
+        names::rename(root.0, hidden.as_c_str(), root.0, id.as_c_str()).map(drop)
+    });
+    outcome.inspect_err(|_| remove(root, hidden.as_c_str()))
+}
+
+/// All are written before any is replaced, and the dump, which is the report's [`version`], goes last.
+/// The directory stays: freeing one makes some disks wait for longer than a whole report takes.
+fn replace_files(root: &File, report: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
+    remove_staged(root, id);
+    let written = files.iter().try_for_each(|(name, bytes)| create(root, &staged(id, name), bytes));
+    let outcome = written.and_then(|()| {
+        files.iter().rev().try_for_each(|(name, _)| {
+            let (new, old) = (staged(id, name), Name::of(name.as_bytes()));
+            // ext4 starts to write a file out when it is renamed over another.
+            names::exchange(root.0, new.as_c_str(), report.0, old.as_c_str())
+                .or_else(|_| names::rename(root.0, new.as_c_str(), report.0, old.as_c_str()))
+                .map(drop)
         })
     });
-    remove(root, hidden.as_c_str());
+    remove_staged(root, id);
     outcome
+}
+
+fn create(dir: &File, name: &Name, bytes: &[u8]) -> Outcome<()> {
+    let flags = libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL | O_NOFOLLOW;
+    let file = File::open(dir.0, name.as_c_str(), flags)?;
+    names::set_file_mode(&file, 0o600).ok();
+    file.write_all(bytes)
+}
+
+/// A file's name, beside its report, while it waits to replace the one inside.
+fn staged(id: &Id, file: &str) -> Name {
+    Name::formatted(format_args!(".{id}.{file}"))
+}
+
+fn remove_staged(root: &File, id: &Id) {
+    for file in [JSON, SUMMARY, DUMP] {
+        names::unlink(root.0, staged(id, file).as_c_str(), 0).ok();
+    }
 }
 
 /// Deletes a report's files, and its directory if nothing else is in it.

@@ -25,12 +25,12 @@ pub(crate) fn rename(from: i32, old: &CStr, to: i32, new: &CStr) -> Outcome {
 }
 
 /// Swaps two names at one instant, where the file system can.
-pub(crate) fn exchange(dir: &File, one: &CStr, other: &CStr) -> Outcome {
+pub(crate) fn exchange(dir: i32, one: &CStr, other_dir: i32, other: &CStr) -> Outcome {
     /// Linux 3.15's `RENAME_EXCHANGE`, and macOS's `RENAME_SWAP`.
     const SWAP: u32 = 2;
     // SAFETY: the names are C strings.
     unsafe {
-        either!(SYS_renameat2, renameatx_np, dir.0, one.as_ptr(), dir.0, other.as_ptr(), SWAP)
+        either!(SYS_renameat2, renameatx_np, dir, one.as_ptr(), other_dir, other.as_ptr(), SWAP)
     }
 }
 

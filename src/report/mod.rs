@@ -4,6 +4,7 @@
 mod abort;
 mod display;
 mod holders;
+mod ledger;
 mod missing;
 pub(crate) mod misuse;
 mod model;

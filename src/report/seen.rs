@@ -3,11 +3,11 @@
 //! It is beside the report and not inside, where it would keep an older version from deleting the
 //! directory.
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::store::{JSON, is_id};
+use super::store::{JSON, create_private, is_id};
 
 /// Follows the id in the marks of `lastgasp send`, which are swept with these.
 pub(crate) const SENT: &str = ".sent-";
@@ -26,10 +26,7 @@ pub(crate) fn is_marked(dir: &Path, id: &str) -> bool {
 /// Marks a report, and says whether this call was the first to, in any process. Where no mark can be
 /// made, as on a full disk, every call is: better to hear of a crash twice than never.
 pub(crate) fn claim(dir: &Path, id: &str, is_warning: bool) -> bool {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let made = options.write(true).create_new(true).open(mark(dir, id, is_warning));
+    let made = create_private(&mark(dir, id, is_warning));
     // The report may have been withdrawn since it was read, or pruned with its mark.
     !made.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) && !is_gone(dir, id)
 }
@@ -37,18 +34,23 @@ pub(crate) fn claim(dir: &Path, id: &str, is_warning: bool) -> bool {
 /// Deletes the marks of reports that are gone.
 pub(crate) fn sweep(dir: &Path) {
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let Some(name) = name.to_str().and_then(|name| name.strip_prefix('.')) else { continue };
-        let is_stale = match name.split_once(SENT) {
-            // A report that has only its dump can be sent too.
-            Some((id, _)) => is_id(id) && matches!(dir.join(id).try_exists(), Ok(false)),
-            None => name
-                .rsplit_once('.')
-                .is_some_and(|(id, mark)| MARKS.contains(&mark) && is_id(id) && is_gone(dir, id)),
-        };
-        if is_stale {
-            fs::remove_file(entry.path()).ok();
+        if let Some(name) = entry.file_name().to_str().and_then(|name| name.strip_prefix('.')) {
+            remove_if_stale(dir, name);
         }
+    }
+}
+
+/// Deletes the file with a dot before this name, if it is the mark of a report that is gone.
+pub(super) fn remove_if_stale(dir: &Path, name: &str) {
+    let is_stale = match name.split_once(SENT) {
+        // A report that has only its dump can be sent too.
+        Some((id, _)) => is_id(id) && matches!(dir.join(id).try_exists(), Ok(false)),
+        None => name
+            .rsplit_once('.')
+            .is_some_and(|(id, mark)| MARKS.contains(&mark) && is_id(id) && is_gone(dir, id)),
+    };
+    if is_stale {
+        fs::remove_file(dir.join(format!(".{name}"))).ok();
     }
 }
 

@@ -3,15 +3,24 @@
 //! Several processes may prune at once. Each picks the same reports to delete, and a file that is already
 //! gone is no error, so they need no lock.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirEntry, File};
 use std::io::Read;
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use super::ledger::{self, Entry};
 pub(crate) use crate::base::report::{DUMP, JSON, SUMMARY, is_id};
 
 /// Twice the longest deadline, so nobody is still writing.
 const STALE_AFTER: Duration = Duration::from_secs(2 * 3600);
+/// With more reports than this, one call reads only so many.
+const CROWD: usize = 256;
+const MOST_READ: usize = 64;
+/// It deletes two, so that the crowd shrinks, and more for this long. Some disks take longer for one.
+const TIME_TO_DELETE: Duration = Duration::from_millis(2);
+/// The latest reports may be replaced by fuller ones, so they are read each time.
+const STILL_CHANGING: usize = 8;
 
 #[cfg(feature = "cli")]
 pub(crate) fn is_report(dir: &Path) -> bool {
@@ -20,9 +29,9 @@ pub(crate) fn is_report(dir: &Path) -> bool {
 
 /// The directories of the reports in `dir`, oldest first.
 #[cfg(feature = "cli")]
-pub(crate) fn reports(dir: &Path) -> std::io::Result<Vec<std::path::PathBuf>> {
+pub(crate) fn reports(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
     // A report that someone has renamed is still one, though pruning leaves it alone.
-    let is_listed = |path: &std::path::PathBuf| {
+    let is_listed = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         !name.starts_with('.') && (is_id(&name) || is_report(path))
     };
@@ -35,73 +44,127 @@ pub(crate) fn reports(dir: &Path) -> std::io::Result<Vec<std::path::PathBuf>> {
 /// Deletes old reports of ours in `dir` until the bounds hold. The report `newest` always stays.
 ///
 /// Repeats of a signature go first, oldest first; the first report of each goes only after them.
+/// A process is waiting, so in a crowded directory each call does only a part of the work.
 pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size: u64) {
-    let mut reports = Vec::new();
-    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if name.strip_prefix('.').is_some_and(is_id) {
-            remove_if_stale(&entry);
-        } else if is_id(&name) && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            let sizes =
-                our_files(&entry.path()).filter_map(|file| Some(file.metadata().ok()?.len()));
-            reports.extend(sizes.reduce(u64::saturating_add).map(|size| (name, size)));
+    let (ids, hidden) = list_and_tidy(dir);
+    let is_crowded = ids.len() > CROWD;
+    let ledger = if is_crowded { ledger::read(dir) } else { Vec::new() };
+    let mut remembered = ledger::entries(&ledger).peekable();
+    let (mut reports, mut unread) = (Vec::with_capacity(ids.len()), 0);
+    let mut to_read = if is_crowded { MOST_READ } else { CROWD };
+    for (index, id) in ids.iter().map(String::as_str).enumerate() {
+        while remembered.next_if(|it| it.id < id).is_some() {}
+        match remembered.next_if(|it| it.id == id) {
+            _ if index + STILL_CHANGING >= ids.len() => reports.extend(examine(dir, id)),
+            Some(entry) => reports.push(entry),
+            None if to_read == 0 => unread += 1,
+            None => {
+                let entry = examine(dir, id);
+                to_read -= usize::from(entry.is_some());
+                reports.extend(entry);
+            }
         }
     }
-    let mut count = reports.len();
-    let mut total = reports.iter().fold(0, |total: u64, (_, size)| total.saturating_add(*size));
+    ledger::replace(dir, if is_crowded { &reports } else { &[] });
+
+    let mut count = reports.len() + unread;
+    let mut total = reports.iter().fold(0, |total: u64, it| total.saturating_add(it.size));
     let fits = |count, total| count <= max_reports && total <= max_total_size;
     if fits(count, total) {
         return;
     }
-
-    reports.sort_unstable();
     // The latest stays too, or two processes that crash together could delete each other's.
     reports.pop();
-    let (mut seen, mut repeats, mut firsts) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut seen, mut repeats, mut firsts) = (BTreeSet::new(), Vec::new(), Vec::new());
     for report in &reports {
-        match leading_field(&dir.join(&report.0), "signature")
-            .filter(|signature| !seen.contains(signature))
-        {
-            Some(signature) => {
-                seen.push(signature);
-                firsts.push(report);
-            }
-            None => repeats.push(report),
-        }
+        let is_first = !report.signature.is_empty() && seen.insert(&*report.signature);
+        if is_first { &mut firsts } else { &mut repeats }.push(report);
     }
-    for (id, size) in repeats.into_iter().chain(firsts).filter(|(id, _)| id != newest) {
-        if fits(count, total) {
+    // An unread report may be a repeat, and would then go before any of these.
+    repeats.extend(firsts.into_iter().filter(|_| unread == 0));
+    let (started, mut gone) = (Instant::now(), Vec::new());
+    for report in repeats.into_iter().filter(|it| it.id != newest) {
+        if fits(count, total)
+            || (is_crowded && gone.len() >= 2 && started.elapsed() > TIME_TO_DELETE)
+        {
             break;
         }
-        remove(&dir.join(id));
+        remove(&dir.join(report.id));
+        gone.push(report.id);
         count -= 1;
-        total = total.saturating_sub(*size);
+        total = total.saturating_sub(report.size);
     }
-    super::seen::sweep(dir);
+    let may_be_stale = |name: &&String| !is_crowded || gone.iter().any(|id| name.starts_with(id));
+    hidden.iter().filter(may_be_stale).for_each(|name| super::seen::remove_if_stale(dir, name));
 }
 
-/// The regular files that we wrote in a report's directory.
-fn our_files(report: &Path) -> impl Iterator<Item = DirEntry> + use<> {
-    fs::read_dir(report).into_iter().flatten().flatten().filter(|entry| {
-        [DUMP, SUMMARY, JSON].iter().any(|ours| entry.file_name() == *ours)
-            && entry.file_type().is_ok_and(|kind| kind.is_file())
+/// The directories that may be reports, oldest first, and the hidden names without their dots. Stale work
+/// is removed on the way.
+fn list_and_tidy(dir: &Path) -> (Vec<String>, Vec<String>) {
+    let (mut ids, mut hidden) = (Vec::new(), Vec::new());
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        match name.strip_prefix('.') {
+            Some(name) if is_work_in_progress(name) => remove_if_stale(&entry),
+            Some(name) => hidden.push(name.to_owned()),
+            None if is_id(&name) && entry.file_type().is_ok_and(|it| it.is_dir()) => ids.push(name),
+            None => {}
+        }
+    }
+    ids.sort_unstable();
+    (ids, hidden)
+}
+
+/// `None` if the directory holds nothing of ours.
+fn examine<'a>(dir: &Path, id: &'a str) -> Option<Entry<'a>> {
+    let report = dir.join(id);
+    let size = our_files(&report).map(|(_, size)| size).reduce(u64::saturating_add)?;
+    Some(Entry {
+        id,
+        size,
+        signature: leading_field(&report, "signature").unwrap_or_default().into(),
+    })
+}
+
+/// The regular files that we wrote in a report's directory, with their sizes.
+fn our_files(report: &Path) -> impl Iterator<Item = (PathBuf, u64)> {
+    [JSON, SUMMARY, DUMP].into_iter().filter_map(|name| {
+        let path = report.join(name);
+        let size = fs::symlink_metadata(&path).ok().filter(fs::Metadata::is_file)?.len();
+        Some((path, size))
     })
 }
 
 /// The directory stays if it holds anything that someone else put there.
 fn remove(report: &Path) {
-    for file in our_files(report) {
-        fs::remove_file(file.path()).ok();
+    for (path, _) in our_files(report) {
+        fs::remove_file(path).ok();
     }
     fs::remove_dir(report).ok();
 }
 
-/// Removes the hidden directory that a killed writer left.
+/// Fails if anything has the name, a symlink included.
+pub(super) fn create_private(path: &Path) -> std::io::Result<File> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create_new(true).open(path)
+}
+
+/// A new report's directory, or a file for one that is there: its id, a dot and the file's name.
+fn is_work_in_progress(name: &str) -> bool {
+    let of_file = |file| name.strip_suffix(file)?.strip_suffix('.');
+    is_id([DUMP, SUMMARY, JSON].into_iter().find_map(of_file).unwrap_or(name))
+}
+
+/// Removes what a killed writer left.
 fn remove_if_stale(entry: &DirEntry) {
     let Ok(metadata) = entry.metadata() else { return };
     let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
-    if metadata.is_dir() && age > Some(STALE_AFTER) {
-        remove(&entry.path());
+    match metadata.is_dir() {
+        _ if age <= Some(STALE_AFTER) => {}
+        true => remove(&entry.path()),
+        false => _ = fs::remove_file(entry.path()),
     }
 }
 
@@ -160,6 +223,22 @@ mod tests {
     }
 
     #[test]
+    fn a_crowd_is_thinned_a_little_at_a_time_and_keeps_each_first() {
+        let dir = harness::tempdir().unwrap();
+        let dir = dir.path();
+        let signature = |number| if number == 200 { 'b' } else { 'a' };
+        (0..400).for_each(|number| write(dir, number, signature(number)));
+        let kept = || (0..400).filter(|&it| dir.join(id(it)).exists()).collect::<Vec<_>>();
+
+        // No one call reads enough to see that the size is over.
+        (0..8).for_each(|_| prune(dir, &id(399), 400, 3_980_000));
+        assert_eq!(kept(), [0].into_iter().chain(3..400).collect::<Vec<_>>());
+        (0..80).for_each(|_| prune(dir, &id(399), 3, u64::MAX));
+        assert_eq!(kept(), [0, 200, 399]);
+        assert_eq!(fs::read_dir(dir).unwrap().count(), 3, "the ledger has gone");
+    }
+
+    #[test]
     fn only_what_we_wrote_is_deleted() {
         let (dir, elsewhere) = (harness::tempdir().unwrap(), harness::tempdir().unwrap());
         let (dir, elsewhere) = (dir.path(), elsewhere.path());
@@ -189,7 +268,10 @@ mod tests {
             fs::write(path.join(DUMP), "MDMP").unwrap();
             File::open(path).unwrap().set_modified(time).unwrap();
         }
+        let file = dir.path().join(format!(".{}.{JSON}", id(3)));
+        File::create(&file).unwrap().set_modified(long_ago).unwrap();
         prune(dir.path(), &id(2), 50, u64::MAX);
+        assert!(!file.exists());
         assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
     }
 

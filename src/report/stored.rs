@@ -94,7 +94,7 @@ impl StoredReport {
 }
 
 /// Reads only a regular file, since a pipe would block.
-fn start_of(path: &Path, most: u64) -> Option<Vec<u8>> {
+pub(super) fn start_of(path: &Path, most: u64) -> Option<Vec<u8>> {
     fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file)?;
     let mut bytes = Vec::new();
     File::open(path).ok()?.take(most).read_to_end(&mut bytes).ok()?;
