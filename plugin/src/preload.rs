@@ -51,7 +51,7 @@ pub(crate) fn start_if_preloaded() {
 }
 
 /// What the loader knows of an address: all nulls if it is in no module. It allocates nothing.
-pub(crate) fn module_at(address: *const c_void) -> libc::Dl_info {
+fn module_at(address: *const c_void) -> libc::Dl_info {
     // SAFETY: zeros are a valid `Dl_info`, and the address is only compared.
     unsafe {
         let mut info = std::mem::zeroed();

@@ -84,7 +84,13 @@ pub(super) fn replacement_for(current: &stack_t, own: bool) -> Option<stack_t> {
 /// Maps stacks for `count` threads that are about to ask, since they would queue for the memory map.
 #[cfg(backend = "linux")]
 pub(crate) fn stock(count: usize) {
-    (0..count.min(SPARES.len())).map_while(|_| map_stack()).for_each(keep_as_spare);
+    let (count, size) = (count.min(SPARES.len()), MAPPING_SIZE.load(SeqCst));
+    let Ok(start) = os::map_pages(size.saturating_mul(count)) else { return };
+    for mapping in (0..count).map(|index| start.wrapping_add(index.wrapping_mul(size))) {
+        // SAFETY: it was just mapped.
+        unsafe { os::guard_pages(mapping, GUARD) };
+        keep_as_spare(mapping);
+    }
 }
 
 fn keep_as_spare(mapping: usize) {

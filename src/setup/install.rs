@@ -22,10 +22,14 @@ use crate::loader::{interpose, loaded};
 use crate::process::path_from;
 use crate::reporter;
 use crate::watch::panic;
+#[cfg(backend = "linux")]
+use crate::watch::threads;
 
 /// After a failure it can be tried again; after a success it only gives a forked child its watcher.
 pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
     static INSTALLED: OnceCell<()> = OnceCell::new();
+    #[cfg(backend = "linux")]
+    let mut starting = None;
     let install = || {
         let roots = usable_roots(places(config.dir.as_deref(), lookup), config.dir.is_some())?;
         let workspace = os::map_pages(size_of::<Workspace>())
@@ -34,6 +38,10 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
             copies::publish_report_dir(roots[0].resolve().as_c_str());
             let (launcher, landmarks) = (reporter::launcher(), loaded::landmarks());
             take_over(Plan { settings: config.settings, roots, launcher, landmarks, workspace })?;
+            #[cfg(backend = "linux")]
+            system::serve_running_threads(|| starting = threads::start());
+            #[cfg(backend = "macos")]
+            system::serve_running_threads();
         } else {
             // SAFETY: it was mapped just above, and nothing points into it.
             unsafe { os::unmap_pages(workspace, size_of::<Workspace>()) };
@@ -47,10 +55,10 @@ pub(crate) fn install(config: Config, lookup: Lookup<'_>) -> Result<(), Error> {
         NOTES.annotate(LOGGER_KEYS, &config.logger_metadata);
     }
     #[cfg(backend = "linux")]
-    crate::watch::threads::start().map_err(|source| Error::System {
-        action: "start the thread that enforces the memory limit",
-        source,
-    })?;
+    if let Some(starting) = starting.or_else(threads::start) {
+        let action = "start the thread that enforces the memory limit";
+        starting.wait().map_err(|source| Error::System { action, source })?;
+    }
     Ok(())
 }
 
@@ -92,7 +100,6 @@ fn take_over(plan: Plan) -> Result<(), Error> {
     beam::listen_to_stderr();
     #[cfg(backend = "linux")]
     crate::handler::stand_ins::guest_exit::watch();
-    system::serve_running_threads();
     #[cfg(checks)]
     if plan.settings.needs_wrappers().is_some() {
         let profile = plan.settings.heap_profile.then(crate::watch::allocator::guests::prepare);

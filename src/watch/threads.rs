@@ -29,9 +29,16 @@ const ENDED: u32 = 2;
 static HOSTS_MASK: AtomicU64 = AtomicU64::new(0);
 static HOST_HAS_ENDED: AtomicBool = AtomicBool::new(false);
 
-/// Does nothing unless this copy of lastgasp writes the reports. Fails only if a memory limit is set.
-pub(crate) fn start() -> io::Result<()> {
-    let Some(plan) = PLAN.get().filter(|_| own_threads::claim()) else { return Ok(()) };
+/// Our threads, on their way. `init` does other work until it [waits](Self::wait) for them.
+pub(crate) struct Starting {
+    plan: &'static Plan,
+    snapshot_signal: Option<i32>,
+    spawned: io::Result<()>,
+}
+
+/// Does nothing unless this copy of lastgasp writes the reports, and has no threads yet.
+pub(crate) fn start() -> Option<Starting> {
+    let plan = PLAN.get().filter(|_| own_threads::claim())?;
     if limits::is_overcommit_strict() {
         pressure::reserve_commit();
     }
@@ -39,21 +46,41 @@ pub(crate) fn start() -> io::Result<()> {
     let has_ceiling = plan.settings.memory_limit.is_some();
     if !(plan.settings.watch_memory || has_ceiling || signal.is_some() || super::hangs::is_wanted())
     {
-        return Ok(());
+        return None;
     }
-    let started = start_both(plan, signal.is_some());
-    if let Some(signal) = signal.filter(|_| started.is_ok()) {
-        let handler = own_threads::on_snapshot_signal as *const () as usize;
-        let flags = libc::SA_RESTART | libc::SA_ONSTACK;
-        dispositions::install(signal, &dispositions::action(handler, flags, 0));
-    }
-    match started {
-        // Crash reports are worth having without them, but a ceiling that was asked for must hold.
-        Err(source) if has_ceiling => {
-            own_threads::unclaim();
-            Err(source)
+    WATCHER_STATE.store(STARTING, SeqCst);
+    let partner = if signal.is_some() { partner::<true> } else { partner::<false> };
+    // Valgrind's own descriptors would be lost to a thread with a table of its own.
+    let spawned = match valgrind::is_running() {
+        true => Err(io::ErrorKind::Unsupported.into()),
+        false => spawn(partner).and_then(|()| spawn(watcher)),
+    };
+    Some(Starting { plan, snapshot_signal: signal, spawned })
+}
+
+impl Starting {
+    /// Returns once the watcher has opened its files, since the host may forbid that next. Fails only if
+    /// a memory limit is set.
+    pub fn wait(self) -> io::Result<()> {
+        let Self { plan, snapshot_signal, spawned } = self;
+        let deadline = os::uptime() + plan.settings.deadline;
+        if spawned.is_ok() && os::wait_while(&WATCHER_STATE, STARTING, deadline) {
+            os::wait_while(&PARTNER, 0, deadline);
         }
-        _ => Ok(()),
+        if spawned.is_err() || WATCHER_STATE.load(SeqCst) == ENDED {
+            os::store_and_wake(&WATCHER_STATE, ENDED);
+            own_threads::stop();
+            // Crash reports are worth having without them, but a ceiling that was asked for must hold.
+            if plan.settings.memory_limit.is_some() {
+                own_threads::unclaim();
+                return spawned.and(Err(io::Error::other("it cannot have descriptors of its own")));
+            }
+        } else if let Some(signal) = snapshot_signal {
+            let handler = own_threads::on_snapshot_signal as *const () as usize;
+            let flags = libc::SA_RESTART | libc::SA_ONSTACK;
+            dispositions::install(signal, &dispositions::action(handler, flags, 0));
+        }
+        Ok(())
     }
 }
 
@@ -62,27 +89,6 @@ fn default_signal() -> Option<i32> {
     loaded::exported(c"lean_main")?;
     (dispositions::as_host_sees(libc::SIGUSR1)?.sa_sigaction == libc::SIG_DFL)
         .then_some(libc::SIGUSR1)
-}
-
-/// Returns once the watcher has opened its files, since the host may forbid that next.
-fn start_both(plan: &Plan, takes_snapshots: bool) -> io::Result<()> {
-    // Valgrind's own descriptors would be lost to a thread with a table of its own.
-    if valgrind::is_running() {
-        return Err(io::ErrorKind::Unsupported.into());
-    }
-    WATCHER_STATE.store(STARTING, SeqCst);
-    let deadline = os::uptime() + plan.settings.deadline;
-    let started = spawn(if takes_snapshots { partner::<true> } else { partner::<false> })
-        .and_then(|()| spawn(watcher));
-    if started.is_ok() && os::wait_while(&WATCHER_STATE, STARTING, deadline) {
-        os::wait_while(&PARTNER, 0, deadline);
-    }
-    if started.is_err() || WATCHER_STATE.load(SeqCst) == ENDED {
-        os::store_and_wake(&WATCHER_STATE, ENDED);
-        own_threads::stop();
-        return started.and(Err(io::Error::other("it cannot have descriptors of its own")));
-    }
-    Ok(())
 }
 
 /// Starts a detached thread that gets none of the host's signals. `std::thread` would allocate on it.

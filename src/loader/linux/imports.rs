@@ -1,6 +1,7 @@
 //! Reads and rewrites the tables through which modules find each other's functions.
 
 use std::ffi::CStr;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{Elf64_Sym, PROT_EXEC, PROT_READ, PROT_WRITE};
@@ -133,6 +134,8 @@ pub(crate) fn redefine(image: &ElfImage, swaps: &[(&CStr, Address, usize)]) {
     }
     changes.sort_by_cached_key(|&(symbol, _)| symbol as u64);
     let mut patcher = Patcher::of(image);
+    // The symbols are strewn over one table, which is opened once for them all.
+    patcher.reach = changes.last().map_or(0, |&(last, _)| last.wrapping_add(1) as u64 - 1);
     for (symbol, replacement) in changes {
         let field = Address::of(symbol) + std::mem::offset_of!(Elf64_Sym, st_value) as u64;
         patcher.store(field, (replacement as u64).wrapping_sub(image.bias));
@@ -221,25 +224,29 @@ pub(crate) fn repoint_data(
 /// Stores words in a module, and leaves each page's protection as it was.
 struct Patcher<'a> {
     image: &'a ElfImage,
-    /// The page that is writable for the moment, and its usual protection. Imports lie close together.
-    opened: Option<(u64, i32)>,
+    /// The pages that are writable for the moment, and their usual protection. Imports lie close together.
+    opened: Option<(Range<u64>, i32)>,
+    /// Pages are opened up to this address at least. It is in the same segment as the words.
+    reach: u64,
 }
 
 impl<'a> Patcher<'a> {
     fn of(image: &'a ElfImage) -> Self {
-        Self { image, opened: None }
+        Self { image, opened: None, reach: 0 }
     }
 
     /// If the system refuses, the word stays as it is.
     fn store(&mut self, address: Address, word: u64) {
         let Some(usual) = self.protection(address) else { return };
-        let page = os::page_of(address.0);
-        if usual & PROT_WRITE == 0 && self.opened != Some((page, usual)) {
+        let is_open = self.opened.as_ref().is_some_and(|(pages, _)| pages.contains(&address.0));
+        if usual & PROT_WRITE == 0 && !is_open {
             self.close();
-            if !protect(page, usual | PROT_WRITE) {
+            let pages =
+                os::page_of(address.0)..os::page_of(address.0.max(self.reach)) + os::page_size();
+            if !protect(&pages, usual | PROT_WRITE) {
                 return;
             }
-            self.opened = Some((page, usual));
+            self.opened = Some((pages, usual));
         }
         // SAFETY: the word is this module's, aligned, and on a page that can be written.
         unsafe { AtomicU64::from_ptr(address.0 as *mut u64).store(word, Ordering::SeqCst) };
@@ -258,8 +265,8 @@ impl<'a> Patcher<'a> {
     }
 
     fn close(&mut self) {
-        if let Some((page, usual)) = self.opened.take() {
-            protect(page, usual);
+        if let Some((pages, usual)) = self.opened.take() {
+            protect(&pages, usual);
         }
     }
 }
@@ -270,7 +277,7 @@ impl Drop for Patcher<'_> {
     }
 }
 
-fn protect(page: u64, protection: i32) -> bool {
-    // SAFETY: the page is a module's, and keeps every right that it usually has.
-    unsafe { libc::mprotect(page as *mut _, os::page_size() as usize, protection) == 0 }
+fn protect(pages: &Range<u64>, protection: i32) -> bool {
+    // SAFETY: the pages are a module's, and keep every right that they usually have.
+    unsafe { libc::mprotect(pages.start as _, (pages.end - pages.start) as _, protection) == 0 }
 }

@@ -16,22 +16,25 @@ const PATIENCE: Duration = Duration::from_millis(250);
 /// One that has run for this many hundredths of a second without answering lives in the kernel.
 const MOST_TICKS: u64 = 3;
 
-pub(crate) fn serve_running_threads() {
+/// `meanwhile` runs once they are listed. It may start threads, which the stand-in serves.
+pub(crate) fn serve_running_threads(meanwhile: impl FnOnce()) {
     let own = os::proc_dir().to_string();
     let entries = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
     let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let ids: Vec<u32> = ids.filter(|id| own != format!("/proc/{id}")).collect();
     let is_emulated = valgrind::is_running() || is_under_qemu();
     signals::IS_EMULATED.store(is_emulated, SeqCst);
+    meanwhile();
     if ids.is_empty() || is_emulated {
         return;
     }
-    let status = fs::read("/proc/thread-self/status").unwrap_or_default();
+    let mut buffer = [0; 512];
+    let status = FixedPath::new("/proc/thread-self/status").read(&mut buffer).unwrap_or_default();
     // A debugger would stop at the signal as if it were a crash.
-    if status_field(&status, "TracerPid") != Some("0") {
+    if status_field(status, "TracerPid") != Some("0") {
         return;
     }
-    let is_renumbered = status_field(&status, "Pid") != Some(&os::thread_id().to_string());
+    let is_renumbered = status_field(status, "Pid") != Some(&os::thread_id().to_string());
     signal_stacks::stock(ids.len());
     let threads = ids.iter().zip(adopt::requests(ids.len())).filter_map(|(&id, request)| {
         let dir = format!("/proc/self/task/{id}");
