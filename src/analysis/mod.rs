@@ -57,6 +57,9 @@ impl Evidence {
         isolation: Isolation,
     ) {
         let stacks = self.facts.threads.iter().filter_map(|thread| self.stacks.get(&thread.id));
+        let mut last = None;
+        let stacks =
+            stacks.filter(|&it| last.replace(it).and_then(|last| it.shift_from(last)).is_none());
         let mut wanted: Vec<(&Module, Vec<_>)> = Vec::new();
         for address in stacks.flat_map(|stack| &stack.frames).map(RawFrame::code_address) {
             let Some(module) = process::module_at(modules, address) else { continue };
@@ -80,15 +83,25 @@ impl Evidence {
     /// Names every frame and lets the hosts add theirs.
     pub fn report(&self, modules: &[Module], symbols: &Symbolizer, detail: Detail) -> Report {
         let mut report = self.facts.clone();
+        let mut last: Option<(&Stack, &[Frame])> = None;
         for thread in &mut report.threads {
             let Some(stack) = self.stacks.get(&thread.id) else {
                 continue;
             };
+            if let Some((shift, frames)) =
+                last.and_then(|(it, frames)| Some((stack.shift_from(it)?, frames)))
+            {
+                thread.frames = frames.to_vec();
+                let pointers = thread.frames.iter_mut().filter_map(|it| it.stack_pointer.as_mut());
+                pointers.for_each(|pointer| *pointer = *pointer + shift);
+                continue;
+            }
             let (mut guess, is_confirmed) = (false, stack.is_confirmed());
             for raw in &stack.frames {
                 guess = raw.found_by.is_guess() || (guess && !is_confirmed);
                 thread.frames.extend(name_frame(raw, guess, modules, symbols, detail));
             }
+            last = Some((stack, &thread.frames));
         }
         heap::name(&mut report.memory.heap, modules, symbols, detail);
         related::name(&mut report.related, modules, symbols, detail);

@@ -163,13 +163,16 @@ impl RawRecord<'_> {
     }
 
     fn frames(&self) -> impl Iterator<Item = Frame> {
-        self.trace.frames().map(|(address, guess)| {
-            let mut modules = modules::loaded(&OwnMemory, &self.plan.landmarks);
-            let module = modules.find(|(image, _)| address - image.base < image.size);
-            let place = module.map(|(image, path)| {
+        // Most frames are in the module of the one before.
+        let mut module = None::<(Address, u64, Text<256>)>;
+        self.trace.frames().map(move |(address, guess)| {
+            module = module.filter(|&(base, size, _)| address - base < size).or_else(|| {
+                let mut modules = modules::loaded(&OwnMemory, &self.plan.landmarks);
+                let (image, path) = modules.find(|(image, _)| address - image.base < image.size)?;
                 let name = path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-                (self.secrets.redacted(name, Content::Path), Address(address - image.base))
+                Some((image.base, image.size, self.secrets.redacted(name, Content::Path)))
             });
+            let place = module.map(|(base, _, name)| (name, Address(address - base)));
             (address, guess, place)
         })
     }

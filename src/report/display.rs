@@ -91,7 +91,8 @@ impl Display for Plain<'_> {
 /// The same JSON with a final newline, and escapes for the controls that JSON lets stand.
 pub(crate) fn terminal_safe_json(json: String) -> String {
     let needs_escape = |c: char| c > '~' && is_unprintable(c);
-    if !json.contains(needs_escape) {
+    // The first test reads many bytes at a time.
+    if json.bytes().fold(0, u8::max) <= b'~' || !json.contains(needs_escape) {
         return json + "\n";
     }
     let mut safe = String::with_capacity(json.len());

@@ -85,6 +85,27 @@ impl Report {
         }
     }
 
+    /// Applies `change`, which goes by the frames alone, to every stack. A pool's threads are alike, so a
+    /// stack that is the same as the one before, but for where it lies, gets a copy of that one's result.
+    pub fn change_stacks(&mut self, change: &dyn Fn(&mut [Frame])) {
+        let (mut stacks, mut model) = (self.stacks_mut().peekable(), None::<&Vec<Frame>>);
+        while let Some(frames) = stacks.next() {
+            let is_next_alike = stacks.peek_mut().is_some_and(|next| {
+                next.len() == frames.len()
+                    && next.iter_mut().zip(&*frames).all(|(it, other)| it.is_like(other))
+            });
+            match model {
+                None => change(frames),
+                Some(model) => frames.iter_mut().zip(model).for_each(|(frame, model)| {
+                    if !frame.is_like(model) {
+                        *frame = Frame { stack_pointer: frame.stack_pointer, ..model.clone() };
+                    }
+                }),
+            }
+            model = is_next_alike.then_some(frames);
+        }
+    }
+
     /// Every stack: of the threads, the related ones, the heap's and the holders'.
     pub fn stacks_mut(&mut self) -> impl Iterator<Item = &mut Vec<Frame>> {
         (self.threads.iter_mut().map(|thread| &mut thread.frames))
@@ -266,6 +287,16 @@ pub(crate) struct Frame {
     /// Code that the user wrote, as best we can tell.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub own_code: bool,
+}
+
+impl Frame {
+    /// Whether they are equal but for the stack pointer. It is left as it was.
+    fn is_like(&mut self, other: &Self) -> bool {
+        let own = std::mem::replace(&mut self.stack_pointer, other.stack_pointer);
+        let is_equal = self == other;
+        self.stack_pointer = own;
+        is_equal
+    }
 }
 
 impl Default for Frame {

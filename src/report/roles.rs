@@ -70,9 +70,7 @@ fn starts_with_any(name: &str, list: &'static str) -> bool {
 /// Adds to the `machinery` and `own_code` marks that the hosts have set.
 pub(super) fn assign(report: &mut Report) {
     let system = SystemModules::of(&report.modules);
-    for frames in report.stacks_mut() {
-        mark(frames, &system);
-    }
+    report.change_stacks(&|frames| mark(frames, &system));
 }
 
 fn mark(frames: &mut [Frame], system: &SystemModules) {
@@ -313,6 +311,23 @@ mod tests {
         let in_crate = at(native("tokio::run", "libmy_nif.so"), "/c/registry/src/tokio/lib.rs", 1);
         assert!(is_guest_code(&in_crate) && is_guest_code(&native("Flush", "librocksdb.so.7")));
         assert!(["beam.smp", "libc.so.6"].iter().all(|it| !is_guest_code(&native("run", it))));
+    }
+
+    #[test]
+    fn a_pools_threads_get_the_same_marks_and_keep_their_stack_pointers() {
+        use crate::process::Address;
+        let names = ["my_nif::work", "my_nif::work", "my_nif::work", "std::rt::lang_start"];
+        let thread = |(id, name)| {
+            let frame = Frame { stack_pointer: Some(Address(id)), ..native(name, "libmy_nif.so") };
+            crate::report::Thread { id, frames: vec![frame], ..Default::default() }
+        };
+        let mut report =
+            Report { threads: (0..).zip(names).map(thread).collect(), ..Report::default() };
+        assign(&mut report);
+        for thread in &report.threads {
+            assert_eq!(thread.frames[0].stack_pointer, Some(Address(thread.id)));
+            assert_eq!(thread.frames[0].own_code, thread.id < 3);
+        }
     }
 
     #[test]

@@ -48,6 +48,7 @@ fn run(target: &Target, incident: &Incident, plan: &Plan, written_by: WrittenBy)
     let symbols = Symbolizer::until(started + time / 2);
     #[cfg(backend = "macos")]
     let symbols = symbols.or_else(Target::name_in_memory);
+    let symbols = std::mem::ManuallyDrop::new(symbols);
     let guard = |budget, step: &mut dyn FnMut()| isolate(budget, step).unwrap_or_default();
     let isolation = Isolation { guard, deadline: started + time * 3 / 4 };
     let reporter = Reporter { target, plan, symbols: &symbols, started, isolation };
@@ -87,8 +88,23 @@ fn write(
     }
     redact::evidence(&mut evidence, &secrets);
     let mut written = None;
+    #[cfg(backend = "linux")]
+    let anew = symbols.anew();
+    #[cfg(backend = "linux")]
+    let symbols = match shortcut::has_room(&incident, written_by) {
+        true => {
+            written = shortcut::with_lines(reporter, &evidence).map(|mut report| {
+                redact::paths(&mut report, &secrets);
+                let dir = publish(&mut report, &mut evidence, &dump, &incident, plan);
+                (report, dir)
+            });
+            &anew
+        }
+        false => symbols,
+    };
     // Names first: they are quick at any size, and they stand if the lines never come.
-    for detail in [Detail::Names, Detail::Lines] {
+    let details: &[_] = if written.is_some() { &[] } else { &[Detail::Names, Detail::Lines] };
+    for &detail in details {
         // Lookups stop by themselves at half time, so this only ends one that is stuck.
         let isolation = Isolation { deadline: started + time * 5 / 4, ..isolation };
         evidence.look_up(&target.modules, symbols, detail, isolation);
@@ -120,6 +136,8 @@ fn write(
         let Settings { max_reports, max_total_size, .. } = plan.settings;
         store::prune(root, &incident.id().to_string(), max_reports, max_total_size);
     }
+    // The process is about to end, which frees these much sooner.
+    std::mem::forget((report, evidence, dump));
     dir
 }
 

@@ -7,7 +7,7 @@ use crate::analysis::Evidence;
 use crate::base::{Memory, Settings};
 use crate::handler::incident::Landmarks;
 use crate::handler::privacy::{Content, Secrets, WITHHELD};
-use crate::report::{Missing, Report};
+use crate::report::{Frame, Missing, Report};
 
 /// The hosts' facts that name code or a build. Any fact not listed is treated as a message.
 const CODE_FACTS: &str = "context elaborating erlang_process erts file flavor function initial_call \
@@ -70,12 +70,12 @@ pub(crate) fn evidence(evidence: &mut Evidence, secrets: &Secrets) {
 
 /// Naming the frames brings in more paths, so this also runs on each finished report.
 pub(crate) fn paths(report: &mut Report, secrets: &Secrets) {
-    (report.stacks_mut().flatten())
-        .flat_map(|frame| {
-            [&mut frame.function, &mut frame.file, &mut frame.module, &mut frame.source]
-        })
-        .flatten()
-        .for_each(|path| text(path, Content::Path, secrets));
+    report.change_stacks(&|frames| {
+        for Frame { function, file, module, source, .. } in frames {
+            let paths = [function, file, module, source].into_iter().flatten();
+            paths.for_each(|path| text(path, Content::Path, secrets));
+        }
+    });
     let Report { modules, memory, process, missing, .. } = report;
     (memory.largest_mappings.iter_mut().map(|mapping| &mut mapping.name))
         .chain([&mut process.executable])
@@ -91,8 +91,10 @@ pub(crate) fn paths(report: &mut Report, secrets: &Secrets) {
 pub(super) fn text(text: &mut String, content: Content, secrets: &Secrets) {
     let mut bytes = mem::take(text).into_bytes();
     secrets.blank(&mut bytes, content);
-    *text = secrets
-        .replacement(content)
-        .map_or_else(|| String::from_utf8_lossy(&bytes), Into::into)
-        .into();
+    *text = match secrets.replacement(content) {
+        Some(replacement) => replacement.into(),
+        // Blanking may have taken half of a character.
+        None => String::from_utf8(bytes)
+            .unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()),
+    };
 }

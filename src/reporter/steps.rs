@@ -23,6 +23,10 @@ pub(super) fn run(incident: &Incident, plan: &Plan, written_by: WrittenBy) -> i3
         os::guard_pages(stack, 64 << 10);
         guard::attempt_on(stack + STACK, &mut || {
             private_heap::install();
+            #[cfg(backend = "linux")]
+            if super::shortcut::has_room(incident, written_by) {
+                private_heap::use_huge_pages();
+            }
             status = Target::open(incident, plan, written_by).map_or(EXIT_UNABLE, |target| {
                 let incident = &mut { *incident };
                 #[cfg(backend = "linux")]
@@ -49,6 +53,8 @@ pub(crate) fn isolate<T>(budget: Duration, step: impl FnOnce() -> T) -> Option<T
         set_cpu_timer(Duration::ZERO);
         result = value;
     });
-    set_cpu_timer(Duration::ZERO);
+    if result.is_none() {
+        set_cpu_timer(Duration::ZERO);
+    }
     result
 }

@@ -101,6 +101,15 @@ impl Symbolizer {
         Self { search: Rc::new(Search { dirs, root, ..Search::default() }), ..self }
     }
 
+    /// One that looks in the same places, and has read nothing yet.
+    #[cfg(backend = "linux")]
+    pub fn anew(&self) -> Self {
+        let Search { dirs, root, .. } = &*self.search;
+        let search =
+            Rc::new(Search { dirs: dirs.clone(), root: root.clone(), ..Search::default() });
+        Self { search, modules: RefCell::default(), ..*self }
+    }
+
     /// Asks `name_of` about modules that have no file, as the system libraries of macOS have none.
     #[cfg(backend = "macos")]
     pub fn or_else(self, name_of: NameOf) -> Self {

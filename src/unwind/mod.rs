@@ -53,6 +53,16 @@ impl Stack {
             && !self.frames.iter().any(is_blind)
     }
 
+    /// How far above `other` this stack lies, if that is all they differ in, as in a pool of threads.
+    pub fn shift_from(&self, other: &Self) -> Option<u64> {
+        let shift = self.frames.first()?.sp - other.frames.first()?.sp;
+        let is_same = |(one, other): (&RawFrame, &RawFrame)| {
+            *one == RawFrame { sp: other.sp + shift, fp: one.fp, ..*other }
+        };
+        let is_alike = self.frames.len() == other.frames.len() && self.cut_short == other.cut_short;
+        (is_alike && self.frames.iter().zip(&other.frames).all(is_same)).then_some(shift)
+    }
+
     /// How many calls it stands for.
     fn depth(&self) -> u64 {
         self.frames.iter().map(|frame| frame.repeat + frame.skipped).sum()

@@ -27,7 +27,7 @@ pub(crate) fn remember_hosts_tracer(process: usize) {
 ///
 /// # Safety
 /// Nothing else uses the stack. `work` shares this thread's locals, `errno` among them.
-pub(super) unsafe fn run(
+pub(crate) unsafe fn run(
     stack_top: usize,
     work: impl FnOnce() -> i32,
     meanwhile: impl FnOnce(&AtomicU32),

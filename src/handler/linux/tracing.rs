@@ -30,14 +30,25 @@ pub(crate) fn interrupt(thread: u32) -> Outcome {
     }
 }
 
+/// The stop of one thread, if it has come. Asking for any takes the longer, the more threads there are.
+pub(crate) fn stop_of(thread: u32) -> Outcome<Option<Stop>> {
+    match os::wait_for_child(thread as i32, libc::WNOHANG)? {
+        (0, _) => Err(libc::EAGAIN),
+        (thread, status) => {
+            let signal = if status >> 16 == 0 { libc::WSTOPSIG(status) } else { 0 };
+            Ok(libc::WIFSTOPPED(status).then_some(Stop { thread: thread as u32, signal }))
+        }
+    }
+}
+
 /// The next thread to stop, or `Ok(None)` for one that ended instead. `SIGCHLD` must be blocked.
 pub(crate) fn next_stop(patience: Duration) -> Outcome<Option<Stop>> {
+    const ANY: u32 = u32::MAX;
     let give_up = os::uptime().saturating_add(patience);
     loop {
-        let (thread, status) = os::wait_for_child(-1, libc::WNOHANG)?;
-        if thread != 0 {
-            let signal = if status >> 16 == 0 { libc::WSTOPSIG(status) } else { 0 };
-            return Ok(libc::WIFSTOPPED(status).then_some(Stop { thread: thread as u32, signal }));
+        match stop_of(ANY) {
+            Err(libc::EAGAIN) => {}
+            outcome => return outcome,
         }
         let left = give_up.checked_sub(os::uptime()).ok_or(libc::ETIMEDOUT)?;
         os::take_signal(os::bit(libc::SIGCHLD), left.min(Duration::from_millis(10))).ok();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::{Options, Page, Style, facts, stack};
-use crate::report::{Report, Thread, counted, fact_value};
+use crate::report::{Frame, Report, Thread, counted, fact_value};
 
 const MOST_GROUPS: usize = 40;
 const MOST_NAMED_IN_GROUP: usize = 6;
@@ -57,8 +57,16 @@ pub(super) fn others(page: &mut Page, report: &Report, options: Options) {
 
 /// Groups that run the user's code come first.
 fn grouped<'a>(threads: &[&'a Thread]) -> Vec<Vec<&'a Thread>> {
-    let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), BTreeMap::<String, u64>::new());
+    let (mut groups, mut indexes) = (Vec::<Vec<&Thread>>::new(), BTreeMap::<String, u64>::new());
     for &thread in threads {
+        let is_same = |(one, other): (&Frame, &Frame)| identity(one) == identity(other);
+        if let Some(group) = groups.last_mut()
+            && group[0].frames.len() == thread.frames.len()
+            && group[0].frames.iter().zip(&thread.frames).all(is_same)
+        {
+            group.push(thread);
+            continue;
+        }
         let mut key = String::new();
         for frame in &thread.frames {
             let (address, line) = (frame.address.unwrap_or_default(), frame.line.unwrap_or(0));
@@ -73,6 +81,11 @@ fn grouped<'a>(threads: &[&'a Thread]) -> Vec<Vec<&'a Thread>> {
     let (mut own, rest): (Vec<_>, Vec<_>) = groups.into_iter().partition(runs_own_code);
     own.extend(rest);
     own
+}
+
+/// All that a frame's line in a group's key is made from.
+fn identity(it: &Frame) -> impl PartialEq {
+    (&it.function, &it.module, it.language, it.offset, it.address, it.line, it.repeat, it.guess)
 }
 
 fn heading(page: &mut Page, group: &[&Thread]) {

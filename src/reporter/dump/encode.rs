@@ -3,7 +3,7 @@
 //! minidump-writer cannot do this on Linux: it stops the process with SIGSTOP, which the parent sees,
 //! and it copies the whole environment and stacks of any size.
 
-use super::{Dump, annotations};
+use super::{Dump, THREAD_BYTES, annotations};
 use crate::analysis::Evidence;
 use crate::handler::minidump::{Region, Sink, Writer, stream};
 use crate::handler::os;
@@ -28,7 +28,11 @@ impl Dump {
         json: &[u8],
         cap: u64,
     ) -> (Vec<u8>, Option<String>) {
-        let mut file = Vec::with_capacity(256 << 10);
+        let evidence = serde_json::to_vec(evidence).unwrap_or_default();
+        let stacks: usize = self.stacks.iter().map(|(_, bytes)| bytes.len()).sum();
+        let threads = self.threads.len() * THREAD_BYTES as usize;
+        let size = stacks + threads + evidence.len() + json.len() + self.maps.len() + (32 << 10);
+        let mut file = Vec::with_capacity(size.min(cap as usize));
         let body = self.system_streams.as_ref().map_or(&[][..], |streams| streams.body());
         let dump = &mut Writer::new(&mut file, (self.incident.time.0 / 1_000_000) as u32, body);
         dump.process_id(self.incident.pid);
@@ -42,7 +46,6 @@ impl Dump {
             is_whole &= self.write_modules(dump, cap * 3 / 4);
         }
 
-        let evidence = serde_json::to_vec(evidence).unwrap_or_default();
         let ours = [(stream::EVIDENCE, evidence.as_slice()), (stream::REPORT, json)];
         // Breakpad's stream. That of the environment is left out on purpose.
         const LINUX_MAPS: u32 = 0x4767_0009;

@@ -74,14 +74,15 @@ pub(super) fn module(image: &ElfImage, path: &[u8]) -> Module {
 /// the mapping, which only the privileged may open unless it is the executable.
 fn mapped_file(mapping: &Mapping, inode: u64, proc_dir: &Path) -> Option<PathBuf> {
     let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
-    let is_same = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.ino() == inode);
-    let inside = proc_dir.join("root").join(mapping.name.strip_prefix("/").ok()?);
     // Two file systems may give the same path the same inode number.
-    let device = |path: &Path| fs::metadata(path).map(|file| file.dev()).ok();
-    let is_shared = !is_same(&inside) || device(&inside) == device(&mapping.name);
-    let candidates = [if is_shared { mapping.name.clone() } else { inside }, proc_dir.join("exe")];
-    candidates
-        .into_iter()
-        .find(is_same)
+    let device =
+        |path: &Path| fs::metadata(path).ok().filter(|it| it.ino() == inode).map(|it| it.dev());
+    let inside = proc_dir.join("root").join(mapping.name.strip_prefix("/").ok()?);
+    let named = match (device(&inside), device(&mapping.name)) {
+        (Some(theirs), ours) if ours != Some(theirs) => Some(inside),
+        (_, ours) => ours.map(|_| mapping.name.clone()),
+    };
+    named
+        .or_else(|| Some(proc_dir.join("exe")).filter(|exe| device(exe).is_some()))
         .or_else(|| Some(proc_dir.join(link)).filter(|link| File::open(link).is_ok()))
 }

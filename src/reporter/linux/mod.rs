@@ -10,6 +10,7 @@ mod maps;
 pub(crate) mod memory;
 pub(super) mod pressure;
 mod remote;
+pub(super) mod shortcut;
 mod start;
 mod target;
 mod threads;

@@ -134,8 +134,10 @@ impl Stopped {
         threads: &mut BTreeMap<u64, Thread>,
         finish_call: usize,
     ) {
-        let stops = asked.iter().map_while(|_| tracing::next_stop(PATIENCE).ok()).flatten();
-        for stop in stops {
+        let early: Vec<_> =
+            asked.keys().filter_map(|&id| tracing::stop_of(id as u32).ok()).collect();
+        let late = (early.len()..asked.len()).map_while(|_| tracing::next_stop(PATIENCE).ok());
+        for stop in early.into_iter().chain(late).flatten() {
             self.stops.push(stop);
             let id = stop.thread.into();
             if let Some((thread, (dir, seen))) = threads.get_mut(&id).zip(asked.get(&id)) {
