@@ -49,7 +49,18 @@ pub struct Rounds<T>(Vec<(Handler, T)>);
 
 impl<T> Rounds<T> {
     pub fn take(count: usize, handlers: &[Handler], run: impl Fn(Handler) -> T) -> Self {
-        let turns = handlers.iter().cycle().take(count * handlers.len());
+        Self::take_each(|_| count, handlers, run)
+    }
+
+    /// With each handler's own count of turns.
+    pub fn take_each(
+        count: impl Fn(Handler) -> usize,
+        handlers: &[Handler],
+        run: impl Fn(Handler) -> T,
+    ) -> Self {
+        let (count, rounds) = (&count, handlers.iter().map(|&it| count(it)).max().unwrap_or(0));
+        let turns =
+            (0..rounds).flat_map(|round| handlers.iter().filter(move |&&it| round < count(it)));
         Self(turns.map(|&handler| (handler, run(handler))).collect())
     }
 
@@ -90,7 +101,8 @@ pub struct Targets(Vec<String>);
 impl Targets {
     pub fn check(&mut self, what: &str, measured: f64, limit: f64) {
         let verdict = if measured <= limit { "met" } else { "**missed**" };
-        self.0.push(format!("| {what} | {limit} | {} | {verdict} |", Figure::of([measured])));
+        let digits = if limit < 10.0 { 2 } else { 0 };
+        self.0.push(format!("| {what} | {limit} | {measured:.digits$} | {verdict} |"));
     }
 
     pub fn print(&self) {

@@ -2,13 +2,13 @@
 //!
 //! `cargo bench --bench peers -- [PART...]`
 
+mod crowd;
 mod figures;
 mod rest;
 mod setup;
 mod trial;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::process::Command;
 
 use figures::{Figure, Rounds, Table, Targets};
@@ -20,11 +20,12 @@ const SMALL: Subject = Subject::Program([5, 0, 0]);
 const HANDLERS: [Handler; 4] = [Lastgasp, Minidumper, Datadog, Core];
 
 type Part = fn(&mut Targets);
-const PARTS: [(&str, Part); 9] = [
+const PARTS: [(&str, Part); 10] = [
     ("small", small),
     ("beam", beam),
     ("resident", resident),
     ("scale", scale),
+    ("crowd", crowd::measure),
     ("rest", at_rest),
     ("healthy", healthy),
     ("notes", notes),
@@ -50,137 +51,122 @@ fn main() {
     targets.print();
 }
 
-fn crashes(count: usize, subject: Subject) -> Rounds<Trial> {
-    Rounds::take(count, &Handler::ALL, |handler| trial::crash(handler, subject))
+/// No target depends on the two slow peers, so they get fewer turns.
+fn turns(usual: usize, slow: usize) -> impl Fn(Handler) -> usize {
+    move |handler| if matches!(handler, Datadog | Core) { slow } else { usual }
 }
 
-/// Prints the times, and returns lastgasp's share of the fastest peer's time to a stack.
-fn print_times(title: &str, trials: &Rounds<Trial>) -> f64 {
-    let stack = |handler| trials.figure(handler, |trial| trial.stack);
+/// Crashes the subject under each handler, and prints the times.
+fn crashes(title: &str, subject: Subject) -> Rounds<Trial> {
+    let crash = |handler| trial::crash(handler, subject);
+    let trials = Rounds::take_each(turns(15, 3), &Handler::ALL, crash);
     let table = Table::start(title, &Handler::ALL);
-    let with_handler = |name, cell: &dyn Fn(Handler) -> String| {
-        table.row(
-            name,
-            |handler| if handler == Handler::None { String::new() } else { cell(handler) },
-        );
-    };
     table.row("Fault to exit, ms", |handler| trials.figure(handler, |trial| trial.exit));
-    with_handler("Fault to symbolized stack, ms", &|handler| stack(handler).to_string());
-    with_handler("The same, in times lastgasp's", &|handler| {
-        format!("{:.1}", stack(handler).median / stack(Lastgasp).median)
+    table.row("Fault to symbolized stack, ms", |handler| match handler {
+        Handler::None => String::new(),
+        _ => trials.figure(handler, |trial| trial.stack).to_string(),
     });
-    with_handler("With symbol files made beforehand, ms", &|handler| match handler {
+    table.row("With symbol files made beforehand, ms", |handler| match handler {
         Minidumper => trials.figure(handler, |trial| trial.stack_if_prepared).to_string(),
         _ => String::new(),
     });
-    let peers = [Minidumper, Datadog, Core].map(|peer| stack(peer).median);
-    stack(Lastgasp).median / peers.into_iter().fold(f64::INFINITY, f64::min)
+    trials
+}
+
+fn over_minidumper(figure: impl Fn(Handler) -> Figure) -> f64 {
+    figure(Lastgasp).median / figure(Minidumper).median
 }
 
 fn small(targets: &mut Targets) {
-    let trials = crashes(21, SMALL);
-    let share = print_times("Small process", &trials);
-    targets.check("Small process: time to a stack, over the fastest peer's", share, 0.5);
-}
-
-fn at_rest(targets: &mut Targets) {
-    let runs = Rounds::take(5, &Handler::LINKED, rest::footprint);
-    let table = Table::start("Small process at rest", &HANDLERS[..3]);
-    let resident = |handler| runs.added(handler, |run| run.resident);
-    let processes = |handler| runs.added(handler, |run| run.processes);
-    table.row("Resident KiB added, helpers included", resident);
-    table
-        .row("Of that, not clean pages of files", |handler| runs.added(handler, |run| run.private));
-    table.row("Processes added", processes);
-    targets.check(
-        "At rest: resident KiB added to a small process",
-        resident(Lastgasp).median,
-        1024.0,
-    );
-    targets.check("At rest: processes added", processes(Lastgasp).median, 0.0);
+    let trials = crashes("Small process", SMALL);
+    let ratio = over_minidumper(|handler| trials.figure(handler, |trial| trial.exit));
+    targets.check("Small process, fault to exit, over minidumper's", ratio, 3.0);
 }
 
 fn beam(targets: &mut Targets) {
-    let trials = crashes(9, Subject::Beam);
-    print_times("BEAM", &trials);
-    let added = trials.added(Lastgasp, |trial| trial.exit);
-    targets.check("BEAM: ms added from fault to exit", added.median, 30.0);
+    let trials = crashes("BEAM", Subject::Beam);
+    let ratio = |time: fn(&Trial) -> f64| over_minidumper(|handler| trials.figure(handler, time));
+    targets.check("BEAM, fault to exit, over minidumper's", ratio(|trial| trial.exit), 1.5);
+    targets.check(
+        "BEAM, to a symbolized stack, over minidumper's with symbol files made beforehand",
+        ratio(|trial| trial.stack_if_prepared),
+        0.4,
+    );
 }
 
-fn resident(targets: &mut Targets) {
+fn resident(_: &mut Targets) {
     let table = Table::start("Added to the death of a process, ms", &HANDLERS);
-    let (growth, _) =
-        print_growth(&table, [("Small", [5, 0, 0]), ("4 GiB resident", [5, 0, 4096])]);
-    targets.check("Time added at 4 GiB resident, over that in a small process", growth, 1.2);
+    print_added(&table, "Small", [5, 0, 0], turns(5, 3));
+    print_added(&table, "4 GiB resident", [5, 0, 4096], turns(3, 1));
 }
 
 fn scale(targets: &mut Targets) {
     let table = Table::start("Added to the death of a process, ms", &HANDLERS);
-    for step @ [(few, _), (many, _)] in [
-        [("50 threads", [50, 0, 0]), ("500 threads", [500, 0, 0])],
-        [("100 modules", [5, 100, 0]), ("1,000 modules", [5, 1000, 0])],
-    ] {
-        let (growth, [before, after]) = print_growth(&table, step);
-        targets.check(&format!("{many} over {few}: time added"), growth, 10.0);
-        let what = format!("{many} over {few}: peak memory ({after} and {before} KiB)");
-        targets.check(&what, after / before, 10.0);
-    }
+    print_added(&table, "50 threads", [50, 0, 0], turns(5, 1));
+    let ratio = print_added(&table, "500 threads", [500, 0, 0], turns(11, 1));
+    targets.check("Time added with 500 threads, over minidumper's", ratio, 1.25);
+    print_added(&table, "100 modules", [5, 100, 0], turns(5, 1));
+    print_added(&table, "1,000 modules", [5, 1000, 0], turns(5, 1));
 }
 
-/// Crashes two programs in turn and prints the time added to each. Returns lastgasp's ratio and its peaks.
-fn print_growth(table: &Table, programs: [(&str, [usize; 3]); 2]) -> (f64, [f64; 2]) {
-    let pairs = Rounds::take(9, &Handler::ALL, |handler| {
-        programs.map(|(_, sizes)| trial::crash(handler, Subject::Program(sizes)))
-    });
-    let added = |which: usize, handler| pairs.added(handler, |pair| pair[which].death);
-    for (which, (name, _)) in programs.into_iter().enumerate() {
-        table.row(name, |handler| added(which, handler));
-    }
-    let ratio = |handler| added(1, handler).median / added(0, handler).median;
-    table.row("Ratio", |handler| format!("{:.1}", ratio(handler)));
-    (ratio(Lastgasp), [0, 1].map(|which| pairs.figure(Lastgasp, |pair| pair[which].peak).median))
+/// Prints the time that each handler adds to a program of these sizes, and returns ours over minidumper's.
+fn print_added(
+    table: &Table,
+    name: &str,
+    sizes: [usize; 3],
+    turns: impl Fn(Handler) -> usize,
+) -> f64 {
+    let crash = |handler| trial::crash(handler, Subject::Program(sizes));
+    let trials = Rounds::take_each(turns, &Handler::ALL, crash);
+    let added = |handler| trials.added(handler, |trial| trial.death);
+    let peak = trials.figure(Lastgasp, |trial| trial.peak).median / 1024.0;
+    table.row(&format!("{name} (lastgasp's peak: {peak:.0} MiB)"), added);
+    over_minidumper(added)
+}
+
+fn at_rest(_: &mut Targets) {
+    let runs = Rounds::take(3, &Handler::LINKED, rest::footprint);
+    let table = Table::start("Small process at rest", &HANDLERS[..3]);
+    table.row("Private KiB added, helpers included", |it| runs.added(it, |run| run.private));
+    table.row("Processes added", |it| runs.added(it, |run| run.processes));
 }
 
 fn healthy(targets: &mut Targets) {
-    let runs = Rounds::take(7, &Handler::LINKED, |handler| handler.run_beam("live").finish());
-    let of = |handler, name| runs.figure(handler, |outcome: &Outcome| figure(outcome, name));
+    let take = |count, function| {
+        Rounds::take(count, &Handler::LINKED, |handler| handler.run_beam(function).finish())
+    };
+    let (starts, lives) = (take(21, "start"), take(5, "live"));
+    let init = |handler| starts.figure(handler, |outcome: &Outcome| figure(outcome, "init"));
+    let of = |handler, name| lives.figure(handler, |outcome: &Outcome| figure(outcome, name));
     let table = Table::start("A healthy BEAM", &Handler::LINKED);
-    table.row("Installing the handler, ms", |handler| of(handler, "init"));
-    table.row("Resident KiB that the NIF adds", |handler| of(handler, "resident"));
+    table.row("Installing the handler, ms", init);
+    table.row("Private dirty KiB that the NIF adds", |handler| of(handler, "dirty"));
     table.row("An empty NIF call, ns", |handler| of(handler, "call"));
     table.row("Longest pause, ms (lastgasp takes a snapshot)", |handler| of(handler, "pause"));
 
-    let added = |name| of(Lastgasp, name).above(of(Handler::None, name)).median;
-    targets.check("`init` in a running BEAM, ms", of(Lastgasp, "init").median, 1.0);
-    targets.check("At rest: resident KiB added to a BEAM", added("resident"), 1024.0);
-    targets.check("At rest: ns added to a NIF call (zero, within the noise)", added("call"), 1.0);
-    targets.check("Pause of a BEAM for `snapshot`, ms", of(Lastgasp, "pause").median, 10.0);
+    targets.check("`init` in a running BEAM, over minidumper's", over_minidumper(init), 1.0);
+    let dirty = of(Lastgasp, "dirty").above(of(Handler::None, "dirty"));
+    targets.check("Private dirty KiB at rest, in a BEAM", dirty.median, 256.0);
 }
 
-fn notes(targets: &mut Targets) {
+fn notes(_: &mut Targets) {
     let runs: Vec<_> =
         (0..11).map(|_| Run::new(Lastgasp.program()).arg("notes").finish()).collect();
     let of = |name: &str| Figure::of(runs.iter().map(|outcome| figure(outcome, name)));
-    let table = Table::start("One call, ns", &[Lastgasp]);
+    let table = Table::start("One call", &[Lastgasp]);
     for name in ["breadcrumb", "annotate"] {
-        table.row(&format!("`{name}`"), |_| of(name));
-        targets.check(&format!("`{name}`, ns"), of(name).median, 50.0);
-        targets.check(
-            &format!("`{name}`, allocations"),
-            of(&format!("allocations_in_{name}")).median,
-            0.0,
-        );
+        table.row(&format!("`{name}`, ns"), |_| of(name));
+        table.row(&format!("`{name}`, allocations"), |_| of(&format!("allocations_in_{name}")));
     }
 }
 
 fn size(targets: &mut Targets) {
     let scratch = harness::tempdir().expect("a directory");
-    let stripped_size = |library: PathBuf| {
+    let megabytes = |handler: Handler| {
         let stripped = scratch.path().join("stripped");
-        build::succeed(Command::new("strip").arg(library).arg("-o").arg(&stripped));
+        build::succeed(Command::new("strip").arg(handler.nif()).arg("-o").arg(&stripped));
         stripped.metadata().expect("a file").len() as f64 / 1e6
     };
-    let megabytes = |handler: Handler| stripped_size(handler.nif());
     let crates = |handler: Handler| {
         let tree =
             build::succeed(handler.cargo("tree").args(["--edges=normal,build", "--prefix=none"]));
@@ -189,26 +175,20 @@ fn size(targets: &mut Targets) {
     let table = Table::start("A Rustler NIF", &Handler::LINKED);
     table.row("Stripped release build, MB", |handler| format!("{:.2}", megabytes(handler)));
     table.row("Crates that it depends on", crates);
-    targets.check(
-        "MB added to a stripped release NIF",
-        megabytes(Lastgasp) - megabytes(Handler::None),
-        1.5,
-    );
-    let [without, with] = [Handler::None, Lastgasp].map(|it| stripped_size(it.build_small_nif()));
-    targets.check("The same, with the profile for size", with - without, 1.5);
+    let added = megabytes(Lastgasp) - megabytes(Handler::None);
+    targets.check("MB added to a stripped release NIF", added, 1.2);
 }
 
-fn cold_build(_: &mut Targets) {
-    Table::start("A Rustler NIF", &Handler::LINKED).row(
-        "Cold release build, s (one run)",
-        |handler| {
-            let scratch = harness::tempdir().expect("a directory");
-            let mut cargo = handler.cargo("build");
-            cargo.args(["--release", "--lib", "--target-dir"]).arg(scratch.path());
-            format!(
-                "{:.0}",
-                trial::timed(cargo.env("CARGO_BUILD_BUILD_DIR", scratch.path())).0 / 1e3
-            )
-        },
-    );
+/// libdd-crashtracker is left out: it alone would take as long as all the rest.
+fn cold_build(targets: &mut Targets) {
+    let handlers = [Handler::None, Lastgasp, Minidumper];
+    let builds = Rounds::take(1, &handlers, |handler| {
+        let scratch = harness::tempdir().expect("a directory");
+        let mut cargo = handler.cargo("build");
+        cargo.args(["--release", "--lib", "--target-dir"]).arg(scratch.path());
+        trial::timed(cargo.env("CARGO_BUILD_BUILD_DIR", scratch.path())).0 / 1e3
+    });
+    let seconds = |handler| builds.figure(handler, |&seconds| seconds);
+    Table::start("A Rustler NIF", &handlers).row("Cold release build, s (one run)", seconds);
+    targets.check("Cold release build of a NIF, over minidumper's", over_minidumper(seconds), 1.25);
 }

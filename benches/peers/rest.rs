@@ -12,8 +12,7 @@ const SETTLED: Duration = Duration::from_millis(2500);
 
 /// Over the process and its helpers, in KiB.
 pub struct Footprint {
-    pub resident: f64,
-    /// The part of that which is no copy of a file, and so cannot be shared or dropped.
+    /// What is no copy of a file, and so cannot be shared or dropped.
     pub private: f64,
     pub processes: f64,
 }
@@ -26,21 +25,16 @@ pub fn footprint(handler: Handler) -> Footprint {
     // Not by `finish` alone, which minds that minidumper stops the process.
     trial::wait_for_exit(running.child.id());
     running.finish();
-    Footprint {
-        resident: sizes.iter().map(|[resident, _]| resident).sum(),
-        private: sizes.iter().map(|[_, private]| private).sum(),
-        processes: sizes.len() as f64,
-    }
+    Footprint { private: sizes.iter().sum(), processes: sizes.len() as f64 }
 }
 
-/// The resident and the private size of each process.
-fn sizes_in_group(group: u32) -> Vec<[f64; 2]> {
+/// The private size of each process.
+fn sizes_in_group(group: u32) -> Vec<f64> {
     let sizes = |dir: PathBuf| {
         let stat = fs::read_to_string(dir.join("stat")).ok()?;
         stat.rsplit_once(") ")?.1.split(' ').nth(2).filter(|id| *id == group.to_string())?;
         let text = fs::read_to_string(dir.join("smaps_rollup")).ok()?;
-        let size = |name| text.split_once(name)?.1.split_whitespace().next()?.parse().ok();
-        Some([size("\nRss:")?, size("\nAnonymous:")?])
+        text.split_once("\nAnonymous:")?.1.split_whitespace().next()?.parse().ok()
     };
     fs::read_dir("/proc").expect("/proc").flatten().filter_map(|it| sizes(it.path())).collect()
 }

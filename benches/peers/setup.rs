@@ -46,16 +46,10 @@ impl Handler {
     /// A Cargo command for the subject with this handler alone, so that no features leak between them.
     pub fn cargo(self, verb: &str) -> Command {
         let mut command = cargo();
-        command.arg(verb).args(["--features", self.feature()]).current_dir(sources());
+        command.arg(verb).args(["--features", self.feature(), "--manifest-path"]);
+        command.arg(sources().join("Cargo.toml")).current_dir(dir());
+        command.env("CARGO_BUILD_BUILD_DIR", dir().join("target"));
         command
-    }
-
-    /// The NIF under `small.toml`. The next call overwrites it.
-    pub fn build_small_nif(self) -> PathBuf {
-        let (mut cargo, target) = (self.cargo("build"), dir().join("target"));
-        cargo.args(["--release", "--lib", "--config", "small.toml", "--target-dir"]);
-        build::succeed(cargo.arg(&target));
-        target.join("release/libsubject.so")
     }
 
     /// The program with these numbers of threads, modules and resident MiB.
@@ -74,8 +68,8 @@ impl Handler {
 
 /// `LASTGASP_PEERS_DIR` keeps the slow builds away from `cargo clean`.
 fn dir() -> PathBuf {
-    env::var_os("LASTGASP_PEERS_DIR")
-        .map_or_else(|| build::target_dir().join("peers"), PathBuf::from)
+    let chosen = env::var_os("LASTGASP_PEERS_DIR").and_then(|dir| std::path::absolute(dir).ok());
+    chosen.unwrap_or_else(|| build::target_dir().join("peers"))
 }
 
 fn sources() -> PathBuf {
@@ -97,6 +91,7 @@ pub fn erlang(program: &str) -> PathBuf {
 }
 
 pub fn build_all() {
+    fs::create_dir_all(dir()).expect("a directory");
     let tools: [(&str, &[&str]); 2] = [
         ("dump_syms", &["dump_syms@2.3.9", "--no-default-features", "--features", "cli"]),
         ("minidump-stackwalk", &["minidump-stackwalk@0.27.0"]),
@@ -114,6 +109,8 @@ pub fn build_all() {
         fs::create_dir_all(handler.file("")).expect("a directory");
         for name in ["program", "libsubject.so"] {
             fs::copy(target.join("release").join(name), handler.file(name)).expect("a copy");
+            // Until a file is written out, its pages count as dirty in whoever maps it.
+            fs::File::open(handler.file(name)).and_then(|it| it.sync_all()).expect("a disk");
         }
     }
     build::succeed(

@@ -53,6 +53,11 @@ pub fn crash(handler: Handler, subject: Subject) -> Trial {
         Subject::Program(sizes) => (handler.run_program(sizes), handler.program()),
         Subject::Beam => (handler.run_beam("die"), handler.nif()),
     };
+    follow(handler, run, &culprit)
+}
+
+/// `culprit` is the file that holds the fault.
+pub fn follow(handler: Handler, run: Run, culprit: &Path) -> Trial {
     let (mut running, mutex) = start(handler, run);
     let pid = running.child.id();
     let executable = fs::read_link(format!("/proc/{pid}/exe")).expect("a live process");
@@ -74,7 +79,7 @@ pub fn crash(handler: Handler, subject: Subject) -> Trial {
     let fault = SystemTime::UNIX_EPOCH + Duration::from_nanos(figure(&outcome, "fault"));
     let [death, exit] =
         [death, exit].map(|time| milliseconds(time.duration_since(fault).expect("a steady clock")));
-    let (preparing, reading) = symbolize(handler, &outcome, &executable, &culprit);
+    let (preparing, reading) = symbolize(handler, &outcome, &executable, culprit);
     Trial {
         death,
         exit,
@@ -89,7 +94,11 @@ fn symbolize(handler: Handler, outcome: &Outcome, executable: &Path, culprit: &P
     let dir = outcome.scratch.path();
     let (preparing, (reading, stack)) = match handler {
         Handler::None => return (0.0, 0.0),
-        Handler::Lastgasp => (0.0, (0.0, outcome.report().summary)),
+        Handler::Lastgasp => {
+            let report = outcome.stderr.lines().find_map(|line| line.strip_prefix("Report: "));
+            let summary = Path::new(report.expect("a report")).join("summary.txt");
+            (0.0, (0.0, fs::read_to_string(summary).expect("a summary")))
+        }
         Handler::Datadog => {
             (0.0, (0.0, fs::read_to_string(dir.join("crash.json")).expect("a report")))
         }

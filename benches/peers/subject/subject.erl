@@ -1,6 +1,6 @@
 %% Loads the NIF that SUBJECT_NIF names. Figures are printed as a name and a number on a line.
 -module(subject).
--export([die/0, live/0, install/0, nothing/0, snapshot/0, crash/0]).
+-export([die/0, live/0, start/0, install/0, nothing/0, snapshot/0, crash/0]).
 
 -define(CALLS, 2000000).
 %% Long enough for a handler's periodic work to have run.
@@ -14,26 +14,35 @@ die() ->
 
 -spec live() -> no_return().
 live() ->
-    resident(),
+    dirty(),
     timer:sleep(50),
-    Before = resident(),
+    Before = dirty(),
     ok = load(),
-    Init = ?MODULE:install(),
+    ?MODULE:install(),
     timer:sleep(?SETTLED_MS),
-    Grown = resident() - Before,
+    Grown = dirty() - Before,
     {Microseconds, ok} = timer:tc(fun() -> call(?CALLS) end),
-    Figures = [{init, Init}, {resident, Grown}, {call, Microseconds * 1000 / ?CALLS}, {pause, pause()}],
+    finish([{dirty, Grown}, {call, Microseconds * 1000 / ?CALLS}, {pause, pause()}]).
+
+-spec start() -> no_return().
+start() ->
+    timer:sleep(50),
+    ok = load(),
+    finish([{init, ?MODULE:install()}]).
+
+-spec finish([{atom(), number()}]) -> no_return().
+finish(Figures) ->
     [io:format("~s ~w~n", [Name, Value]) || {Name, Value} <- Figures],
     halt().
 
 -spec load() -> ok | {error, term()}.
 load() -> erlang:load_nif(os:getenv("SUBJECT_NIF"), 0).
 
-%% In KiB.
--spec resident() -> integer().
-resident() ->
+%% Private dirty memory, in KiB.
+-spec dirty() -> integer().
+dirty() ->
     {ok, Text} = file:read_file("/proc/self/smaps_rollup"),
-    [_, Rest] = binary:split(Text, <<"\nRss:">>),
+    [_, Rest] = binary:split(Text, <<"\nPrivate_Dirty:">>),
     [Size | _] = binary:split(Rest, <<" ">>, [global, trim_all]),
     binary_to_integer(Size).
 
