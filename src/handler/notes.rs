@@ -217,7 +217,7 @@ impl<'a> NotesAt<'a> {
 
     pub fn guest_profiles(self) -> [Option<Address>; 2] {
         const FIRST: usize = offset_of!(Header, guest_profiles);
-        [FIRST, FIRST + size_of::<usize>()].map(|offset| self.word(offset))
+        [FIRST, const { FIRST + size_of::<usize>() }].map(|offset| self.word(offset))
     }
 
     fn slots<const K: usize, const T: usize>(

@@ -81,9 +81,8 @@ defmodule ProjectTest do
     unpack("#{dir}/_checkouts")
     refute run!(dir, ~w(rebar3 as prod release)) =~ ~r/lastgasp:|Warning:/
 
-    start = &(~w(_build/prod/rel/shop/bin/shop -noshell -eval) ++ [&1])
-    assert_reported(dir, start.("faulty:crash()"))
-    restarts = for _ <- 1..2, do: run!(dir, start.("halt()"))
+    assert_reported(dir, rebar3_release("-s faulty crash"))
+    restarts = for _ <- 1..2, do: run!(dir, rebar3_release("-s erlang halt"))
     assert Enum.map(restarts, &count(&1, "Segmentation fault")) == [1, 0]
   end
 
@@ -125,8 +124,12 @@ defmodule ProjectTest do
     source = ~s({git, "file://#{origin}", {branch, "main"}})
     dir = rebar3_project("{lastgasp, #{source}}")
     refute run!(dir, ~w(rebar3 as prod release), with_cargo) =~ "lastgasp: "
-    assert_reported(dir, ~w[_build/prod/rel/shop/bin/shop -noshell -eval faulty:crash()])
+    assert_reported(dir, rebar3_release("-s faulty crash"))
   end
+
+  # Its start script garbles arguments.
+  defp rebar3_release(flags),
+    do: ["env", "ERL_ZFLAGS=-noshell #{flags}", "_build/prod/rel/shop/bin/shop"]
 
   defp assert_reported(dir, command) do
     assert {_, 139} = run(dir, command)

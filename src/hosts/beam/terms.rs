@@ -63,6 +63,7 @@ impl<'a> Terms<'a> {
 
     /// Where the bytes of a binary are, and how many. `None` for any other term.
     pub fn binary(&self, term: u64) -> Option<(Address, u64)> {
+        const VOLATILE: u64 = 2;
         let start = boxed(term)?;
         let word = |index| self.memory.read_u64(words::at(start, index));
         // `ProcBin`, `ErlHeapBin` and `ErlSubBin`; since OTP 27, `ErlHeapBits` and `ErlSubBits`.
@@ -79,7 +80,12 @@ impl<'a> Terms<'a> {
             (true, 0x20) if word(1)? % 8 == 0 => Some((start + 16, word(1)? / 8)),
             (true, 0x24) if (word(2)? | word(3)?) % 8 == 0 => {
                 let (first, end) = (word(2)? / 8, word(3)? / 8);
-                Some((Address(word(1)? & !3) + first, end.checked_sub(first)?))
+                // The bytes of a binary that was appended to may have moved. Its `BinRef` knows where.
+                let base = match word(1)? & VOLATILE {
+                    0 => Address(word(1)? & !3),
+                    _ => self.memory.read_address(boxed(word(4)?)? + 8)? + 32,
+                };
+                Some((base + first, end.checked_sub(first)?))
             }
             (true, _) => None,
         }
