@@ -75,8 +75,8 @@ rules! {
             return Err(Problem::NotABinary.into());
         }
         if let Some(whole) = size_of_binary(judge, term).filter(|&whole| position.saturating_add(size) > whole) {
-            let range = format_args!("{size} bytes at {position}, of {whole}");
-            return Err(Misuse::from(Problem::BeyondBinary).noting(range));
+            let misuse = Misuse::from(Problem::BeyondBinary);
+            return Err(misuse.noting(format_args!("{size} bytes at {position}, of {whole}")));
         }
         make(judge, request)
     }
