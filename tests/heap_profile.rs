@@ -50,12 +50,20 @@ fn holders_are_named_and_weighed_around_each_allocator() {
 fn holders_are_named_and_weighed_around_rustlers_allocator() {
     let Some((erl, erlc)) = hosts::tool("erl").zip(hosts::tool("erlc")) else { return };
     let nif = build::fixture("libholder_nif.so").with_extension("");
-    let run = Run::new(erl).args(["-noshell", "-s", "holder", "main"]).env("HOLDER_NIF", nif);
-    let source = build::root().join("tests/support/fixtures/holder.erl");
-    build::succeed(std::process::Command::new(erlc).arg(source).current_dir(run.scratch()));
-    let outcome = run.finish();
-    assert_eq!(outcome.ending, SIGABRT, "{}", outcome.stderr);
-    assert_known_mix(&outcome.report());
+    // The profile of guests sees the same blocks, which must not count twice.
+    for preload in [None, Some(build::fixture("liblastgasp_plugin.so"))] {
+        let run = Run::new(&erl).args(["-noshell", "-s", "holder", "main"]).env("HOLDER_NIF", &nif);
+        let source = build::root().join("tests/support/fixtures/holder.erl");
+        build::succeed(std::process::Command::new(&erlc).arg(source).current_dir(run.scratch()));
+        let outcome = match preload {
+            Some(plugin) => {
+                run.env("LD_PRELOAD", plugin).env("LASTGASP_HEAP_PROFILE", "on").finish()
+            }
+            None => run.finish(),
+        };
+        assert_eq!(outcome.ending, SIGABRT, "{}", outcome.stderr);
+        assert_known_mix(&outcome.report());
+    }
 }
 
 #[test]

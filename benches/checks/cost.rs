@@ -7,7 +7,7 @@ use harness::beam::Beam;
 
 use crate::bugs::{checked, compile, profiled, with_nif};
 
-const RUNS: usize = 13;
+const RUNS: usize = 17;
 /// Each VM times this many batches, and gives its median one.
 const BATCHES: usize = 9;
 

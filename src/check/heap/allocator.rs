@@ -28,7 +28,13 @@ impl Caller {
     /// `None` for an allocation that is left to the real allocator.
     #[inline(always)]
     pub fn if_checked() -> Option<Self> {
-        if policy::is_candidate() && policy::admit_candidate() { Self::here() } else { None }
+        if policy::is_candidate() { Self::if_admitted() } else { None }
+    }
+
+    /// The same for one that is a candidate.
+    #[inline(always)]
+    pub fn if_admitted() -> Option<Self> {
+        if policy::admit_candidate() { Self::here() } else { None }
     }
 
     /// `None` if the real allocator must serve. `alignment` is at least 8.
@@ -99,8 +105,9 @@ impl Caller {
             });
             return old.start;
         }
-        let new = self.allocate(size, ALIGNMENT, old.block.family);
-        let new = new.map_or_else(fallback, |new| new.start);
+        let new =
+            policy::admit_candidate().then(|| self.allocate(size, ALIGNMENT, old.block.family));
+        let new = new.flatten().map_or_else(fallback, |new| new.start);
         if new != 0 {
             // SAFETY: both blocks are live, and at least this large.
             unsafe { (new as *mut u8).copy_from(old.start as _, size.min(old.size())) };

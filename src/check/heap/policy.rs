@@ -23,13 +23,15 @@ const BUSY: u32 = 1000;
 const MOST_GUARDED: usize = 16 << 10;
 /// With `sample`, one allocation in this many is a candidate.
 const MEAN_INTERVAL: u64 = 256;
+/// While the ration is used up, candidates are this many times rarer: each reads the clock.
+const LULL: u32 = 16;
 const MOST_SAMPLED_BYTES: usize = 640 << 10;
 /// So that a stack whose blocks live for good does not use up the room.
 const MOST_SAMPLED_PER_STACK: u32 = 16;
 
 static QUIET_STACKS: Ration = Ration::new(2048, 1500);
 static BUSY_STACKS: Ration = Ration::new(1024, 500);
-static SAMPLES: Ration = Ration::new(64, 200);
+static SAMPLES: Ration = Ration::new(64, 50);
 /// Guarded blocks that are live, and their pages.
 static GUARDED: AtomicUsize = AtomicUsize::new(0);
 static PAGES: AtomicUsize = AtomicUsize::new(0);
@@ -78,7 +80,7 @@ pub(super) fn choose(stack: StackId, pages: usize, patience: &Cell<u32>) -> Opti
     if is_sampling {
         let bytes = (PAGES.load(Relaxed) + pages) * arena::page();
         let has_room = bytes <= MOST_SAMPLED_BYTES && made < MOST_SAMPLED_PER_STACK;
-        (has_room && SAMPLES.take(cost, &Cell::new(0))).then_some(())?;
+        has_room.then(|| SAMPLES.charge(cost - 1))?;
     } else {
         if made < BUSY {
             count.store(made + 1, Relaxed);
@@ -156,7 +158,7 @@ impl Ration {
 
     #[cold]
     fn refill(&self) -> bool {
-        const PERIOD: u64 = 10;
+        const PERIOD: u64 = 20;
         let (now, last) = (os::uptime().as_millis() as u64, self.refilled_at.load(Relaxed));
         if now >= last + PERIOD
             && self.refilled_at.compare_exchange(last, now, Relaxed, Relaxed).is_ok()
@@ -190,10 +192,15 @@ pub(super) fn is_candidate() -> bool {
 /// Says whether a candidate goes on, and starts the next interval.
 #[inline]
 pub(super) fn admit_candidate() -> bool {
-    is_on() || {
-        countdown().store(interval(), Relaxed);
-        SAMPLES.left.load(Relaxed) > 0 || SAMPLES.refill()
-    }
+    is_on() || admit_sample()
+}
+
+/// A candidate pays even if it gets no guard, since its stack is taken to decide that.
+#[cold]
+fn admit_sample() -> bool {
+    let is_admitted = SAMPLES.take(1, &Cell::new(0));
+    countdown().store(interval() * if is_admitted { 1 } else { LULL }, Relaxed);
+    is_admitted
 }
 
 #[inline]

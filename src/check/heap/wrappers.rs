@@ -8,7 +8,7 @@ use std::ffi::{c_char, c_int};
 use super::allocator::{ALIGNMENT, Caller, live_block};
 use super::arena::{self, owns};
 use super::block::{Family, State, fill};
-use super::errors;
+use super::{errors, policy};
 use crate::check::allocators::{Wrappers, plain_wrappers};
 use crate::check::redirect::{Real, Row, row};
 
@@ -65,9 +65,26 @@ macro_rules! frees {
 macro_rules! allocates {
     ($name:literal, $family:ident, |$first:ident, $second:ident| $size:expr, $alignment:expr) => {
         row!(Guests, $name, |real, $first: usize, $second: usize, third: usize| -> usize {
-            match allocate($size, $alignment, Family::$family) {
-                Some(address) => address,
-                None => real($first, $second, third),
+            // It is jumped to, so the other calls save no register, and stacks have no frame more.
+            #[cfg_attr(debug_assertions, inline(always))]
+            #[cfg_attr(not(debug_assertions), inline(never))]
+            unsafe extern "C-unwind" fn candidate(
+                $first: usize,
+                $second: usize,
+                third: usize,
+        real: crate::handler::host_fn!((usize, usize, usize) -> usize),
+            ) -> usize {
+                let alignment = usize::max($alignment, ALIGNMENT);
+                match Caller::if_admitted()
+                    .and_then(|it| it.allocate($size, alignment, Family::$family))
+                {
+                    Some(placed) => placed.start,
+                    None => real($first, $second, third),
+                }
+            }
+            match policy::is_candidate() {
+                true => candidate($first, $second, third, real),
+                false => real($first, $second, third),
             }
         })
     };

@@ -116,6 +116,7 @@ pub(crate) fn redirect(context: &mut Context, pc: usize, sp: usize) {
     context.general[32] = pc as u64;
 }
 
+#[inline]
 pub(crate) fn thread_pointer() -> Address {
     let pointer: u64;
     // SAFETY: reading this register has no effect.

@@ -129,6 +129,7 @@ pub(crate) fn redirect(context: &mut Context, pc: usize, sp: usize) {
     context.set(REG_EFL, context.get(REG_EFL) & !DIRECTION_FLAG);
 }
 
+#[inline]
 pub(crate) fn thread_pointer() -> Address {
     let pointer: u64;
     // SAFETY: the ABI keeps the thread's control block, which starts with its own address, at `fs`.
