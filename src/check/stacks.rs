@@ -38,7 +38,9 @@ struct Stored {
 }
 
 /// How many each thread has.
-pub(super) const SHORTCUTS: usize = 256;
+pub(super) const SHORTCUTS: usize = 512;
+/// One call at one depth may be reached by several paths, and this many shortcuts may share a key.
+const WAYS: usize = 4;
 
 /// Where a thread last found the return addresses above one call. Checking them is far quicker than a
 /// walk, each of whose reads waits for the one before. All zeros is none.
@@ -220,8 +222,8 @@ impl Store {
         let is_crowded = self.used.load(Relaxed) > self.stacks.len() / 4 * 3;
         let most = if is_crowded { SHORT_DEPTH } else { DEPTH };
         let (mut frames, mut len, mut hash) = ([MaybeUninit::uninit(); DEPTH], 0, 0u64);
-        // The shortcut that is being made, its place, and the stack pointer that it starts from.
-        let mut making = None::<(Shortcut, &Cell<Shortcut>, u64)>;
+        // The shortcut that is being made, its places, and the stack pointer that it starts from.
+        let mut making = None::<(Shortcut, &[Cell<Shortcut>], u64)>;
         let mut rule = self.rule(pc);
         while len < most {
             let Some((pc_at, caller)) = rule.leave(sp, fp) else { break };
@@ -232,12 +234,17 @@ impl Store {
                 shortcut.words[len] = (pc_at.wrapping_sub(*start) / 8) as u16;
             } else if len == OWN_FRAMES || !self.own_code.contains(&pc) {
                 let key = (hash ^ sp).wrapping_mul(ODD);
-                if let Some(place) = shortcuts.get((key >> 56) as usize % SHORTCUTS) {
-                    let known = place.get();
-                    if known.key == key && self.is_still_true(&known, len + 1, sp) {
-                        return known.id;
+                let first = (key >> 56) as usize * WAYS % SHORTCUTS;
+                if let Some(places) = shortcuts.get(first..first + WAYS) {
+                    for place in places {
+                        if place.get().key == key {
+                            let known = place.get();
+                            if self.is_still_true(&known, len + 1, sp) {
+                                return known.id;
+                            }
+                        }
                     }
-                    making = Some((Shortcut { key, ..known }, place, sp));
+                    making = Some((Shortcut { key, ..places[0].get() }, places, sp));
                 }
             }
             rule = self.rule(pc);
@@ -248,8 +255,10 @@ impl Store {
         }
         // SAFETY: so many have been written.
         let id = self.intern(unsafe { std::slice::from_raw_parts(frames.as_ptr().cast(), len) });
-        if let Some((shortcut, place, _)) = making.filter(|_| id.0 != 0) {
-            place.set(Shortcut { id, len: len as u32, ..shortcut });
+        if let Some((shortcut, places, _)) = making.filter(|_| id.0 != 0) {
+            // The oldest drops out.
+            let newest = Shortcut { id, len: len as u32, ..shortcut };
+            places.iter().fold(newest, |newer, place| place.replace(newer));
         }
         id
     }
