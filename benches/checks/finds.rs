@@ -22,8 +22,10 @@ pub fn print(beam: &Beam) {
         // The JIT's stacks look like errors to it, and after a thousand it would show no more.
         let memcheck = bug.run(&valgrind, &plain).env("VALGRIND_OPTS", "--error-limit=no");
         let memcheck = memcheck.args(["+Mea", "min"]).finish().stderr;
-        let asan = verdict(asan.split("ERROR: AddressSanitizer").skip(1), "\n\n");
-        let memcheck = verdict(memcheck.split("== \n"), " Address 0x");
+        let asan = verdict(asan.split("ERROR: AddressSanitizer").skip(1), "\n\n", &["bugs.cpp"]);
+        // Some of those are on the stacks of honest calls in the same file.
+        let guilty = [": touch", ": drop(", ": delete_array("];
+        let memcheck = verdict(memcheck.split("== \n"), " Address 0x", &guilty);
         println!("| {} | {} | {asan} | {memcheck} |", bug.kind, ours(bug, beam, &plain));
     }
 }
@@ -39,8 +41,8 @@ fn ours(bug: &Bug, beam: &Beam, library: &Path) -> &'static str {
     }
 }
 
-/// An error counts if its own stack, which ends at `end`, goes through the buggy code.
-fn verdict<'a>(mut errors: impl Iterator<Item = &'a str>, end: &str) -> &'static str {
-    let is_there = |error: &str| error.split(end).next().is_some_and(|it| it.contains("bugs.cpp"));
-    if errors.any(is_there) { "line" } else { "missed" }
+/// An error counts if its own stack, which ends at `end`, has one of `guilty`.
+fn verdict<'a>(errors: impl Iterator<Item = &'a str>, end: &str, guilty: &[&str]) -> &'static str {
+    let mut stacks = errors.filter_map(|error| error.split(end).next());
+    if stacks.any(|stack| guilty.iter().any(|it| stack.contains(it))) { "line" } else { "missed" }
 }
