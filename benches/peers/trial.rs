@@ -95,7 +95,7 @@ fn symbolize(handler: Handler, outcome: &Outcome, executable: &Path, culprit: &P
     let (preparing, (reading, stack)) = match handler {
         Handler::None => return (0.0, 0.0),
         Handler::Lastgasp => {
-            let report = outcome.stderr.lines().find_map(|line| line.strip_prefix("Report: "));
+            let report = outcome.stderr.lines().find_map(|line| line.strip_prefix("  Report  "));
             let summary = Path::new(report.expect("a report")).join("summary.txt");
             (0.0, (0.0, fs::read_to_string(summary).expect("a summary")))
         }
