@@ -140,13 +140,14 @@ fn healthy(targets: &mut Targets) {
     let of = |handler, name| lives.figure(handler, |outcome: &Outcome| figure(outcome, name));
     let table = Table::start("A healthy BEAM", &Handler::LINKED);
     table.row("Installing the handler, ms", init);
-    table.row("Private dirty KiB that the NIF adds", |handler| of(handler, "dirty"));
+    // A new BEAM is still giving memory back, so only the difference means anything.
+    let dirty = |handler| of(handler, "dirty").above(of(Handler::None, "dirty"));
+    table.row("Private dirty KiB added", dirty);
     table.row("An empty NIF call, ns", |handler| of(handler, "call"));
     table.row("Longest pause, ms (lastgasp takes a snapshot)", |handler| of(handler, "pause"));
 
     targets.check("`init` in a running BEAM, over minidumper's", over_minidumper(init), 1.0);
-    let dirty = of(Lastgasp, "dirty").above(of(Handler::None, "dirty"));
-    targets.check("Private dirty KiB at rest, in a BEAM", dirty.median, 256.0);
+    targets.check("Private dirty KiB at rest, in a BEAM", dirty(Lastgasp).median, 256.0);
 }
 
 fn notes(_: &mut Targets) {
