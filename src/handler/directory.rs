@@ -4,7 +4,7 @@ use core::ffi::CStr;
 
 use libc::{AT_FDCWD, O_DIRECTORY, O_NOFOLLOW, O_RDONLY};
 
-use super::incident::{PathText, Plan};
+use super::incident::{Incident, PathText, Plan};
 use super::names;
 use super::os::{self, File, Outcome};
 use crate::base::report::{DUMP, JSON, SUMMARY, is_id};
@@ -20,10 +20,17 @@ pub(crate) const FOREIGN: i32 = libc::EREMOTE;
 
 /// Writes the report into the first root that takes it, replacing any earlier version. Returns its
 /// directory, and why the first root was passed over if it was.
-pub(crate) fn publish(plan: &Plan, id: &Id, files: &Files<'_>) -> Outcome<(PathText, Option<i32>)> {
+pub(crate) fn publish(
+    plan: &Plan,
+    incident: &Incident,
+    files: &Files<'_>,
+) -> Outcome<(PathText, Option<i32>)> {
+    let id = &incident.id();
+    // Near the OOM killer, a death between two files could leave parts of two reports.
+    let at_once = incident.named_at.is_some() || incident.pressure.is_some();
     let mut first_error = None;
     for path in roots(plan) {
-        match make_root(&path).and_then(|root| publish_in(&root, id, files)) {
+        match make_root(&path).and_then(|root| publish_in(&root, id, files, at_once)) {
             Ok(()) => {
                 // One report only: an earlier, smaller version may have fitted somewhere else.
                 let others = roots(plan).filter(|root| root.as_bytes() != path.as_bytes());
@@ -171,10 +178,13 @@ fn make_dir(parent: i32, path: &CStr) -> Outcome<()> {
     }
 }
 
-/// A new report is written in a hidden directory, which then gets its name.
-fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
-    if let Ok(earlier) = open(root.0, id.as_c_str()) {
-        return replace_files(root, &earlier, id, files);
+/// The files are written in a hidden directory, which then takes the report's place. An earlier
+/// version's files are replaced where they are if that will do, which Landlock does not allow.
+fn publish_in(root: &File, id: &Id, files: &Files<'_>, at_once: bool) -> Outcome<()> {
+    let earlier = open(root.0, id.as_c_str()).ok();
+    let replace = || replace_files(root, earlier.as_ref().ok_or(libc::ENOENT)?, id, files);
+    if !at_once && replace().is_ok() {
+        return Ok(());
     }
     let hidden = hidden(id);
     remove(root, hidden.as_c_str());
@@ -183,9 +193,14 @@ fn publish_in(root: &File, id: &Id, files: &Files<'_>) -> Outcome<()> {
         files
             .iter()
             .try_for_each(|(name, bytes)| create(&staging, &Name::of(name.as_bytes()), bytes))?;
-        names::rename(root.0, hidden.as_c_str(), root.0, id.as_c_str()).map(drop)
+        let put = if earlier.is_some() { names::exchange } else { names::rename };
+        put(root.0, hidden.as_c_str(), root.0, id.as_c_str()).map(drop)
     });
-    outcome.inspect_err(|_| remove(root, hidden.as_c_str()))
+    if earlier.is_some() || outcome.is_err() {
+        remove(root, hidden.as_c_str());
+    }
+    // Not every file system can exchange.
+    outcome.or_else(|error| if at_once { replace().map_err(|_| error) } else { Err(error) })
 }
 
 /// All are written before any is replaced, and the dump, which is the report's [`version`], goes last.

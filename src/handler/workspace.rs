@@ -158,7 +158,7 @@ impl Files {
             record.summary(summary).ok();
             let files =
                 [(DUMP, dump.as_bytes()), (SUMMARY, summary.as_bytes()), (JSON, json.as_bytes())];
-            directory::publish(plan, &incident.id(), &files).ok();
+            directory::publish(plan, incident, &files).ok();
         });
     }
 

@@ -237,7 +237,7 @@ fn publish(
         let (minidump, left_out) = dump.encode(evidence, report, &json, cap);
         let summary = report::summary(report);
         let files = [(DUMP, &*minidump), (SUMMARY, summary.as_bytes()), (JSON, json.as_slice())];
-        let (dir, passed_over) = directory::publish(plan, &incident.id(), &files).ok()?;
+        let (dir, passed_over) = directory::publish(plan, incident, &files).ok()?;
         let passed_over = passed_over.map(|errno| {
             let (root, error) = (plan.roots[0].resolve(), io::Error::from_raw_os_error(errno));
             format!("the usual directory, {root}: it could not be written ({error})")

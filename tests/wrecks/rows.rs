@@ -81,6 +81,7 @@ wrecks! {
     exec_denied: row("exec denied", "load init deny=execve null_write").leaves(Left::Fork, "exec was denied"),
     exec_fatal_under_seccomp: row("exec fatal under seccomp", "load init kill_for=execve null_write").leaves(Left::Fork, "exec was denied"),
     no_new_process_by_seccomp: row("No new process, by seccomp", "load init deny=clone null_write").leaves(Left::Handler, "no new process"),
+    under_landlock: row("Under Landlock", "load landlock init null_write"),
     new_process_raises_sigsys: row("A new process raises SIGSYS", "load init trap=clone null_write").leaves(Left::Handler, "no new process"),
     sigaction_denied: row("`sigaction` denied", "load init deny=rt_sigaction null_write"),
     no_new_process_by_rlimit_nproc: row("No new process, by `RLIMIT_NPROC`", "load start_as_nobody init limit_processes null_write").leaves(Left::Handler, "no new process").needing_root(),
