@@ -36,8 +36,16 @@ pub(super) fn replace(dir: &Path, entries: &[Entry<'_>]) {
     for Entry { id, size, signature } in entries {
         writeln!(text, "{id} {size} {signature}").ok();
     }
-    fs::remove_file(&path).ok();
-    if !entries.is_empty() {
-        super::store::create_private(&path).and_then(|mut file| file.write_all(&text)).ok();
+    if entries.is_empty() {
+        fs::remove_file(&path).ok();
+        return;
+    }
+    // The old one stays if the disk is full. Of two writers at once, one renames a part, which does no harm.
+    let new = path.with_extension("new");
+    fs::remove_file(&new).ok();
+    if super::store::create_private(&new).and_then(|mut file| file.write_all(&text)).is_ok() {
+        // ext4 starts to write a file out when it is renamed over another.
+        fs::remove_file(&path).ok();
+        fs::rename(&new, &path).ok();
     }
 }

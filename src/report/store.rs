@@ -50,14 +50,19 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
     let is_crowded = ids.len() > CROWD;
     let ledger = if is_crowded { ledger::read(dir) } else { Vec::new() };
     let mut remembered = ledger::entries(&ledger).peekable();
-    let (mut reports, mut unread) = (Vec::with_capacity(ids.len()), 0);
+    let (mut reports, mut unread, mut first_unread) = (Vec::with_capacity(ids.len()), 0, None);
     let mut to_read = if is_crowded { MOST_READ } else { CROWD };
     for (index, id) in ids.iter().map(String::as_str).enumerate() {
         while remembered.next_if(|it| it.id < id).is_some() {}
         match remembered.next_if(|it| it.id == id) {
-            _ if index + STILL_CHANGING >= ids.len() => reports.extend(examine(dir, id)),
+            _ if id == newest || index + STILL_CHANGING >= ids.len() => {
+                reports.extend(examine(dir, id))
+            }
             Some(entry) => reports.push(entry),
-            None if to_read == 0 => unread += 1,
+            None if to_read == 0 => {
+                first_unread.get_or_insert(id);
+                unread += 1;
+            }
             None => {
                 let entry = examine(dir, id);
                 to_read -= usize::from(entry.is_some());
@@ -76,7 +81,7 @@ pub(crate) fn prune(dir: &Path, newest: &str, max_reports: usize, max_total_size
     // The latest stays too, or two processes that crash together could delete each other's.
     reports.pop();
     let (mut seen, mut repeats, mut firsts) = (BTreeSet::new(), Vec::new(), Vec::new());
-    for report in &reports {
+    for report in reports.iter().take_while(|it| first_unread.is_none_or(|id| it.id < id)) {
         let is_first = !report.signature.is_empty() && seen.insert(&*report.signature);
         if is_first { &mut firsts } else { &mut repeats }.push(report);
     }
