@@ -76,8 +76,13 @@ fn dump_of(crash: &Crash) -> Result<Attachment> {
         Source::Dump(file) => file,
         Source::Json(file) | Source::Core(file) => return Err("not a minidump").about(&file),
     };
+    let buffer = input::read(&file, LARGEST_DUMP).about(&file)?;
+    // In another user's directory it could be a link to any file.
+    if !buffer.starts_with(b"MDMP") {
+        return Err("not a minidump").about(&file);
+    }
     Ok(Attachment {
-        buffer: input::read(&file, LARGEST_DUMP).about(&file)?,
+        buffer,
         filename: DUMP.to_owned(),
         content_type: None,
         // Given `Minidump`, Sentry replaces the stacks with its own, which lack Erlang and Lean.
