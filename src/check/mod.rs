@@ -13,6 +13,8 @@ pub(crate) mod redirect;
 pub(crate) mod stacks;
 pub(crate) mod stop;
 pub(crate) mod thread;
+#[cfg(target_env = "gnu")]
+pub(crate) mod unloaded;
 
 use self::allocators::Wrappers;
 use crate::base::Check;

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use once_cell::sync::OnceCell;
 
@@ -301,7 +301,7 @@ impl Store {
     /// Without `_dl_find_object`, this takes the lock on the loader's list.
     fn module_at(&self, address: Address) -> Option<ElfImage> {
         if self.find_object == 0 {
-            return search_modules(address);
+            return (!IS_FORKED.load(Relaxed)).then(|| search_modules(address))?;
         }
         // `struct dl_find_object` (glibc 2.35, dlfcn.h): flags, then where the mapping starts.
         let mut found = [0u64; 16];
@@ -359,6 +359,9 @@ impl Store {
         });
     }
 }
+
+/// In the child of a `fork`, the lock on the loader's list may be held for good.
+pub(super) static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
 /// For a C library with no `_dl_find_object`. [`loaded::each`] allocates, which would come back here.
 fn search_modules(address: Address) -> Option<ElfImage> {

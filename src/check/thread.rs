@@ -86,6 +86,7 @@ unsafe extern "C" fn on_exit(record: *mut c_void) {
 /// The thread that goes on in the child has a new id.
 pub(crate) extern "C" fn after_fork() {
     super::heap::after_fork();
+    super::stacks::IS_FORKED.store(true, Relaxed);
     if let Some(thread) = HAS_KEY.load(Relaxed).then(existing).flatten() {
         thread.id.set(os::thread_id() as u32);
     }

@@ -87,7 +87,17 @@ pub(super) fn report_dir() -> Option<PathBuf> {
 /// The owner stays in memory, and any other copy leaves its list.
 #[cfg(all(backend = "linux", target_env = "gnu"))]
 extern "C" fn on_unload() {
-    let Some(&owner) = OWNER.get() else { return crate::loader::unload::stay_in_memory() };
+    let Some(&owner) = OWNER.get() else {
+        #[cfg(checks)]
+        if crate::handler::incident::PLAN
+            .get()
+            .is_some_and(|it| it.settings.needs_wrappers().is_some())
+            && !crate::handler::provisional::is_exiting()
+        {
+            crate::check::unloaded::keep_unwind_tables();
+        }
+        return crate::loader::unload::stay_in_memory();
+    };
     // At exit nothing is unmapped, and the loader's lock may be held for good.
     if owner.header.exiting.load(SeqCst) == u64::from(crate::handler::os::process_id()) {
         return;

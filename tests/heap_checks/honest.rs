@@ -85,3 +85,15 @@ fn debians_nifs_run_clean() {
     }
     assert_clean(checked(vm(&beam, "heap_scenes:packaged()"), "on"));
 }
+
+#[test]
+fn an_exception_passes_the_wrappers_after_lastgasp_is_unloaded() {
+    let guest = crate::bugs::compile("refused.cpp", "refused.so", &[]);
+    let program = guest.with_extension("program");
+    harness::build::compile("tests/support/fixtures/heap/refused.cpp", &program, &[]);
+    for variable in ["LASTGASP_HEAP_PROFILE", "LASTGASP_CHECK"] {
+        let run = Run::new(&program).arg(harness::build::fixture("liblastgasp_plugin.so"));
+        let outcome = run.arg(&guest).env(variable, "on").finish();
+        assert_eq!(outcome.ending, Ending::Exit(7), "{variable}: {}", outcome.stderr);
+    }
+}

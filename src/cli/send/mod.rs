@@ -167,7 +167,7 @@ fn chosen(typed: &[PathBuf]) -> Result<Vec<PathBuf>> {
     // Pruning leaves a directory that holds someone's notes.
     reports.retain(|path| !path.is_dir() || store::is_report(path));
     // One that was renamed to keep it has lost its mark.
-    reports.retain(|path| !paths.is_empty() || store::is_id(&name_of(path)));
+    reports.retain(|path| !typed.is_empty() || store::is_id(&name_of(path)));
     reports.sort_by_cached_key(|path| (name_of(path), path.clone()));
     reports.dedup();
     Ok(reports)

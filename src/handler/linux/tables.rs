@@ -48,6 +48,12 @@ pub(crate) fn layout_in(image: ElfImage, address: Address) -> Option<Layout> {
     Sections::of(image, &Mapped)?.rule(address)
 }
 
+/// Where the module's `.eh_frame` starts.
+#[cfg(all(checks, target_env = "gnu"))]
+pub(crate) fn entries_of(image: ElfImage, memory: &dyn Memory) -> Option<*const u8> {
+    Sections::of(image, memory).map(|sections| sections.entries.as_ptr())
+}
+
 impl Sections {
     fn of(image: ElfImage, memory: &dyn Memory) -> Option<Self> {
         // SAFETY: both slices lie inside a loaded segment. If the module can be unloaded, the walk is
