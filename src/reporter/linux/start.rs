@@ -38,8 +38,11 @@ pub(crate) fn launcher() -> Launcher {
         }
     });
     // A program that was started by naming the loader is not `/proc/self/exe`.
-    let by_loader = || !loader.as_os_str().is_empty() && os::auxiliary(libc::AT_BASE).0 == 0;
-    let path = loaded::own_library().or_else(|| std::env::args_os().next().filter(|_| by_loader()));
+    let by_loader = c_library.is_some() && os::auxiliary(libc::AT_BASE).0 == 0;
+    if by_loader {
+        loader = std::env::current_exe().unwrap_or(loader);
+    }
+    let path = loaded::own_library().or_else(|| std::env::args_os().next().filter(|_| by_loader));
     let path = path.and_then(|path| std::path::absolute(path).ok());
     let path = path.and_then(|path| CString::new(path.into_os_string().into_vec()).ok());
     Launcher {
