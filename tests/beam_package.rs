@@ -22,7 +22,11 @@ fn mix(beam: Option<Beam>, arguments: &[&str]) {
     let Some(run) = beam.and_then(|beam| beam.elixir("mix")) else { return };
     let (archive, build_dir) = (archive(run.scratch()), run.scratch().join("build"));
     let mut run = run.env("LASTGASP_ARCHIVE", archive).env("MIX_BUILD_PATH", build_dir);
-    run = run.env("CARGO_TARGET_DIR", build::target_dir()).env("MIX_ENV", "test");
+    // Unoptimised, the plugin is built in a third of the time.
+    run =
+        run.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0").env("CARGO_PROFILE_RELEASE_DEBUG", "false");
+    run =
+        run.env("CARGO_TARGET_DIR", build::target_dir().join("unoptimised")).env("MIX_ENV", "test");
     run.command.current_dir(build::root().join("packages/beam"));
     let outcome = run.args(arguments).deadline(Duration::from_secs(1200)).finish();
     assert_eq!(outcome.ending, Ending::Exit(0), "{}\n{}", outcome.stdout, outcome.stderr);
