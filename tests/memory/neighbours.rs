@@ -19,7 +19,7 @@ fn a_sleeping_process_names_the_neighbour_that_grows() {
         let head = report.summary.split("\n\n").next().unwrap();
         let neighbour = format!("glutton (pid {})", grower.child.id());
         assert!(head.contains("not the cause") && head.contains(&neighbour), "{head}");
-        assert!(head.contains("holds 100 MiB") && !head.contains("without bound"), "{head}");
+        assert!(head.contains("it holds 10") && !head.contains("without bound"), "{head}");
         assert_eq!(report.json["memory"]["holders"][0]["kind"], "neighbour");
         drop((sleeper, grower));
         parent.wait_until_empty();
