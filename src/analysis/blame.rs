@@ -36,10 +36,17 @@ fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
     let holders = || memory.holders.iter().enumerate();
     let grew = |holder: &Holder| holder.grew.unwrap_or(0).max(0) as u64;
     let growth = memory.compared_with.as_ref().map(|then| held.saturating_sub(then.bytes));
+    // The VM's remainders also get what a process has just copied and not yet freed.
+    let may_be_an_echo = |holder: &Holder| {
+        let mut heaps =
+            holders().filter(|(_, it)| matches!(it.kind.as_str(), "process" | "mailbox"));
+        holder.kind == "vm" && heaps.any(|(_, it)| grew(it) >= grew(holder) / 2)
+    };
     // A hard worker's heap swings by megabytes, so a holder must have both the growth and some size.
     let grower = |part_of_growth: u64, part_of_all: u64| {
         let least = (growth? / part_of_growth).max(MIB);
         let large = holders().filter(|(_, holder)| holder.in_use >= held / part_of_all);
+        let large = large.filter(|(_, holder)| !may_be_an_echo(holder));
         let (index, holder) = large.max_by_key(|(_, holder)| grew(holder))?;
         (grew(holder) >= least).then_some((index, Blame::Grew))
     };
@@ -186,6 +193,8 @@ mod tests {
         assert_eq!(judge(&[cache(None), holder("ets", "small", 9, None)]), "cache (Largest)");
         let state = holder("process", "state", 40, Some(3));
         assert_eq!(judge(&[cache(Some(0)), state, worker(4)]), "state (Grew)");
+        let copied = [holder("mailbox", "leak", 50, Some(26)), holder("vm", "rest", 28, Some(27))];
+        assert_eq!(judge(&copied), "leak (Grew)");
         let shards = ["a", "b", "c", "d"].map(|name| holder("ets", name, 15, Some(2)));
         let server = [holder("process", "server", 40, Some(3))];
         assert_eq!(judge(&[&shards[..], &server].concat()), "not known");
