@@ -228,6 +228,7 @@ impl Watcher {
             }
         }
         let longest = self.hangs.as_ref().map_or(REST, Hangs::until_next_look);
+        self.pace.follow(own, Instant::now());
         self.pace.sleep(allowances[0], allowances[1], longest);
     }
 }
