@@ -43,12 +43,8 @@ impl<'a> ErlangProcess<'a> {
         self.terms.pid(self.fields[0], self.address)
     }
 
-    /// A `RegProc` points back to its process (`register.h`).
     pub fn registered_name(&self) -> Option<String> {
-        self.fields[3..8].iter().find_map(|&entry| {
-            let [_, _, process, _, name] = words::read(self.terms.memory, Address(entry))?;
-            (process == self.address.0).then(|| self.terms.atom(name))?
-        })
+        registered_name(self.terms, self.address, &self.fields)
     }
 
     pub fn initial_call(&self) -> Option<String> {
@@ -116,6 +112,23 @@ impl<'a> ErlangProcess<'a> {
             self.initial_call?,
         ])
     }
+}
+
+/// The pid and the registered name of a known process. Unlike [`ErlangProcess::read`], it works while
+/// the collector is moving the heap.
+#[cfg(backend = "linux")]
+pub(super) fn names(terms: &Terms<'_>, address: Address) -> Option<[Option<String>; 2]> {
+    let fields: [u64; 8] = words::read(terms.memory, address)?;
+    terms::is_pid(fields[0])
+        .then(|| [terms.pid(fields[0], address), registered_name(terms, address, &fields)])
+}
+
+/// A `RegProc` points back to its process (`register.h`).
+fn registered_name(terms: &Terms<'_>, address: Address, fields: &[u64]) -> Option<String> {
+    fields[3..8].iter().find_map(|&entry| {
+        let [_, _, process, _, name] = words::read(terms.memory, Address(entry))?;
+        (process == address.0).then(|| terms.atom(name))?
+    })
 }
 
 /// The indexes of `stop` and `heap` among the fields.

@@ -8,7 +8,7 @@ use super::record;
 use super::{Census, scaled};
 use crate::hosts::beam::code::Code;
 use crate::hosts::beam::globals::Globals;
-use crate::hosts::beam::process::ErlangProcess;
+use crate::hosts::beam::process::{self, ErlangProcess};
 use crate::hosts::beam::stack;
 use crate::hosts::beam::terms::Terms;
 use crate::process::Address;
@@ -111,12 +111,14 @@ impl List<'_> {
     /// Adds the facts of `process`. `None` if the holder is too small to list.
     fn add(&mut self, mut holder: Holder, process: Option<Address>) -> Option<&mut Holder> {
         (holder.bytes >= SMALLEST_HOLDER).then_some(())?;
-        if let Some(process) = process.and_then(|at| ErlangProcess::read(self.terms, at)) {
+        if let Some(address) = process {
+            let [pid, name] = process::names(self.terms, address).unwrap_or_default();
+            let process = ErlangProcess::read(self.terms, address);
             let facts = [
-                ("erlang_process", process.pid()),
-                ("registered_name", process.registered_name()),
-                ("initial_call", process.initial_call()),
-                ("started_as", process.started_as()),
+                ("erlang_process", pid),
+                ("registered_name", name),
+                ("initial_call", process.as_ref().and_then(ErlangProcess::initial_call)),
+                ("started_as", process.as_ref().and_then(ErlangProcess::started_as)),
             ];
             holder
                 .facts
