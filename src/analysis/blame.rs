@@ -36,11 +36,14 @@ fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
     let holders = || memory.holders.iter().enumerate();
     let grew = |holder: &Holder| holder.grew.unwrap_or(0).max(0) as u64;
     let growth = memory.compared_with.as_ref().map(|then| held.saturating_sub(then.bytes));
-    // The VM's remainders also get what a process has just copied and not yet freed.
+    // The VM's remainders also get what a process has just copied and not yet freed, and what the
+    // sample of a long mailbox missed.
     let may_be_an_echo = |holder: &Holder| {
-        let mut heaps =
-            holders().filter(|(_, it)| matches!(it.kind.as_str(), "process" | "mailbox"));
-        holder.kind == "vm" && heaps.any(|(_, it)| grew(it) >= grew(holder) / 2)
+        let explains = |it: &Holder| match it.kind.as_str() {
+            "mailbox" if it.in_use >= holder.in_use / 2 => true,
+            kind => matches!(kind, "process" | "mailbox") && grew(it) >= grew(holder) / 2,
+        };
+        holder.kind == "vm" && memory.holders.iter().any(explains)
     };
     // A hard worker's heap swings by megabytes, so a holder must have both the growth and some size.
     let grower = |part_of_growth: u64, part_of_all: u64| {
@@ -195,6 +198,8 @@ mod tests {
         assert_eq!(judge(&[cache(Some(0)), state, worker(4)]), "state (Grew)");
         let copied = [holder("mailbox", "leak", 50, Some(26)), holder("vm", "rest", 28, Some(27))];
         assert_eq!(judge(&copied), "leak (Grew)");
+        let missed = [holder("mailbox", "leak", 42, Some(2)), holder("vm", "rest", 35, Some(23))];
+        assert_eq!(judge(&missed), "not known");
         let shards = ["a", "b", "c", "d"].map(|name| holder("ets", name, 15, Some(2)));
         let server = [holder("process", "server", 40, Some(3))];
         assert_eq!(judge(&[&shards[..], &server].concat()), "not known");

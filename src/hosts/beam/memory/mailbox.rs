@@ -54,11 +54,13 @@ impl Mailbox {
         let count = seen.count.max(record.message_count() + buffered);
         let [bytes, on_heap, binaries] = [seen.bytes, seen.on_heap, seen.binaries]
             .map(|sum| scaled(sum, count, if seen.count > 0 { seen.count } else { read }));
-        // The collector moves the oldest to the heap. If it has moved the last, it has moved all.
+        // The collector moves the oldest to the heap, and a sender may put the last there. Those in
+        // between are outside if the heap is too small for all.
+        let overflow = on_heap.saturating_sub(record.size().map_or(on_heap, |(_, filled)| filled));
         let most = if largest > MESSAGE {
             2 * (bytes + on_heap).max(scaled(largest, count, 1))
         } else {
-            bytes
+            bytes + 2 * overflow
         };
         Self { count, bytes, most, on_heap, binaries }
     }
