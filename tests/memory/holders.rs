@@ -78,16 +78,17 @@ fn the_totals_of_an_empty_node_agree_too() {
 
 #[test]
 fn attach_reads_them_from_a_node_without_lastgasp() {
-    let Some(beam) = Beam::system() else { return };
-    let script = r#"leaks:hold(), io:format("ready~n"), io:get_line("")"#;
-    let mut run = leaks::with_module(beam.plain(script));
-    run.command.stdin(Stdio::piped());
-    let mut running = run.start();
-    running.wait_for_output("ready");
-    let dir = harness::tempdir().unwrap();
-    lastgasp(dir.path(), &["attach", &running.child.id().to_string()]);
-    proceed(&mut running);
-    assert_agrees(&Report::all_in(dir.path())[0], &running.finish(), FIGURES);
+    for beam in Beam::all() {
+        let script = r#"leaks:hold(), io:format("ready~n"), io:get_line("")"#;
+        let mut run = leaks::with_module(beam.plain(script));
+        run.command.stdin(Stdio::piped());
+        let mut running = run.start();
+        running.wait_for_output("ready");
+        let dir = harness::tempdir().unwrap();
+        lastgasp(dir.path(), &["attach", &running.child.id().to_string()]);
+        proceed(&mut running);
+        assert_agrees(&Report::all_in(dir.path())[0], &running.finish(), FIGURES);
+    }
 }
 
 #[test]
