@@ -72,6 +72,7 @@ impl Run {
 
     /// Starts the child.
     pub fn start(mut self) -> Running {
+        stop_handing_down_ignored_signals();
         let started = Instant::now();
         let child =
             self.command.spawn().unwrap_or_else(|error| panic!("{:?}: {error}", self.command));
@@ -89,6 +90,22 @@ impl Run {
     /// Runs the child to its end.
     pub fn finish(self) -> Outcome {
         self.start().finish()
+    }
+}
+
+/// Tests that were started by `nohup` or with `&` ignore these signals, and so would their children.
+/// An empty handler keeps the tests as deaf, and does not outlive `exec`.
+fn stop_handing_down_ignored_signals() {
+    extern "C" fn ignore(_: i32) {}
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: zeros are a valid `sigaction`, and the handler does nothing.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            if action.sa_sigaction == libc::SIG_IGN {
+                libc::signal(signal, ignore as *const () as libc::sighandler_t);
+            }
+        }
     }
 }
 
