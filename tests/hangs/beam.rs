@@ -129,8 +129,9 @@ fn a_vm_that_is_killed_leads_with_the_stuck_scheduler_or_says_that_none_is() {
         spawn_opt(fun() -> register(looper, self()), stuck:normal(say_and_spin) end, [{scheduler, 2}])";
     on_each(Beam::oldest_and_newest(), |beam| {
         let killed = |script: &str| {
-            let running =
-                preloaded(beam, "off", &format!("{script}, timer:sleep(infinity)")).start();
+            // `timer` is loaded first: reading its file is a NIF call, which the signal could meet.
+            let script = format!("timer:sleep(100), {script}, timer:sleep(infinity)");
+            let running = preloaded(beam, "off", &script).start();
             running.wait_for_output("spinning");
             signal(&running, libc::SIGABRT);
             running.finish().report()
