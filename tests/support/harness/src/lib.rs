@@ -9,6 +9,7 @@ mod random;
 mod report;
 mod run;
 pub mod victim;
+mod watchdog;
 
 pub use cgroup::Cgroup;
 pub use random::{Random, fuzz, rewrite};

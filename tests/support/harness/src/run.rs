@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use crate::watchdog::Watchdog;
 use crate::{Report, TempDir};
 
 /// A child that is yet to start. It runs in a scratch directory, with `LASTGASP_DIR` inside.
@@ -76,15 +76,8 @@ impl Run {
         let started = Instant::now();
         let child =
             self.command.spawn().unwrap_or_else(|error| panic!("{:?}: {error}", self.command));
-        let group = child.id() as i32;
-        let (cancel, cancelled) = mpsc::channel::<()>();
-        std::thread::spawn(move || {
-            if cancelled.recv_timeout(self.deadline) != Ok(()) {
-                // SAFETY: the group is the child's own, and the child has not been reaped.
-                unsafe { libc::kill(-group, libc::SIGKILL) };
-            }
-        });
-        Running { child, scratch: self.scratch, started, deadline: self.deadline, cancel }
+        let watchdog = Watchdog::start(child.id() as i32, self.deadline);
+        Running { child, watchdog, scratch: self.scratch, started, deadline: self.deadline }
     }
 
     /// Runs the child to its end.
@@ -113,10 +106,10 @@ fn stop_handing_down_ignored_signals() {
 pub struct Running {
     /// For its id and pipes.
     pub child: Child,
+    watchdog: Watchdog,
     scratch: TempDir,
     started: Instant,
     deadline: Duration,
-    cancel: mpsc::Sender<()>,
 }
 
 impl Running {
@@ -169,7 +162,7 @@ impl Running {
         let elapsed = self.started.elapsed();
         assert_eq!(reaped, pid, "waitpid: {}", std::io::Error::last_os_error());
         assert!(!libc::WIFSTOPPED(status), "the parent saw the process stop");
-        self.cancel.send(()).ok();
+        self.watchdog.call_off();
         let (stdout, stderr) = (text(self.scratch(), "stdout"), text(self.scratch(), "stderr"));
         assert!(elapsed < self.deadline, "the process hung:\n{stdout}\n{stderr}");
         let ending = match libc::WIFSIGNALED(status) {
