@@ -1,6 +1,6 @@
 //! Decides which holder took the memory, and whether the marked thread has to do with it.
 
-use crate::report::{Blame, Holder, Kind, MemoryFacts, PageFaults, Report, Thread};
+use crate::report::{Blame, Holder, Kind, LOOSE_TERMS, MemoryFacts, PageFaults, Report, Thread};
 
 const MIB: u64 = 1 << 20;
 /// Bytes a second. Page faults at this pace fill much of a thread's time.
@@ -36,12 +36,13 @@ fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
     let holders = || memory.holders.iter().enumerate();
     let grew = |holder: &Holder| holder.grew.unwrap_or(0).max(0) as u64;
     let growth = memory.compared_with.as_ref().map(|then| held.saturating_sub(then.bytes));
+    let has_heap = |holder: &Holder| matches!(holder.kind.as_str(), "process" | "mailbox");
     // The VM's remainders also get what a process has just copied and not yet freed, and what the
     // sample of a long mailbox missed.
     let may_be_an_echo = |holder: &Holder| {
-        let explains = |it: &Holder| match it.kind.as_str() {
-            "mailbox" if it.in_use >= holder.in_use / 2 => true,
-            kind => matches!(kind, "process" | "mailbox") && grew(it) >= grew(holder) / 2,
+        let explains = |it: &Holder| {
+            let may_be_its_copy = holder.name == LOOSE_TERMS && it.bytes >= holder.bytes / 2;
+            has_heap(it) && (may_be_its_copy || grew(it) >= grew(holder) / 2)
         };
         holder.kind == "vm" && memory.holders.iter().any(explains)
     };
@@ -55,14 +56,14 @@ fn choose(memory: &MemoryFacts) -> Option<(usize, Blame)> {
     };
     // The heaps that a process has outgrown stay resident for a while, and dwarf its own growth.
     let heap = || {
-        let large = || holders().filter(|(_, holder)| holder.in_use >= held / 16);
+        // A heap takes its whole size, though it is half empty after a collection.
+        let large = || holders().filter(|(_, it)| it.bytes.min(2 * it.in_use) >= held / 16);
         let (index, top) = large().max_by_key(|(_, holder)| grew(holder))?;
         let is_alone = large().all(|(_, it)| it.id == top.id || grew(it) <= grew(top) / 4);
-        let has_heap = matches!(top.kind.as_str(), "process" | "mailbox");
         // A leak can be spread over many tables, each of them small.
         let tables = holders().filter(|(_, it)| matches!(it.kind.as_str(), "ets" | "binaries"));
         let spread = tables.filter_map(|(_, it)| it.grew).sum::<i64>().max(0) as u64;
-        (has_heap && is_alone && grew(top) >= MIB.max(top.in_use / 32).max(spread))
+        (has_heap(top) && is_alone && grew(top) >= MIB.max(top.in_use / 32).max(spread))
             .then_some((index, Blame::Grew))
     };
     // The collector copies a heap, which takes memory that no holder has yet.
@@ -198,8 +199,16 @@ mod tests {
         assert_eq!(judge(&[cache(Some(0)), state, worker(4)]), "state (Grew)");
         let copied = [holder("mailbox", "leak", 50, Some(26)), holder("vm", "rest", 28, Some(27))];
         assert_eq!(judge(&copied), "leak (Grew)");
-        let missed = [holder("mailbox", "leak", 42, Some(2)), holder("vm", "rest", 35, Some(23))];
-        assert_eq!(judge(&missed), "not known");
+        let beside_a_heap = |kind, name| {
+            judge(&[holder(kind, "server", 42, Some(0)), holder("vm", name, 35, Some(23))])
+        };
+        assert_eq!(
+            ["mailbox", "process"].map(|it| beside_a_heap(it, LOOSE_TERMS)),
+            ["not known"; 2]
+        );
+        assert_eq!(beside_a_heap("process", "timers"), "timers (Grew)");
+        let half_empty = Holder { bytes: 40 * MIB, ..holder("process", "state", 20, Some(3)) };
+        assert_eq!(judge(&[cache(Some(0)), half_empty]), "state (Grew)");
         let shards = ["a", "b", "c", "d"].map(|name| holder("ets", name, 15, Some(2)));
         let server = [holder("process", "server", 40, Some(3))];
         assert_eq!(judge(&[&shards[..], &server].concat()), "not known");

@@ -11,6 +11,9 @@ pub(crate) const HOLDERS_OF_A_KIND: usize = 8;
 /// The holders of kind `native` that a library's blocks are taken out of.
 pub(crate) const MALLOC: &str = "malloc and mmap";
 pub(crate) const ENIF_ALLOC: &str = "enif_alloc and driver_alloc";
+/// The name of the holder that has what processes leave unexplained of the VM's heap allocator.
+pub(crate) const LOOSE_TERMS: &str =
+    "terms outside any process, as in timers and NIFs' environments";
 
 /// Sizes are in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

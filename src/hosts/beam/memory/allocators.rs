@@ -38,6 +38,8 @@ pub(super) struct Allocators {
     pub instances: Vec<Address>,
     /// The instances of each allocator: one for each scheduler, and one for other threads.
     pub width: u64,
+    /// The word of an instance at which they start.
+    statistics: usize,
     blocks: [u64; NAMES.len()],
 }
 
@@ -72,19 +74,17 @@ impl Allocators {
             }
             (instances.len() > before).then_some(())?;
         }
-        let read =
-            |&at: &Address| words::read_up_to(memory, at, STATISTICS.end + 2 * STATISTICS_WORDS);
-        let statistics = instances.iter().find_map(|at| place_of_statistics(memory, &read(at)))?;
-        let mut blocks = [0; NAMES.len()];
-        // Carriers move between allocators, so each instance counts the blocks of every one.
-        for instance in instances.iter().map(read) {
-            for (index, sum) in (1..).zip(&mut blocks) {
-                let single = statistics + 8 + 6 * index + 1;
-                let places = [POOLED_BLOCKS + index, single, single + STATISTICS_WORDS];
-                *sum += places.iter().filter_map(|&at| plausible(*instance.get(at)?)).sum::<u64>();
-            }
-        }
-        Some(Self { instances, width, blocks })
+        let statistics = (instances.iter())
+            .find_map(|&at| place_of_statistics(memory, &read_instance(memory, at)))?;
+        let blocks = count_blocks(memory, &instances, statistics);
+        Some(Self { instances, width, statistics, blocks })
+    }
+
+    /// Counts again and keeps the lesser. A heap that a running VM was copying at the first count
+    /// may be gone when its process is read, and would seem to have no holder.
+    pub fn drop_what_was_freed(&mut self, memory: &dyn Memory) {
+        let now = count_blocks(memory, &self.instances, self.statistics);
+        self.blocks = std::array::from_fn(|index| self.blocks[index].min(now[index]));
     }
 
     pub fn size(&self, allocator: Allocator) -> u64 {
@@ -95,6 +95,27 @@ impl Allocators {
     pub fn total(&self) -> u64 {
         self.blocks[1..].iter().sum()
     }
+}
+
+fn read_instance(memory: &dyn Memory, at: Address) -> Vec<u64> {
+    words::read_up_to(memory, at, STATISTICS.end + 2 * STATISTICS_WORDS)
+}
+
+/// Carriers move between allocators, so each instance counts the blocks of every one.
+fn count_blocks(
+    memory: &dyn Memory,
+    instances: &[Address],
+    statistics: usize,
+) -> [u64; NAMES.len()] {
+    let mut blocks = [0; NAMES.len()];
+    for instance in instances.iter().map(|&at| read_instance(memory, at)) {
+        for (index, sum) in (1..).zip(&mut blocks) {
+            let single = statistics + 8 + 6 * index + 1;
+            let places = [POOLED_BLOCKS + index, single, single + STATISTICS_WORDS];
+            *sum += places.iter().filter_map(|&at| plausible(*instance.get(at)?)).sum::<u64>();
+        }
+    }
+    blocks
 }
 
 /// Proved by an instance with one carrier, whose count and size they must give.

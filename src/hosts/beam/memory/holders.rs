@@ -58,7 +58,7 @@ pub(super) fn list(
                 "persistent terms, with the literals of loaded code",
                 allocators.size(Allocator::Literal),
             ),
-            ("vm", "terms outside any process, as in timers and NIFs' environments", heaps),
+            ("vm", crate::report::LOOSE_TERMS, heaps),
             (
                 "vm",
                 "the VM's own tables, monitors, timers and ports",

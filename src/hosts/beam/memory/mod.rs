@@ -45,7 +45,7 @@ impl Census {
         let globals = Globals::find(&emulator, memory);
         let terms = Terms::new(memory, emulator.build.release, &globals)?;
         let variables = globals::variables(&emulator, memory);
-        let allocators = Allocators::find(memory, &variables);
+        let mut allocators = Allocators::find(memory, &variables);
         let table = ProcessTable::find(memory, &variables);
         let mut census = Self::default();
         if let Some(allocators) = &allocators {
@@ -57,7 +57,9 @@ impl Census {
                  or are not as expected",
             );
         }
-        match table.and_then(|table| processes::Scan::of(&terms, table)) {
+        let scan = table.and_then(|table| processes::Scan::of(&terms, table));
+        allocators.iter_mut().for_each(|it| it.drop_what_was_freed(memory));
+        match scan {
             Some(scan) => holders::list(&terms, &globals, scan, allocators.as_ref(), &mut census),
             None => census.missing.push(
                 "what processes and ETS tables hold: the VM's records of processes are not as expected",
