@@ -116,7 +116,11 @@ fn is_supported(report: &Report, thread: &Thread, holder: Option<&Holder>) -> bo
             let all_are_kept = faults.saturating_sub(growth) <= growth / 8 + MIB / 4;
             let is_shared = fact(thread, "scheduler") == Some("normal");
             let is_taking = is_in_libc(thread) || (!is_shared && grows_fast(memory));
-            holder.kind == "native" && is_in_nif && all_are_kept && is_taking
+            // Even so, a NIF's scratch memory looks like growth until its call ends.
+            let may_be_passing = is_shared
+                && memory.compared_with.is_some()
+                && memory.earlier_nif.as_deref() != fact(thread, "nif");
+            holder.kind == "native" && is_in_nif && all_are_kept && is_taking && !may_be_passing
         }
     }
 }
@@ -242,6 +246,20 @@ mod tests {
         assert_eq!(judge("native", 40, 21 * MIB), "leak (Grew), thread");
         assert_eq!([judge("native", 40, 30 * MIB), judge("ets", 40, 21 * MIB)], ["leak (Grew)"; 2]);
         assert_eq!(judge("native", 0, 21 * MIB), "not known");
+    }
+
+    #[test]
+    fn a_nif_on_a_normal_scheduler_must_be_seen_at_both_looks() {
+        let judge = |earlier_nif: Option<&str>| {
+            let mut report = pressure(&[holder("native", "leak", 200, Some(40))]);
+            report.threads[0].facts =
+                vec![Fact::new("nif", "m:f/0"), Fact::new("scheduler", "normal")];
+            report.threads[0].frames = vec![native("memset", "libc.so.6")];
+            report.memory.earlier_nif = earlier_nif.map(str::to_owned);
+            verdict(report)
+        };
+        assert_eq!(judge(Some("m:f/0")), "leak (Grew), thread");
+        assert_eq!([judge(Some("m:g/0")), judge(None)], ["leak (Grew)"; 2]);
     }
 
     #[test]

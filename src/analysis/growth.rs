@@ -11,6 +11,21 @@ const LONGEST_COLLECTION: u64 = 2000;
 #[derive(Deserialize)]
 struct Earlier {
     memory: EarlierMemory,
+    #[serde(default)]
+    threads: Vec<EarlierThread>,
+}
+
+#[derive(Deserialize)]
+struct EarlierThread {
+    crashed: bool,
+    #[serde(default)]
+    facts: Vec<EarlierFact>,
+}
+
+#[derive(Deserialize)]
+struct EarlierFact {
+    name: String,
+    value: String,
 }
 
 #[derive(Deserialize)]
@@ -41,8 +56,10 @@ impl EarlierHolder {
 /// `json` was written `age` milliseconds ago. If it was itself compared with an earlier report, growth is
 /// counted from that one, since a longer span shows a slow leak better.
 pub(crate) fn compare(now: &mut MemoryFacts, json: &[u8], age: u64) -> Option<()> {
-    let EarlierMemory { resident, holders, compared_with } =
-        serde_json::from_slice::<Earlier>(json).ok()?.memory;
+    let Earlier { memory: EarlierMemory { resident, holders, compared_with }, threads } =
+        serde_json::from_slice(json).ok()?;
+    let mut facts = threads.iter().filter(|thread| thread.crashed).flat_map(|it| &it.facts);
+    now.earlier_nif = facts.find(|fact| fact.name == "nif").map(|fact| fact.value.clone());
     let held = MemoryFacts { resident, ..MemoryFacts::default() }.held();
     let first = compared_with.unwrap_or(MemorySample { milliseconds_before: 0, bytes: held });
     let milliseconds_before = first.milliseconds_before.saturating_add(age);
@@ -98,6 +115,16 @@ mod tests {
         let third = look(&[("cache", 88), ("leak", 45), ("new", 9)], Some(&second));
         assert_eq!(mib_grown(&third), [Some(-2), Some(35), Some(8)]);
         assert_eq!(third.compared_with.unwrap().milliseconds_before, 1000);
+    }
+
+    #[test]
+    fn the_marked_threads_nif_is_remembered() {
+        let thread = |crashed, nif| serde_json::json!({ "crashed": crashed, "facts": [{ "name": "nif", "value": nif }] });
+        let threads = [thread(false, "m:other/0"), thread(true, "m:marked/0")];
+        let json = serde_json::json!({ "memory": look(&[("a", 9)], None), "threads": threads });
+        let mut now = MemoryFacts::default();
+        compare(&mut now, json.to_string().as_bytes(), 500);
+        assert_eq!(now.earlier_nif.as_deref(), Some("m:marked/0"));
     }
 
     #[test]

@@ -403,6 +403,9 @@ pub(crate) struct MemoryFacts {
     pub compared_with: Option<MemorySample>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub page_faults: Option<PageFaults>,
+    /// The NIF that the marked thread ran in the report that this one replaces.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier_nif: Option<String>,
     /// Nothing ties the marked thread to the memory, so the head does not name it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub thread_in_doubt: bool,
