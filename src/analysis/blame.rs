@@ -116,10 +116,11 @@ fn is_supported(report: &Report, thread: &Thread, holder: Option<&Holder>) -> bo
             let all_are_kept = faults.saturating_sub(growth) <= growth / 8 + MIB / 4;
             let is_shared = fact(thread, "scheduler") == Some("normal");
             let is_taking = is_in_libc(thread) || (!is_shared && grows_fast(memory));
-            // Even so, a NIF's scratch memory looks like growth until its call ends.
+            // Even so, a NIF's scratch memory looks like growth until its call ends. And a slow
+            // leak leaves a scheduler time for other NIFs, which are due after each pause of ours.
             let may_be_passing = is_shared
                 && memory.compared_with.is_some()
-                && memory.earlier_nif.as_deref() != fact(thread, "nif");
+                && !(memory.earlier_nif.as_deref() == fact(thread, "nif") && grows_fast(memory));
             holder.kind == "native" && is_in_nif && all_are_kept && is_taking && !may_be_passing
         }
     }
@@ -249,17 +250,23 @@ mod tests {
     }
 
     #[test]
-    fn a_nif_on_a_normal_scheduler_must_be_seen_at_both_looks() {
-        let judge = |earlier_nif: Option<&str>| {
+    fn a_nif_on_a_normal_scheduler_must_be_seen_twice_in_fast_growth() {
+        let judge = |earlier_nif: Option<&str>, milliseconds| {
             let mut report = pressure(&[holder("native", "leak", 200, Some(40))]);
             report.threads[0].facts =
                 vec![Fact::new("nif", "m:f/0"), Fact::new("scheduler", "normal")];
             report.threads[0].frames = vec![native("memset", "libc.so.6")];
             report.memory.earlier_nif = earlier_nif.map(str::to_owned);
+            let sample =
+                |(milliseconds_before, mib)| MemorySample { milliseconds_before, bytes: mib * MIB };
+            report.memory.growth = [(milliseconds, 300), (0, 400)].map(sample).into();
             verdict(report)
         };
-        assert_eq!(judge(Some("m:f/0")), "leak (Grew), thread");
-        assert_eq!([judge(Some("m:g/0")), judge(None)], ["leak (Grew)"; 2]);
+        assert_eq!(judge(Some("m:f/0"), 500), "leak (Grew), thread");
+        assert_eq!(
+            [judge(Some("m:g/0"), 500), judge(None, 500), judge(Some("m:f/0"), 5000)],
+            ["leak (Grew)"; 3]
+        );
     }
 
     #[test]
