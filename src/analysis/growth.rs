@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::report::{HOLDERS_OF_A_KIND, Holder, MemoryFacts, MemorySample, SMALLEST_HOLDER};
+use crate::report::{Fact, HOLDERS_OF_A_KIND, Holder, MemoryFacts, MemorySample, SMALLEST_HOLDER};
 
 /// In milliseconds. A collection that was seen earlier than this says nothing of the present.
 const LONGEST_COLLECTION: u64 = 2000;
@@ -19,13 +19,7 @@ struct Earlier {
 struct EarlierThread {
     crashed: bool,
     #[serde(default)]
-    facts: Vec<EarlierFact>,
-}
-
-#[derive(Deserialize)]
-struct EarlierFact {
-    name: String,
-    value: String,
+    facts: Vec<Fact>,
 }
 
 #[derive(Deserialize)]

@@ -341,8 +341,7 @@ pub(crate) struct HostFacts {
 }
 
 /// A named piece of text. The name is in snake case; the summary prints it with spaces.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-#[cfg_attr(any(test, feature = "cli"), derive(serde::Deserialize))]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, serde::Deserialize)]
 pub(crate) struct Fact {
     pub name: String,
     pub value: String,
